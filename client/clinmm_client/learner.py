@@ -15,7 +15,7 @@ from clinmm.compute import chunk_size, device, map_chunks, padded
 from clinmm.evaluation.characteristics import count_characteristics
 from clinmm.evaluation.kinds import kind_of
 from clinmm.evaluation.releases import Name
-from clinmm.evaluation.scoring import classes_of, scored
+from clinmm.evaluation.scoring import scored
 from clinmm.evaluation.subgroups import subgroups_of
 from clinmm.models.encoder import Mode
 from clinmm.models.inputs import Inputs
@@ -38,7 +38,7 @@ class Learner:
 
     def count(self, randomness: Randomness) -> NDArray[np.float64]:
         """The patients of each class, by one stay of each."""
-        labels = classes_of(self._labels)[self._patients.sample(1.0, randomness)]
+        labels = self._kind.truth(self._labels.numpy())[self._patients.sample(1.0, randomness)]
         return noised_counts(self._kind.count(labels), self._plan.count, randomness)
 
     def evaluate(

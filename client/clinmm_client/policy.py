@@ -5,7 +5,6 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import get_args
 
 import tomli_w
 from pydantic import Field, ValidationError
@@ -13,6 +12,7 @@ from pydantic import Field, ValidationError
 from clinmm.data.ids import hashed_id
 from clinmm.errors import ClinmmError, raise_problems
 from clinmm.files import read_text
+from clinmm.study.encoders import ENCODERS
 from clinmm.study.model import ModelName
 from clinmm.study.plan import trainings_of
 from clinmm.study.roster import FrozenStudy
@@ -32,7 +32,7 @@ class Policy(Table):
     require_dp: bool = Field(True, description="Refuse studies without differential privacy. They have no budget.")
     min_sites: int = Field(2, ge=1, description="The least number of sites in a sum. 1 allows unmasked updates.")
     min_sites_without_dp: int = Field(3, ge=1, description="The same, for a study without differential privacy.")
-    allowed_models: list[ModelName] = Field(list(get_args(ModelName)), description="The models that a study may use.")
+    allowed_models: list[ModelName] = Field(list(ENCODERS), description="The models that a study may use.")
     allow_shared_noise: bool = Field(False, description="Rely on other sites to add their part of the noise.")
     allow_drafted: bool = Field(
         False, description="Allow features drafted from patients' data, and not declared public."

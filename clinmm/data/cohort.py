@@ -5,64 +5,13 @@ from datetime import datetime, timedelta
 import meds
 import polars as pl
 
-from clinmm.data.classes import named_events, one_of, with_plans
+from clinmm.data.classes import named_events
 from clinmm.data.codes import matches
-from clinmm.data.labels import read_labels
-from clinmm.data.store import SiteFolder
-from clinmm.errors import ClinmmError
 from clinmm.study.table import duration
 from clinmm.study.task import Task
 
 LONGEST_STAY = timedelta(days=365)
 """An outcome or a discharge later than this belongs to another stay: this one's discharge is missing."""
-
-
-class Stays:
-    """A site's stays, from its events or from its label files, a shard at a time."""
-
-    def __init__(self, site: SiteFolder, task: Task) -> None:
-        self._task = task
-        self._listed = None if task.labels is None else _listed_stays(site, task)
-        self._found = 0
-
-    def of(self, events: pl.DataFrame) -> pl.DataFrame:
-        """As `find_stays`. With a column `since`, a stay may see nothing from before that time."""
-        if self._listed is None:
-            stays = find_stays(events, self._task)
-        else:
-            stays = self._listed.filter(pl.col("subject_id").is_in(events["subject_id"].unique().implode()))
-            self._found += len(stays)
-        return with_plans(stays, events, self._task.plan) if self._task.plan else stays
-
-    def without_events(self) -> int:
-        """How many labels were for patients in none of the shards so far."""
-        return 0 if self._listed is None else len(self._listed) - self._found
-
-
-def _listed_stays(site: SiteFolder, task: Task) -> pl.DataFrame:
-    labels, now = read_labels(site, str(task.labels)), pl.col("prediction_time")
-    if task.classes:
-        values = map(pl.col, ("categorical_value", "integer_value", "boolean_value"))
-        labels = labels.with_columns(label=one_of(task.classes, *values))
-    elif labels["boolean_value"].count() or not any(labels[name].count() for name in labels.columns[3:]):
-        labels = labels.with_columns(label="boolean_value")
-    else:
-        raise ClinmmError(
-            f"{site.path}: the labels {task.labels} are not yes or no, as a binary task needs. "
-            "Import the table with --positive, give label files that have boolean_value, or make the task "
-            "multiclass."
-        )
-    label, moment = pl.col("label"), ("subject_id", "prediction_time")
-    excluded = (
-        pl.when(label.drop_nulls().n_unique().over(moment) > 1)
-        .then(pl.lit("have different labels for one time"))
-        .when(~pl.struct(moment).is_first_distinct())
-        .then(pl.lit("repeat another's patient and time"))
-    )
-    stays = labels.sort(*moment, label, nulls_last=True).select(
-        "subject_id", (now - duration(task.observe)).alias("index_time"), now, excluded=excluded, label=label
-    )
-    return stays.with_columns(since=now) if site.rows_apart() else stays
 
 
 def find_stays(events: pl.DataFrame, task: Task) -> pl.DataFrame:

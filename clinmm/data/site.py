@@ -8,10 +8,11 @@ from typing import Any, Self
 import polars as pl
 import torch
 
-from clinmm.data.cohort import Stays
 from clinmm.data.mapping.findings import mapping_findings
 from clinmm.data.mapping.mapper import Mapper
+from clinmm.data.stays import Stays
 from clinmm.data.store import EVENTS, SiteFolder
+from clinmm.data.targets.target import Target
 from clinmm.data.tensors import build_inputs
 from clinmm.errors import MOST_PROBLEMS_SHOWN
 from clinmm.models.inputs import Inputs
@@ -24,7 +25,8 @@ class Cohort:
     """The stays to predict for, in order of patient and time, and the count of all that was left out."""
 
     folder: SiteFolder
-    stays: pl.DataFrame  # subject_id, prediction_time, label, and perhaps plan
+    target: Target
+    stays: pl.DataFrame  # subject_id, prediction_time, and the target's columns
     inputs: Inputs
     events: int
     excluded: Counter[str]
@@ -33,19 +35,12 @@ class Cohort:
 
     @property
     def labels(self) -> torch.Tensor:
-        """[B], or with plans [B, 1 + length]."""
-        label = torch.tensor(self.stays["label"].to_physical().to_numpy(), dtype=torch.float32)
-        if "plan" not in self.stays:
-            return label
-        return torch.column_stack([label, torch.tensor(self.stays["plan"].to_numpy())])
+        return self.target.tensor(self.stays)
 
     @property
     def classes(self) -> dict[str, int] | None:
         """The stays of each class, if the task has classes."""
-        if not isinstance(kind := self.stays["label"].dtype, pl.Enum):
-            return None
-        found = Counter(self.stays["label"])
-        return {name: found[name] for name in kind.categories}
+        return self.target.counts(self.stays) if self.target.task.classes else None
 
     @property
     def flow(self) -> dict[str, Any]:
@@ -59,7 +54,7 @@ class Cohort:
     def summary(self) -> str:
         """Of a labelled cohort."""
         left_out = "".join(f"; {count:,} left out as they {why}" for why, count in self.flow["excluded"].items())
-        found = self.classes or {"with the outcome": int(self.stays["label"].sum())}
+        found = self.target.counts(self.stays)
         return f"{len(self.stays):,} stays, {', '.join(f'{n:,} {name}' for name, n in found.items())}{left_out}."
 
     def labelled(self) -> Self:
@@ -67,8 +62,7 @@ class Cohort:
         known = self.stays["label"].is_not_null()
         if known.all():
             return self
-        why = "have none of the study's classes" if self.classes else "have no discharge or too little follow-up"
-        excluded = self.excluded + Counter({why: int((~known).sum())})
+        excluded = self.excluded + Counter({self.target.unknown: int((~known).sum())})
         inputs = self.inputs[torch.tensor(known.to_numpy())]
         return replace(self, stays=self.stays.filter(known), inputs=inputs, excluded=excluded)
 
@@ -87,14 +81,14 @@ def load_cohort(
 
     unwanted = pl.Series([patient for patient in opted_out if abs(patient) < 2**63], dtype=pl.Int64).implode()
 
-    finder = Stays(folder, study.task)
+    finder = Stays(folder, study)
 
     def add(events: pl.DataFrame) -> None:
         stays = finder.of(events)
         excluded.update(stays["excluded"].drop_nulls())
         stays = stays.filter(pl.col("excluded").is_null())
         inputs, left_out = build_inputs(events, stays, study, folder.path)
-        tables.append(stays.select("subject_id", "prediction_time", "label", pl.col("^plan$")))
+        tables.append(stays.select("subject_id", "prediction_time", *finder.target.columns))
         parts.append(inputs)
         impossible.update(left_out)
 
@@ -112,7 +106,7 @@ def load_cohort(
     parts.clear()
     if not stays["index"].is_sorted():
         inputs = inputs[torch.tensor(stays["index"].to_numpy(), dtype=torch.int64)]
-    return Cohort(folder, stays.drop("index"), inputs, total, +excluded, impossible, mapper)
+    return Cohort(folder, finder.target, stays.drop("index"), inputs, total, +excluded, impossible, mapper)
 
 
 def input_problem(cohort: Cohort, study: Study) -> str | None:
@@ -128,8 +122,7 @@ def input_problem(cohort: Cohort, study: Study) -> str | None:
         return f"{where}: no event has the index code {study.task.index!r}. Check task.index against the site's codes."
     if not len(inputs):
         reasons = "; ".join(f"{count:,} {reason}" for reason, count in cohort.excluded.items())
-        last = "classes" if study.task.classes else "discharge"
-        return f"{where}: no stay is left ({reasons}). Check task.observe, task.horizon and task.{last}."
+        return f"{where}: no stay is left ({reasons}). Check {cohort.target.keys}."
     for modality in EMBEDDED:
         readable = getattr(inputs, modality).any(-1).sum((0, 1))
         for name, count in zip(names(study.features, modality), readable, strict=True):
@@ -144,21 +137,5 @@ def outcome_problem(cohort: Cohort, study: Study) -> str | None:
     """Why this cohort of labelled stays cannot train or validate a model, if so."""
     if problem := input_problem(cohort, study):
         return problem
-    if study.task.plan and not cohort.stays["plan"].to_numpy().any():
-        rules = study.task.plan
-        return (
-            f"{cohort.folder.path}: no stay has an action, such as {rules.code}//{rules.actions[0]}, within "
-            f"{rules.within} of its prediction. Check task.plan against the site's codes, or remove it."
-        )
-    if cohort.classes and cohort.stays["label"].n_unique() == 1:
-        return (
-            f"{cohort.folder.path}: one class only: all of its {len(cohort.stays):,} stays are "
-            f"{cohort.stays['label'][0]!r}. Check task.classes against the site's codes, or move the folder out."
-        )
-    if cohort.stays["label"].n_unique() == 1:
-        share = "all" if cohort.stays["label"][0] else "none"
-        return (
-            f"{cohort.folder.path}: one outcome only: {share} of its {len(cohort.stays):,} stays have "
-            f"{study.task.labels or study.task.outcome!r}. Check the task's outcome, or move the folder out."
-        )
-    return None
+    problem = cohort.target.problem(cohort.stays)
+    return problem and f"{cohort.folder.path}: {problem}"

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import meds
 import polars as pl
 
-from clinmm.data.cohort import Stays
+from clinmm.data.stays import Stays
 from clinmm.data.store import CODES, SiteFolder, read_parquet
 from clinmm.study.features import HOURS_IN
+from clinmm.study.schema import Study
 from clinmm.study.task import Task
 
 MOST_PATIENTS = 20_000
@@ -30,7 +31,7 @@ class Sample:
 def take_sample(sites: Sequence[SiteFolder], task: Task) -> Sample:
     stays, facts, taken = [], [], 0
     for site in sites:
-        finder, room = Stays(site, task), max(MOST_PATIENTS // len(sites), _LEAST_AT_A_SITE)
+        finder, room = Stays(site, Study(name="draft", task=task)), max(MOST_PATIENTS // len(sites), _LEAST_AT_A_SITE)
         for events in site.shards():
             found = finder.of(events).filter(pl.col("excluded").is_null(), pl.col("label").is_not_null())
             found = found.sample(fraction=1, shuffle=True, seed=0).unique(

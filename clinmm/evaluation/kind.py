@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 
 Metrics = dict[str, Any]
 """An `Estimate` or None under each measure's key, and whatever else the kind's sections draw."""
+Labels = NDArray[Any]
+"""[B, ...]: what happened, in the kind's own form."""
+Columns = dict[str, Any]
+"""Named arrays or lists, with one value for each stay."""
 FEWEST_PER_CLASS = 10
 
 
@@ -23,8 +27,8 @@ class Scored:
     """B stays, with what a model made of each and what happened."""
 
     outputs: Floats
-    """Log-odds [B], or logits [B, classes]."""
-    labels: NDArray[np.int64]
+    """[B, ...]: the head's, such as log-odds [B] or logits [B, classes]."""
+    labels: Labels
     plan_valid: NDArray[np.bool_] | None = None
     """[B]: whether the proposed plan keeps to the study's rules."""
     plan_agreement: Floats | None = None
@@ -36,7 +40,7 @@ class Scored:
 
 class Kind(ABC):
     classes: tuple[str, ...]
-    """What the labels 0, 1, ... stand for."""
+    """The groups that `count` puts each patient in. One will do."""
     measures: tuple[Measure, ...]
     """The first is the headline."""
     brief: tuple[Measure, ...]
@@ -48,21 +52,39 @@ class Kind(ABC):
     count_text: str
     summary_text: str
     """The two releases, in words."""
+    own_model_text: str
+    enough_text: str
+    """`own_model` and `is_enough`, in words."""
+    main_column = "risk"
+    """Of `columns`. Stays are explained from its highest value down."""
 
     @property
     def headline(self) -> Measure:
         return self.measures[0]
 
-    def count(self, labels: NDArray[np.int64]) -> Floats:
-        """The patients of each class. Each adds 1 to one count."""
-        return np.bincount(labels, minlength=len(self.classes)).astype(np.float64)
+    def truth(self, labels: NDArray[np.float32]) -> Labels:
+        """From a cohort's label tensor."""
+        return labels
 
-    def class_logits(self, outputs: Floats) -> Floats:
-        """A network's outputs as logits [B, classes]."""
-        return outputs
+    @abstractmethod
+    def count(self, labels: Labels) -> Floats:
+        """The patients in each of `classes`. Each adds 1 to one count."""
 
-    def outputs_of(self, class_logits: Floats) -> Floats:
-        return class_logits
+    @abstractmethod
+    def is_enough(self, scored: Scored) -> bool:
+        """Whether these stays support exact metrics, and a model of their own."""
+
+    @abstractmethod
+    def own_model(self, features: NDArray[np.float32], scored: Scored, patients: NDArray[np.int64]) -> Scored:
+        """The same stays under what a site could build alone from their summaries, cross-validated by patient."""
+
+    @abstractmethod
+    def columns(self, outputs: Floats) -> Columns:
+        """What `predict` says of each stay."""
+
+    def uncertainty(self, outputs: Floats, passes: Floats) -> Columns:
+        """More columns, given also the outputs [B, passes, ...] under dropout. There may be no passes."""
+        return {}
 
     @abstractmethod
     def rates(self, counts: Floats) -> Any:

@@ -7,12 +7,7 @@ from clinmm.evaluation.kind import Kind
 from clinmm.evaluation.page import Block, Section, Table, Text
 from clinmm.evaluation.statements import count_text, privacy_statement
 from clinmm.evaluation.words import counted
-
-_MODELS = {
-    "logistic": "A linear model of summaries of each feature",
-    "kstamm": "KSTAMM (attention across features, a time-aware LSTM, and attention across modalities)",
-    "mstgca": "MSTGCA (gated graph layers, causal attention over time, and attention across modalities)",
-}
+from clinmm.study.encoders import ENCODERS
 
 
 def design(results: Mapping[str, Any]) -> str:
@@ -157,7 +152,7 @@ def methods(results: Mapping[str, Any], kind: Kind) -> Section:
 
 
 def _model(model: Mapping[str, Any], weights: int) -> str:
-    text = f"{_MODELS[model['name']]}, with {weights:,} weights."
+    text = f"{ENCODERS[model['name']].about}, with {weights:,} weights."
     if model["name"] != "logistic":
         text += (
             f" It read the window in {counted(model['steps'], 'time step')}, with a dropout of {model['dropout']:g}."

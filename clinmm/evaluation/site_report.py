@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from clinmm.evaluation.blocks import measures_table, numbers_table
+from clinmm.evaluation.classifier import Classifier
 from clinmm.evaluation.figures import forest_plot
 from clinmm.evaluation.kind import FEWEST_PER_CLASS, Kind, Metrics
 from clinmm.evaluation.kinds import describe_task, kind_of
@@ -67,8 +68,8 @@ def _joining(metrics: Metrics, kind: Kind) -> Section:
         if measure.compared and difference.get(measure.key)
     ]
     text = (
-        "The site's own model is a ridge logistic regression on summaries of the same features, with no privacy "
-        f"noise. It was cross-validated in {metrics['joining']['folds']} folds of patients, and tuned inside each. "
+        f"The site's own model is {kind.own_model_text}, with no privacy noise. "
+        f"It was cross-validated in {metrics['joining']['folds']} folds of patients, and tuned inside each. "
         "Both models scored the same stays, so the differences are paired. The comparison is hard on the study: its "
         "final model also learns from this site, if the site trained."
     )
@@ -79,7 +80,7 @@ def _joining(metrics: Metrics, kind: Kind) -> Section:
 def _subgroups(metrics: Metrics, kind: Kind) -> Section:
     groups = {f"{title} ({found['stays']:,})": found for title, found in metrics["subgroups"].items()}
     rows, overall = {title: found[kind.headline.key] for title, found in groups.items()}, metrics[kind.headline.key]
-    caption = f"By sex and age. A subgroup needs {FEWEST_PER_CLASS} stays in each of two classes."
+    caption = f"By sex and age. A subgroup needs {kind.enough_text}."
     blocks: list[Block] = [measures_table("subgroups", caption, kind.brief, groups, first="Subgroup (stays)")]
     if overall and any(rows.values()):
         plot = forest_plot(kind.headline, rows, None, overall["estimate"])
@@ -89,11 +90,12 @@ def _subgroups(metrics: Metrics, kind: Kind) -> Section:
 
 def _recalibration(metrics: Metrics, kind: Kind) -> Section:
     final, found = metrics["final_model"], metrics["recalibration"]
-    caption = "The final model at this site, before recalibration." + final["trained_here"] * (
-        " It was trained on these patients, so these figures flatter it, and the recalibration should be checked on "
-        "later ones."
+    caption = "The final model at this site, as it was saved." + final["trained_here"] * (
+        " It was trained on these patients, so these figures flatter it. Check it on later ones."
     )
     blocks: list[Block] = [measures_table("final-model", caption, kind.brief, {metrics["site"]: final})]
+    if not isinstance(kind, Classifier):
+        return Section("The final model", blocks)
     if found is None:
         return Section("Recalibration", [Text(f"It needs {FEWEST_PER_CLASS} stays in every class."), *blocks])
     named = list(zip(kind.classes, found["intercepts"], strict=True))[1:]

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from clinmm.study.task import Task
+from clinmm.models.inputs import Inputs
+from clinmm.study.schema import Study
 
 
 class Head(nn.Module):
@@ -18,7 +19,7 @@ class Head(nn.Module):
         super().__init__()
         self.linear = nn.Linear(width, outputs)
 
-    def forward(self, encoded: Tensor) -> Tensor:
+    def forward(self, encoded: Tensor, inputs: Inputs) -> Tensor:
         return self.linear(encoded).squeeze(-1)
 
     def shift(self, change: Tensor) -> Tensor:
@@ -40,7 +41,7 @@ class Head(nn.Module):
 class BinaryHead(Head):
     """The log-odds [B] of the outcome."""
 
-    def __init__(self, width: int, task: Task) -> None:
+    def __init__(self, width: int, study: Study) -> None:
         super().__init__(width, 1)
 
     def start_from(self, rates: float) -> None:
@@ -56,8 +57,8 @@ class BinaryHead(Head):
 class ClassHead(Head):
     """Logits [B, classes]."""
 
-    def __init__(self, width: int, task: Task) -> None:
-        super().__init__(width, len(task.classes or ()))
+    def __init__(self, width: int, study: Study) -> None:
+        super().__init__(width, len(study.task.classes or ()))
 
     def start_from(self, rates: Sequence[float]) -> None:
         with torch.no_grad():
@@ -70,4 +71,7 @@ class ClassHead(Head):
         return outputs[..., -1] - outputs[..., :-1].logsumexp(-1)
 
 
-HEADS: dict[str, Callable[[int, Task], Head]] = {"binary": BinaryHead, "multiclass": ClassHead}
+HEADS: dict[str, Callable[[int, Study], Head]] = {
+    "binary": BinaryHead,
+    "multiclass": ClassHead,
+}

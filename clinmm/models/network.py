@@ -1,8 +1,7 @@
 """An encoder and a task head, as the study describes them."""
 
 import secrets
-from collections.abc import Callable
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -15,38 +14,30 @@ from clinmm.models.heads import HEADS
 from clinmm.models.inputs import Inputs, Layout
 from clinmm.models.logistic import Summaries
 from clinmm.models.planner import Planner
-from clinmm.study.model import Model
+from clinmm.study.encoders import ENCODERS
 from clinmm.study.schema import Study
 
-# Imported on use: torch-geometric alone takes over a second.
-ENCODERS = {"logistic": "logistic.Summaries", "kstamm": "kstamm.KSTAMM", "mstgca": "mstgca.MSTGCA"}
 ENCODER_GAIN = 0.4
 """Beside the direct path the encoder speaks softly, so that its many weights do not take the whole clip norm."""
-
-
-def _encoder_class(name: str) -> Callable[[Layout, Model], Encoder]:
-    module, _, attribute = ENCODERS[name].partition(".")
-    found: Callable[[Layout, Model], Encoder] = getattr(import_module(f"{__package__}.{module}"), attribute)
-    return found
 
 
 class Network(nn.Module):
     def __init__(self, study: Study) -> None:
         super().__init__()
-        layout = Layout.of(study)
-        self.encoder = _encoder_class(study.model.name)(layout, study.model)
+        self.study, layout = study, Layout.of(study)
+        self.encoder: Encoder = resolve_name(ENCODERS[study.model.name].where)(layout, study.model)
         has_direct_path = study.model.direct and not isinstance(self.encoder, Summaries)
         self.direct = Summaries(layout, study.model) if has_direct_path else None
         task, width = study.task, self.encoder.width + (self.direct.width if self.direct else 0)
         self.gain = ENCODER_GAIN if self.direct else 1.0
-        self.head = HEADS[task.kind](width, task)
+        self.head = HEADS[task.kind](width, study)
         hidden = self.encoder.width if study.model.size == "paper" and study.model.name != "logistic" else 0
         self.planner = Planner(width, len(task.classes or ()), task.plan, hidden) if task.plan else None
         self.chunk_size = 384 if study.model.size == "compact" else 64
         """The stays that one core takes at a time."""
 
     def forward(self, inputs: Inputs, mode: Mode = ALONE) -> Tensor:
-        return self.head(self.joined(self.encoder(inputs, mode), inputs))
+        return self.head(self.joined(self.encoder(inputs, mode), inputs), inputs)
 
     def joined(self, encoded: Tensor, inputs: Inputs) -> Tensor:
         """What the heads read: the encoder's output, and then the direct path."""
@@ -55,7 +46,7 @@ class Network(nn.Module):
     def losses(self, inputs: Inputs, labels: Tensor, mode: Mode = ALONE) -> Tensor:
         """One loss for each patient, [B]. With plans, each label is followed by the real plan."""
         joined = self.joined(self.encoder(inputs, mode), inputs)
-        outputs = self.head(joined)
+        outputs = self.head(joined, inputs)
         if not self.planner:
             return self.head.loss(outputs, labels)
         return self.head.loss(outputs, labels[:, 0]) + self.planner.loss(joined, outputs, labels[:, 1:].long())

@@ -44,7 +44,7 @@ def run(network: Network, inputs: Inputs, mode: Mode | None, passes: int = 0) ->
         trunk = network.encoder.trunk(chunk, mode or ALONE)
         encoded = network.encoder.top(trunk)
         joined = network.joined(encoded, chunk)
-        outputs = network.head(joined)
+        outputs = network.head(joined, chunk)
         plans = network.planner.decode(joined, outputs) if network.planner else chunk.patient[:, None][:, :0]
         dropped = network.encoder.top(trunk[:, None].expand(-1, passes, -1), keep)
         return outputs, plans, outputs[:, None] + network.head.shift(network.gain * (dropped - encoded[:, None]))
@@ -59,7 +59,7 @@ def at_step(network: Network, so_far: Inputs, step: int, mode: Mode) -> NDArray[
     def work(chunk: Inputs) -> tuple[Tensor, ...]:
         encoder = network.encoder
         encoded = encoder.each_step(chunk, mode)[:, step] if encoder.is_causal else encoder(chunk, mode)
-        return (network.head(network.joined(encoded, chunk)),)
+        return (network.head(network.joined(encoded, chunk), chunk),)
 
     return _by_chunk(network, so_far, work, pad=False)[0].double().numpy()
 

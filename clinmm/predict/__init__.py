@@ -70,7 +70,7 @@ def predict(
         if trajectories:
             _write_csv(by_step, drafts[trajectories])
         if explain:
-            found = _explanations(predictor, cohorts, _chosen(table, patients, pages), passes)
+            found = _explanations(predictor, cohorts, _chosen(table, predictor.main_column, patients, pages), passes)
             drafts[explain].write_text(explanation_pages(predictor, found, len(table), synthetic=synthetic), "utf-8")
     return table, flows
 
@@ -84,13 +84,13 @@ def _write_csv(tables: Sequence[pl.DataFrame], path: Path) -> pl.DataFrame:
     return table
 
 
-def _chosen(table: pl.DataFrame, patients: Sequence[str], most: int) -> pl.DataFrame:
+def _chosen(table: pl.DataFrame, by: str, patients: Sequence[str], most: int) -> pl.DataFrame:
     """The `site` and the `row` there of each stay to explain."""
-    table = table.select("site", "risk", pl.col("subject_id").cast(pl.String), row=pl.int_range(pl.len()).over("site"))
+    table = table.select("site", by, pl.col("subject_id").cast(pl.String), row=pl.int_range(pl.len()).over("site"))
     if unknown := sorted(set(patients) - set(table["subject_id"])):
         raise ClinmmError(f"No stay of patient {unknown[0]!r} is in the cohort. Give a subject_id of the predictions.")
     wanted = table.filter(pl.col("subject_id").is_in(patients)) if patients else table
-    return wanted.sort("risk", descending=True, maintain_order=True).head(most)
+    return wanted.sort(by, descending=True, maintain_order=True).head(most)
 
 
 def _explanations(
@@ -100,7 +100,7 @@ def _explanations(
     for cohort in cohorts:
         if rows := chosen.filter(site=cohort.folder.name)["row"].to_list():
             found += predictor.explanations(cohort, rows, passes)
-    return sorted(found, key=lambda each: -each.prediction["risk"])
+    return sorted(found, key=lambda each: -each.prediction[predictor.main_column])
 
 
 def evaluate(model: Path, sites: Path, out: Path, *, overwrite: bool = False) -> dict[str, Any]:

@@ -3,12 +3,10 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
 import polars as pl
-from scipy.special import entr, softmax
 
-from clinmm.data.cohort import Stays
 from clinmm.data.site import Cohort, input_problem, load_cohort
+from clinmm.data.stays import Stays
 from clinmm.data.store import find_sites
 from clinmm.data.tensors import build_inputs
 from clinmm.errors import ClinmmError
@@ -31,6 +29,7 @@ class Predictor:
     def __init__(self, model: str | Path, recalibration: str | Path | None = None) -> None:
         self.model = load_model(Path(model))
         self.study, self._network, self._kind = self.model.study, self.model.network, kind_of(self.model.study)
+        self.main_column = self._kind.main_column
         self.recalibration = (
             Recalibration.read(Path(recalibration), self.model.hash, self._kind) if recalibration else None
         )
@@ -54,14 +53,8 @@ class Predictor:
         mode, rules, parts = among(self._network, cohort.inputs), self.study.task.plan, []
         for start in range(0, len(cohort.inputs), _AT_ONCE):
             outputs, plans, varied = run(self._network, cohort.inputs[start : start + _AT_ONCE], mode, passes)
-            chances = self._chances(outputs)
-            each = chances[:, None]
-            if passes:
-                each = self._chances(varied.reshape(-1, *varied.shape[2:])).reshape(len(chances), passes, -1)
-            columns = self._risks(chances)
-            columns["entropy"] = pl.Series(entr(each.mean(1)).sum(-1) / np.log(each.shape[-1]), dtype=pl.Float64)
-            if passes:
-                columns["risk_sd"] = pl.Series(each[..., -1].std(1), dtype=pl.Float64)
+            outputs, varied = self._corrected(outputs), self._corrected(varied, passes=True)
+            columns = self._kind.columns(outputs) | self._kind.uncertainty(outputs, varied)
             if rules:
                 names = [[rules.actions[number - 1] for number in plan if number] for plan in plans.tolist()]
                 columns["plan"] = pl.Series(names, dtype=pl.List(pl.String))
@@ -86,7 +79,7 @@ class Predictor:
     def _steps(self, cohort: Cohort, patients: pl.Series) -> Iterator[pl.DataFrame]:
         """Inputs are built anew for each step from the events up to it, so nothing later can reach it."""
         study, steps, observed = self.study, self.study.model.steps, duration(self.study.task.observe)
-        finder, mode = Stays(cohort.folder, study.task), among(self._network, cohort.inputs)
+        finder, mode = Stays(cohort.folder, study), among(self._network, cohort.inputs)
         assert cohort.mapper
         for shard in cohort.folder.shards():
             events = cohort.mapper.apply(shard.filter(pl.col("subject_id").is_in(patients.implode())), count=False)
@@ -94,17 +87,11 @@ class Predictor:
             for step in range(steps) if observed else [steps - 1]:
                 until = stays.with_columns(until=pl.col("index_time") + observed * (step + 1) // steps)
                 inputs, _ = build_inputs(events, until, study, cohort.folder.path)
-                risks = self._risks(self._chances(at_step(self._network, inputs, step, mode)))
-                yield until.select(*STAY, step=pl.lit(step + 1), time="until").with_columns(**risks)
+                columns = self._kind.columns(self._corrected(at_step(self._network, inputs, step, mode)))
+                yield until.select(*STAY, step=pl.lit(step + 1), time="until").hstack(pl.DataFrame(columns))
 
-    def _chances(self, outputs: Floats) -> Floats:
-        """[B, classes]."""
-        corrected = self.recalibration.apply(self._kind, outputs) if self.recalibration else outputs
-        return softmax(self._kind.class_logits(corrected), 1)
-
-    def _risks(self, chances: Floats) -> dict[str, pl.Series]:
-        columns = {"risk": pl.Series(chances[:, -1])}
-        if classes := self.study.task.classes:
-            columns["class"] = pl.Series(classes).gather(chances.argmax(1))
-            columns |= {f"probability_{name}": pl.Series(own) for name, own in zip(classes, chances.T, strict=True)}
-        return columns
+    def _corrected(self, outputs: Floats, *, passes: bool = False) -> Floats:
+        if not self.recalibration:
+            return outputs
+        rows = outputs.reshape(-1, *outputs.shape[2:]) if passes else outputs
+        return self.recalibration.apply(self._kind, rows).reshape(outputs.shape)

@@ -1,18 +1,19 @@
 """The model that a study trains."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
+from clinmm.study.encoders import ENCODERS, known_encoder
 from clinmm.study.features import Modality
 from clinmm.study.table import Table
 
-ModelName = Literal["kstamm", "mstgca", "logistic"]
+ModelName = Annotated[str, AfterValidator(known_encoder)]
 Part = Literal["knowledge", "cross_modal", "temporal_attention", "graph", "dynamic_graph"]
 
 
 class Model(Table):
-    name: ModelName = Field("kstamm", description="kstamm, mstgca or logistic.")
+    name: ModelName = Field("kstamm", description=f"One of {', '.join(ENCODERS)}.")
     size: Literal["compact", "paper"] = Field("compact", description="compact suits DP and a CPU; or paper.")
     steps: int = Field(12, ge=1, le=256, description="The observation window is cut into this many time steps.")
     graph: Literal["prototypes", "patients"] | None = Field(

@@ -8,9 +8,9 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
+from clinmm.evaluation.baseline import cross_validated, fit
 from clinmm.evaluation.binary import Binary
 from clinmm.evaluation.kind import Scored
-from clinmm.evaluation.local.baseline import cross_validated, fit
 from clinmm.evaluation.local.paired import mean_over_sites, paired_differences
 from clinmm.evaluation.local.recalibration import Recalibration
 from clinmm.evaluation.multiclass import Multiclass

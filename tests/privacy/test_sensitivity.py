@@ -11,9 +11,9 @@ from clinmm.compute import device
 from clinmm.evaluation.kind import Scored
 from clinmm.evaluation.multiclass import Multiclass
 from clinmm.models.heads import HEADS
-from clinmm.models.network import ENCODERS
 from clinmm.privacy.clipping import Clipper
 from clinmm.privacy.randomness import Randomness
+from clinmm.study.encoders import ENCODERS
 from clinmm.study.plan import make_plan
 from clinmm_client.learner import Learner
 from tests.support import EVERY_MODALITY, MODELS, TASKS, random_inputs, random_network, score, study

@@ -9,14 +9,15 @@ from numpy.typing import NDArray
 
 from clinmm.evaluation.binary import measures
 from clinmm.evaluation.binary.histogram import Bins, denoised
+from clinmm.evaluation.classifier import Classifier
 from clinmm.evaluation.estimates import Estimate, Floats, Scale, Statistic, interval, noised_variance
-from clinmm.evaluation.kind import FEWEST_PER_CLASS, Kind, Metrics, Scored, too_few, whole_numbers
+from clinmm.evaluation.kind import FEWEST_PER_CLASS, Metrics, Scored, too_few, whole_numbers
 
 if TYPE_CHECKING:
     from clinmm.evaluation.page import Section
 
 
-class Binary(Kind):
+class Binary(Classifier):
     classes = ("without the outcome", "with the outcome")
     brief = (measures.AUROC, measures.OE_RATIO, measures.SLOPE)
     count_text = "how many patients have the outcome and how many do not"

@@ -8,9 +8,9 @@ import torch
 
 from clinmm.data.site import Cohort, outcome_problem
 from clinmm.errors import ClinmmError
-from clinmm.evaluation.kind import FEWEST_PER_CLASS, Kind, Metrics, Scored
+from clinmm.evaluation.baseline import FOLDS
+from clinmm.evaluation.kind import Metrics, Scored
 from clinmm.evaluation.kinds import kind_of
-from clinmm.evaluation.local.baseline import FOLDS, cross_validated
 from clinmm.evaluation.local.paired import paired_differences
 from clinmm.evaluation.local.recalibration import Recalibration
 from clinmm.evaluation.page import REPORT_FILES
@@ -42,7 +42,7 @@ def site_metrics(study: Study, found: Scored, cohort: Cohort) -> Metrics:
     kind, patients, subgroups = kind_of(study), cohort.inputs.patient.numpy(), {}
     for group in subgroups_of(study):
         inside = group.holds(cohort.inputs)
-        if _is_enough(kind, part := found[inside]):
+        if kind.is_enough(part := found[inside]):
             exact = kind.exact(part, patients[inside])
             subgroups[group.title] = {key: exact[key] for key in ("stays", *(m.key for m in kind.measures))}
         else:
@@ -53,12 +53,12 @@ def site_metrics(study: Study, found: Scored, cohort: Cohort) -> Metrics:
 def against_own_model(study: Study, found: Scored, cohort: Cohort) -> Metrics | None:
     """The metrics of a model of the site's data alone, and the paired `difference` of the study's model from it."""
     kind, inputs, patients = kind_of(study), cohort.inputs, cohort.inputs.patient.numpy()
-    if not _is_enough(kind, found):
+    if not kind.is_enough(found):
         return None
     summarise = Summaries(Layout.of(study), study.model)
     with torch.no_grad():
         features = np.vstack([summarise(inputs[at : at + 4096]).numpy() for at in range(0, len(inputs), 4096)])
-    own = Scored(kind.outputs_of(cross_validated(features, found.labels, patients, len(kind.classes))), found.labels)
+    own = kind.own_model(features, found, patients)
     exact = kind.exact(own, patients)
     return {
         "folds": FOLDS,
@@ -94,7 +94,3 @@ def write_site_results(
     write_json(folder / METRICS, metrics)
     site_report(metrics).write(folder)
     return metrics
-
-
-def _is_enough(kind: Kind, found: Scored) -> bool:
-    return bool((kind.count(found.labels) >= FEWEST_PER_CLASS).sum() >= 2)

@@ -8,9 +8,10 @@ from pydantic import Field, ValidationError
 from scipy.special import log_softmax
 
 from clinmm.errors import ClinmmError
+from clinmm.evaluation.classifier import Classifier
 from clinmm.evaluation.estimates import Floats
 from clinmm.evaluation.kind import FEWEST_PER_CLASS, Kind, Scored
-from clinmm.evaluation.local.minimise import minimised
+from clinmm.evaluation.minimise import minimised
 from clinmm.evaluation.site_report import RECALIBRATION
 from clinmm.files import read_json
 from clinmm.study.table import Table
@@ -28,6 +29,8 @@ class Recalibration(Table):
     @classmethod
     def fit(cls, site: str, model_hash: str, kind: Kind, scored: Scored) -> Self | None:
         """By maximum likelihood. A small site gets only intercepts, and one that lacks a class gets nothing."""
+        if not isinstance(kind, Classifier):
+            return None
         counts, logits = kind.count(scored.labels), kind.class_logits(scored.outputs)
         if counts.min() < FEWEST_PER_CLASS or not np.isfinite(logits).all():
             return None
@@ -51,9 +54,11 @@ class Recalibration(Table):
             raise ClinmmError(
                 f"{path}: not a recalibration. Give the {RECALIBRATION} beside a site's report."
             ) from None
-        if found.model_hash != model_hash or len(found.intercepts) != len(kind.classes):
+        fits = isinstance(kind, Classifier) and len(found.intercepts) == len(kind.classes)
+        if found.model_hash != model_hash or not fits:
             raise ClinmmError(f"{path}: made for another model. Give the one from the same run or export as the model.")
         return found
 
     def apply(self, kind: Kind, outputs: Floats) -> Floats:
+        assert isinstance(kind, Classifier)
         return kind.outputs_of(self.slope * kind.class_logits(outputs) + self.intercepts)

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import softmax
 
+from clinmm.evaluation.classifier import Classifier
 from clinmm.evaluation.estimates import Floats, Measure, Statistic, interval, noised_variance, ratio
-from clinmm.evaluation.kind import Kind, Metrics, Scored, too_few, whole_numbers
+from clinmm.evaluation.kind import Columns, Metrics, Scored, too_few, whole_numbers
 
 if TYPE_CHECKING:
     from clinmm.evaluation.page import Section
@@ -25,7 +27,7 @@ PLAN_VALIDITY = Measure("plan_validity", "Plan validity", "logit")
 PLAN_AGREEMENT = Measure("plan_agreement", "Plan agreement", "logit")
 
 
-class Multiclass(Kind):
+class Multiclass(Classifier):
     count_text = "how many patients are in each class"
 
     def __init__(self, classes: Sequence[str], plans: bool = False) -> None:
@@ -36,6 +38,11 @@ class Multiclass(Kind):
         self.summary_text = "a table of real against predicted classes" + plans * (
             ", with sums of valid plans and of their agreement with the real ones"
         )
+
+    def columns(self, outputs: Floats) -> Columns:
+        chances = softmax(outputs, 1)
+        each = {f"probability_{name}": own for name, own in zip(self.classes, chances.T, strict=True)}
+        return super().columns(outputs) | {"class": np.array(self.classes)[chances.argmax(1)], **each}
 
     def rates(self, counts: Floats) -> list[float]:
         return (counts.clip(min=1) / counts.clip(min=1).sum()).tolist()

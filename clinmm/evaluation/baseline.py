@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 from scipy.special import log_softmax
 
 from clinmm.evaluation.estimates import Floats
-from clinmm.evaluation.local.minimise import minimised
+from clinmm.evaluation.minimise import minimised
 
 FOLDS = 5
 PENALTIES = (300.0, 60.0, 12.0, 2.0)

@@ -1,0 +1,47 @@
+"""A site's stays for a study, from its events or from its label files, a shard at a time."""
+
+import polars as pl
+
+from clinmm.data.labels import read_labels
+from clinmm.data.store import SiteFolder
+from clinmm.data.targets import target_of
+from clinmm.data.targets.target import Target
+from clinmm.study.schema import Study
+from clinmm.study.table import duration
+
+
+class Stays:
+    def __init__(self, site: SiteFolder, study: Study) -> None:
+        self.target = target_of(study)
+        self._listed = None if study.task.labels is None else _listed_stays(site, self.target)
+        self._found = 0
+
+    def of(self, events: pl.DataFrame) -> pl.DataFrame:
+        """As `find_stays`. With a column `since`, a stay may see nothing from before that time."""
+        if self._listed is None:
+            stays = self.target.found(events)
+        else:
+            stays = self._listed.filter(pl.col("subject_id").is_in(events["subject_id"].unique().implode()))
+            self._found += len(stays)
+        return self.target.completed(stays, events)
+
+    def without_events(self) -> int:
+        """How many labels were for patients in none of the shards so far."""
+        return 0 if self._listed is None else len(self._listed) - self._found
+
+
+def _listed_stays(site: SiteFolder, target: Target) -> pl.DataFrame:
+    task = target.task
+    labels, now = read_labels(site, str(task.labels)), pl.col("prediction_time")
+    labels = labels.with_columns(label=target.listed(labels, site.path))
+    label, moment = pl.col("label"), ("subject_id", "prediction_time")
+    excluded = (
+        pl.when(label.drop_nulls().n_unique().over(moment) > 1)
+        .then(pl.lit("have different labels for one time"))
+        .when(~pl.struct(moment).is_first_distinct())
+        .then(pl.lit("repeat another's patient and time"))
+    )
+    stays = labels.sort(*moment, label, nulls_last=True).select(
+        "subject_id", (now - duration(task.observe)).alias("index_time"), now, excluded=excluded, label=label
+    )
+    return stays.with_columns(since=now) if site.rows_apart() else stays

@@ -1,0 +1,15 @@
+"""What a study predicts, as a site's records give it. Each kind of task has one `Target`."""
+
+from clinmm.data.targets.binary import BinaryTarget
+from clinmm.data.targets.multiclass import ClassTarget
+from clinmm.data.targets.target import Target
+from clinmm.study.schema import Study
+
+TARGETS: dict[str, type[Target]] = {
+    "binary": BinaryTarget,
+    "multiclass": ClassTarget,
+}
+
+
+def target_of(study: Study) -> Target:
+    return TARGETS[study.task.kind](study)

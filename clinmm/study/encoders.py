@@ -1,0 +1,29 @@
+"""The registry of encoders. A new one is a module in `clinmm.models` and a line here."""
+
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    where: str
+    """MODULE:CLASS. It is imported on use: torch-geometric alone takes over a second."""
+    about: str
+    """For a report's methods."""
+
+
+ENCODERS = {
+    "logistic": Entry("clinmm.models.logistic:Summaries", "A linear model of summaries of each feature"),
+    "kstamm": Entry(
+        "clinmm.models.kstamm:KSTAMM",
+        "KSTAMM (attention across features, a time-aware LSTM, and attention across modalities)",
+    ),
+    "mstgca": Entry(
+        "clinmm.models.mstgca:MSTGCA",
+        "MSTGCA (gated graph layers, causal attention over time, and attention across modalities)",
+    ),
+}
+
+
+def known_encoder(name: str) -> str:
+    if name not in ENCODERS:
+        raise ValueError(f"should be one of {', '.join(ENCODERS)}")
+    return name
