@@ -1,6 +1,6 @@
 """The layers that encoders share.
 
-Every weight lives in an `nn.Linear` or a `Shared`, applied to a tensor whose first axis is the patient.
+Every weight lives in an `nn.Linear`, a `Shared` or a `Lookup`, applied to a tensor whose first axis is the patient.
 That is what `clinmm.privacy.clipping` needs. Activations are smooth, so that rounding cannot flip a gradient.
 """
 
@@ -23,6 +23,17 @@ class Shared(nn.Module):
 
     def forward(self, patients: int) -> Tensor:
         return self.weight.expand(patients, *self.weight.shape)
+
+
+class Lookup(nn.Module):
+    """Rows [B, ...] of a learned table, as [B, ..., width]. A patient costs what their rows do, not the whole table."""
+
+    def __init__(self, rows: int, width: int, std: float = 0.0) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(rows, width) * std)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return F.embedding(rows, self.weight)
 
 
 def norm(x: Tensor) -> Tensor:

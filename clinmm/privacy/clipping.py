@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from clinmm.errors import ClinmmError
-from clinmm.models.layers import Shared
+from clinmm.models.layers import Lookup, Shared
 
 MARGIN = 1e-3
 """Norms are clipped this much below the limit, which covers float32 rounding in the norms and in the sum."""
@@ -86,6 +86,21 @@ class _Factored:
         return (scaled.flatten(0, 1).T @ _only(finite, self.a).flatten(0, 1)).flatten()
 
 
+class _Rows(_Written):
+    """Gradients g [B, N, width] of the rows [B, N] of a table. A patient's uses of one row are added up first."""
+
+    def __init__(self, rows: Tensor, slopes: Tensor, table: torch.Size) -> None:
+        self.rows, self.table = rows.sort(1).values, table
+        first = torch.searchsorted(self.rows, rows.contiguous())
+        super().__init__(torch.zeros_like(slopes).scatter_add_(1, first.unsqueeze(-1).expand_as(slopes), slopes))
+
+    def weighted_sum(self, factors: Tensor, finite: Tensor | None) -> Tensor:
+        scaled = (_only(finite, self.gradients) * factors[:, None]).view(-1, self.table[1])
+        # Added one by one, float32 would round by more than the margin allows.
+        total = scaled.new_zeros(self.table, dtype=torch.float64).index_add_(0, self.rows.flatten(), scaled.double())
+        return total.flatten().float()
+
+
 def _record(layer: nn.Module, arguments: tuple[Any, ...], output: Tensor) -> None:
     if (tape := _tape.get()) is not None:
         tape.setdefault(layer, []).append((arguments[0], output))
@@ -145,6 +160,10 @@ class Clipper:
             if isinstance(layer, Shared):
                 gradients[layer.weight] = _Written(sum(slopes[1:], slopes[0]))
                 continue
+            if isinstance(layer, Lookup):
+                rows = torch.cat([given.reshape(patients, -1) for given, _ in uses], 1)
+                gradients[layer.weight] = _Rows(rows, _along_time(slopes), layer.weight.shape)
+                continue
             assert isinstance(layer, nn.Linear)
             a, g = _along_time([given.detach() for given, _ in uses]), _along_time(slopes)
             gram_is_cheaper = a.shape[1] * (layer.in_features + layer.out_features) < layer.weight.numel()
@@ -166,14 +185,13 @@ def _covered_layers(model: nn.Module) -> list[nn.Module]:
     seen: set[nn.Parameter] = set()
     for name, layer in model.named_modules():
         own = set(layer.parameters(recurse=False))
-        taped = (
-            {getattr(layer, part, None) for part in ("weight", "bias")} if type(layer) in (nn.Linear, Shared) else set()
-        )
+        is_known = type(layer) in (nn.Linear, Shared, Lookup)
+        taped = {getattr(layer, part, None) for part in ("weight", "bias")} if is_known else set()
         unusual = any(parameter.dtype != torch.float32 or not parameter.requires_grad for parameter in own)
         if isinstance(layer, _NormBase) or own - taped or own & seen or unusual:
             raise UncoveredLayerError(
                 f"The layer {name or 'at the root'} ({type(layer).__name__}) cannot be clipped for each patient. "
-                "Keep weights trainable, untied and in float32, in nn.Linear or Shared layers."
+                "Keep weights trainable, untied and in float32, in nn.Linear, Shared or Lookup layers."
             )
         seen |= own
         if own:

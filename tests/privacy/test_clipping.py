@@ -4,6 +4,7 @@ from torch import nn
 from torch_geometric.nn import GCNConv
 
 from clinmm.compute import device
+from clinmm.models.layers import Lookup
 from clinmm.privacy.clipping import MARGIN, Clipper, UncoveredLayerError
 from tests.support import EVERY_MODALITY, MODELS, random_inputs, random_network, study
 
@@ -46,6 +47,20 @@ def test_a_slope_too_small_to_square_still_bounds_the_gradient():
     layer = nn.Linear(1, 1, bias=False)
     total = Clipper(layer, 1e-6).clipped_sum(lambda: 1e-23 * layer(torch.tensor([[1e19]]))[:, 0], 1)
     assert total.norm() <= 1e-6
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_table_whose_rows_repeat_is_clipped_as_in_a_loop_over_patients(seed):
+    torch.manual_seed(seed)
+    table, rows, slopes = Lookup(6, 3), torch.randint(6, (9, 2, 5)), torch.randn(9, 2, 5, 3)
+
+    def losses():
+        return (table(rows) * slopes).sum((1, 2, 3)) + table(rows[:, 0, 0]).sum(1)
+
+    each = [torch.autograd.grad(losses()[row], table.weight)[0].flatten() for row in range(9) if row != 4]
+    slow = sum(one * min(1, 5 * (1 - MARGIN) / one.norm()) for one in each)
+    slopes[4] = torch.nan
+    assert torch.allclose(Clipper(table, 5.0).clipped_sum(losses, 9), slow, atol=1e-5)
 
 
 def tied():
