@@ -18,10 +18,9 @@ def find_stays(events: pl.DataFrame, task: Task) -> pl.DataFrame:
     """One row per index event, in order of patient and time.
 
     Columns: `subject_id`, `index_time`, `prediction_time`, `excluded` (the reason, or null), and `label`
-    (null where the follow-up is incomplete).
+    (null where the follow-up is incomplete, and otherwise false for a task that names no outcome).
     """
     assert task.index
-    assert task.outcome
     timed = events.drop_nulls("time")
 
     def times(code: str, name: str) -> pl.DataFrame:
@@ -40,7 +39,9 @@ def find_stays(events: pl.DataFrame, task: Task) -> pl.DataFrame:
 
     stays = times(task.index, "index_time")
     now = pl.col("index_time") + duration(task.observe)
-    if task.classes:
+    if not task.outcome:
+        stays = stays.with_columns(outcome=pl.lit(None, stays["index_time"].dtype))
+    elif task.classes:
         stays = _with_next_class(stays.with_columns(now=now), named_events(timed, task.outcome, task.classes))
     else:  # A stay is not its own readmission.
         stays = with_next(stays, task.outcome, "outcome", at_index=task.outcome != task.index)

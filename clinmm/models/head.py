@@ -1,0 +1,34 @@
+"""What every task head has in common. A head owns its output and its loss for each patient."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from clinmm.models.inputs import Inputs
+
+
+class Head(nn.Module):
+    """[B, ..., width] to outputs [B, ...] or [B, ..., outputs], by one linear layer."""
+
+    def __init__(self, width: int, outputs: int, *, bias: bool = True) -> None:
+        super().__init__()
+        self.linear = nn.Linear(width, outputs, bias)
+
+    def forward(self, encoded: Tensor, inputs: Inputs) -> Tensor:
+        return self.linear(encoded).squeeze(-1)
+
+    def shift(self, change: Tensor) -> Tensor:
+        """How the outputs move when the first columns of the input do."""
+        return F.linear(change, self.linear.weight[:, : change.shape[-1]]).squeeze(-1)
+
+    def start_from(self, rates: Any) -> None:
+        """Predict for everyone what the released counts say."""
+        raise NotImplementedError
+
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def risk_logit(self, outputs: Tensor) -> Tensor:
+        """The log-odds of the risk, which is what an explanation explains."""
+        raise NotImplementedError
