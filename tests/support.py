@@ -12,13 +12,11 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from clinmm.data.store import EVENTS
-from clinmm.models.inputs import SUMMARIES, Inputs, Layout
-from clinmm.models.network import Network
+from clinmm.models.made_up import made_up_inputs, made_up_network
 from clinmm.models.scoring import among, run
 from clinmm.study.features import CODED, EMBEDDED, MEASURED
 from clinmm.study.file import load_study
 from clinmm.study.plan import plan_of
-from clinmm.study.pretrained import CONCEPT_WIDTH
 from clinmm.study.roster import FrozenStudy, Member, freeze
 from clinmm.transport.local_grid import LocalGrid
 from clinmm_client.app import client_app
@@ -33,6 +31,7 @@ MODELS = {
     "kstamm": ["model.name=kstamm"],
     "mstgca-prototypes": ["model.name=mstgca", "model.graph=prototypes"],
     "mstgca-patients": ["model.name=mstgca", "model.graph=patients"],
+    "timegraph": ["model.name=timegraph"],
 }
 _NUMBER = "range = [0, 9], centre = 1, scale = 1"
 _FEATURES = [
@@ -57,6 +56,7 @@ TASKS["plan"] = [
 ]
 QUICK = ["--set", "model.name=logistic", "--set", "training.rounds=5"]
 START = datetime(2020, 1, 1)
+random_network = made_up_network
 
 
 def study(*settings):
@@ -88,45 +88,24 @@ def event_table(*rows):
 
 def random_inputs(of_study, count, seed=0):
     """Inputs and labels. The label follows the first vital sign."""
-    layout, random = Layout.of(of_study), torch.Generator().manual_seed(seed)
+    random = torch.Generator().manual_seed(seed)
+    inputs = made_up_inputs(of_study, count, random)
 
     def normal(*shape):
         return torch.randn(count, *shape, generator=random)
 
-    seen, known = normal(layout.steps, layout.measured) > 0.5, normal(layout.static) > -1
-    summaries = normal(layout.measured, len(SUMMARIES)) * seen.any(1).unsqueeze(-1)
-    summaries[..., -1] = seen.any(1)
-    values = normal(layout.steps, layout.measured) * (seen.cumsum(1) > 0)
-    codes, static = (normal(layout.steps, layout.coded) > 1.3).float(), normal(layout.static) * known
-    labels = (2 * summaries[:, :1, 0].sum(1) + normal() > 1).float()
-
-    def some_vectors(*shape):
-        return torch.nn.functional.normalize(normal(*shape), dim=-1) * (normal(*shape[:-1], 1) > 0.5)
-
-    notes = some_vectors(layout.steps, layout.notes, layout.note_width)
-    images = some_vectors(layout.steps, layout.images, layout.image_width)
-    concepts = some_vectors(layout.concepts, CONCEPT_WIDTH)
-    rows = torch.where(concepts.any(-1), torch.arange(layout.concepts), -1)
+    labels = (2 * inputs.summaries[:, :1, 0].sum(1) + normal() > 1).float()
     if classes := of_study.task.classes:
         labels = (labels + 2 * (normal() > 0)) % len(classes)
     if rules := of_study.task.plan:
         actions = normal(len(rules.actions)).argsort(1)[:, : rules.length] + 1
         labels = torch.column_stack([labels, actions * (normal(rules.length) > -0.7).cumprod(1)])
-    structured = (values, seen, summaries, codes, static, known)
-    return Inputs(torch.arange(count), *structured, notes, images, concepts, rows), labels
+    return inputs, labels
 
 
 def score(network, inputs, *, alone=False):
     """The head's outputs, as `predict` computes them or, with `alone`, as a release does."""
     return run(network, inputs, None if alone else among(network, inputs)).outputs
-
-
-def random_network(of_study, seed=0):
-    """With no weight at zero, so that every layer has a gradient."""
-    torch.manual_seed(seed)
-    network = Network(of_study)
-    network.set_weights(network.weights() + 0.03 * torch.randn_like(network.weights()))
-    return network
 
 
 @dataclass

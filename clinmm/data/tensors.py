@@ -14,7 +14,8 @@ from clinmm.data.codes import matches
 from clinmm.data.concepts import link_concepts
 from clinmm.data.embedded import embedded, recorded
 from clinmm.data.windows import TIME, Windows
-from clinmm.models.inputs import BOUND, SUMMARIES, Inputs, Layout
+from clinmm.models.inputs import BOUND, MOST_MEASUREMENTS, SUMMARIES, Inputs, Layout
+from clinmm.study.encoders import ENCODERS
 from clinmm.study.features import CODED, HOURS_IN, MEASURED, Feature, names
 from clinmm.study.schema import Study
 
@@ -32,7 +33,9 @@ def build_inputs(events: pl.DataFrame, stays: pl.DataFrame, study: Study, folder
     rows = pl.concat(windows.of(described.filter(has_history == flag), with_history=flag) for flag in (False, True))
     rows, impossible = _normalised(rows, "end" if study.task.labels else "start")
 
-    values, seen, summaries = _series(rows.filter(pl.col("modality").is_in(MEASURED)), size, layout)
+    measured = rows.filter(pl.col("modality").is_in(MEASURED))
+    values, seen, summaries = _series(measured, size, layout)
+    measurements = _one_by_one(measured if ENCODERS[study.model.name].measurements else measured.clear(), size)
     coded = rows.filter(pl.col("modality").is_in(CODED))
     codes = np.zeros((size, layout.steps, layout.coded), np.float32)
     codes[coded["stay"], coded["step"], coded["column"]] = 1
@@ -42,7 +45,7 @@ def build_inputs(events: pl.DataFrame, stays: pl.DataFrame, study: Study, folder
     images, unread_images = embedded(paths, windows, study, "images", folder)
     concepts = link_concepts(events, windows, rows, texts, study)
     patient = stays["subject_id"].to_numpy(writable=True)
-    arrays = (patient, values, seen, summaries, codes, static, known, notes, images, *concepts)
+    arrays = (patient, values, seen, summaries, codes, static, known, notes, images, *concepts, *measurements)
     return Inputs(*map(torch.from_numpy, arrays)), impossible + unread_notes + unread_images
 
 
@@ -142,6 +145,23 @@ def _series(
     summaries = np.zeros((size * layout.measured, len(SUMMARIES)), np.float32)
     summaries[runs.cell[runs.first]] = np.stack([computed[name] for name in SUMMARIES], axis=1)
     return values, seen, summaries.reshape(size, layout.measured, len(SUMMARIES))
+
+
+def _one_by_one(rows: pl.DataFrame, size: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    """`Inputs.measurement_counts` and `Inputs.measurements`. Readings of a feature at one moment are averaged."""
+    position = (pl.col("time") - pl.col("start")) / (pl.col("end") - pl.col("start")).clip(1)
+    rows = rows.select("stay", "time", "column", "value", position=position.clip(0, 1))
+    rows = rows.sort("stay", "time", "column", "value")
+    moments = _starts(*(rows[name].to_numpy() for name in ("stay", "time", "column")))
+    rows = rows[moments].with_columns(value=_means(rows["value"].to_numpy(), moments))
+    if np.bincount(rows["stay"].to_numpy(), minlength=1).max() > MOST_MEASUREMENTS:
+        # In a stay over the limit each feature gets an equal share, and keeps every k-th reading back from its last.
+        share = MOST_MEASUREMENTS // pl.col("column").n_unique().over("stay")
+        stride = (pl.len().over("stay", "column") - 1) // share + 1
+        later = pl.int_range(pl.len()).reverse().over("stay", "column")
+        rows = rows.filter((pl.len().over("stay") <= MOST_MEASUREMENTS) | (later % stride == 0))
+    table = rows.select(pl.col("position", "column", "value").cast(pl.Float32)).to_numpy(order="c", writable=True)
+    return np.bincount(rows["stay"].to_numpy(), minlength=size), table
 
 
 def _static(rows: pl.DataFrame, size: int, layout: Layout) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:

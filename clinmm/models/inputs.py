@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -13,6 +14,8 @@ from clinmm.study.schema import Study
 SUMMARIES = ("mean", "first", "last", "measured")
 BOUND = 4.0
 """No normalised value is further from zero."""
+MOST_MEASUREMENTS = 50_000
+"""Of one stay, for an encoder that reads them one by one. Past this its most frequent features are thinned."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,8 @@ class Inputs:
     images: Tensor  # [B, T, I, image_width] the same
     concepts: Tensor  # [B, K, CONCEPT_WIDTH] each linked concept's embedding, times the link's confidence
     concept_rows: Tensor  # [B, K] which concepts they are, or -1: for naming them, never a feature
+    measurement_counts: Tensor  # [B] zero unless the encoder's entry in the registry asks for `measurements`
+    measurements: Tensor  # [their sum, 3] time (0 to 1 over the window), column of F, and value; by stay, then time
 
     def __len__(self) -> int:
         return len(self.patient)
@@ -78,7 +83,18 @@ class Inputs:
         return not any(x.any() for x in (self.seen, self.codes, self.known, self.notes, self.images, self.concepts))
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
-        return self._map(lambda tensor: tensor[rows])
+        own = self._measurements_of(rows) if len(self.measurements) else slice(None)
+        picked = {field.name: own if field.name == "measurements" else rows for field in fields(self)}
+        return type(self)(**{name: getattr(self, name)[index] for name, index in picked.items()})
+
+    def _measurements_of(self, rows: Tensor | slice) -> Tensor:
+        counts = self.measurement_counts[rows]
+        shifts = torch.repeat_interleave(self._ends[rows] - counts.cumsum(0), counts)
+        return shifts + torch.arange(len(shifts), device=shifts.device)
+
+    @cached_property
+    def _ends(self) -> Tensor:
+        return self.measurement_counts.cumsum(0)
 
     def to(self, device: torch.device) -> Self:
         return self._map(lambda tensor: tensor.to(device))

@@ -10,9 +10,9 @@ from clinmm.models import logistic
 from clinmm.models.encoder import ALONE, Attended, Encoder, Mode
 from clinmm.models.inputs import Inputs, Layout
 from clinmm.models.layers import Attention, CrossModalAttention, Keep, Shared, dropout, masked, norm, weighted_mean
-from clinmm.models.modalities import EMBEDDING_SIZE, ModalityEncoder, channel_widths, channels, over_window
+from clinmm.models.modalities import EMBEDDING_SIZE, ModalityEncoder, channel_widths, channels, whole_window
 from clinmm.models.time_lstm import TimeAwareLSTM
-from clinmm.study.features import CODED, EMBEDDED, MEASURED
+from clinmm.study.features import CODED, MEASURED
 from clinmm.study.model import Model
 from clinmm.study.pretrained import CONCEPT_WIDTH
 
@@ -125,8 +125,7 @@ class KSTAMM(Encoder):
         given, views = channels(inputs, self.layout), {}
         by_step = inputs.values.new_zeros(inputs.values.shape[:2])
         for name, encode in self.others.items():
-            whole = over_window(getattr(inputs, name)) if name in EMBEDDED else given[name].x.mean(1)
-            views[name] = encode(whole), given[name].recorded.any(1)
+            views[name] = encode(whole_window(inputs, name, given[name])), given[name].recorded.any(1)
         if self.spatial:
             measured = inputs.seen.any(1)
             views["measurements"] = self.spatial(logistic.summarise(inputs), measured), measured.any(1)

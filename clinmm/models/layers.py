@@ -66,7 +66,7 @@ def shares(weights: Tensor) -> Tensor:
 class Attention(nn.Module):
     """Multi-head self-attention with a residual: x + W_o softmax(Q K^T / sqrt(d) + bias) V.
 
-    x is [B, ..., N, width], and bias broadcasts to [B, ..., heads, N, N].
+    x is [B, ..., N, width], and bias broadcasts to [B, ..., heads, N, N]. With a `source`, the keys and values are its.
     """
 
     def __init__(self, width: int, heads: int) -> None:
@@ -75,8 +75,11 @@ class Attention(nn.Module):
         self.project = nn.Linear(width, 3 * width)
         self.output = nn.Linear(width, width)
 
-    def forward(self, x: Tensor, bias: Tensor) -> Tensor:
-        attended = F.scaled_dot_product_attention(*self._query_key_value(x), attn_mask=bias.to(x.dtype))
+    def forward(self, x: Tensor, bias: Tensor, source: Tensor | None = None) -> Tensor:
+        query, key, value = self._query_key_value(x)
+        if source is not None:
+            _, key, value = self._query_key_value(source)
+        attended = F.scaled_dot_product_attention(query, key, value, attn_mask=bias.to(x.dtype))
         out: Tensor = x + self.output(attended.transpose(-3, -2).flatten(-2))
         return out
 

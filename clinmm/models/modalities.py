@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from clinmm.models.inputs import Inputs, Layout
-from clinmm.study.features import CODED, MEASURED
+from clinmm.study.features import CODED, EMBEDDED, MEASURED
 
 FLAG = 0.25
 """The size of "was measured" beside values of unit scale. Charting habits transfer less well than values."""
@@ -58,6 +58,11 @@ def over_window(embeddings: Tensor) -> Tensor:
     """Notes or images [B, T, N, width] as [B, N width]: each feature's mean over the steps that have one."""
     steps = embeddings.any(-1, keepdim=True).sum(1).clamp(min=1)
     return (embeddings.sum(1) * (EMBEDDING_SIZE / steps)).flatten(1)
+
+
+def whole_window(inputs: Inputs, name: str, channel: Channel) -> Tensor:
+    """The channel of this modality as [B, width]."""
+    return over_window(getattr(inputs, name)) if name in EMBEDDED else channel.x.mean(1)
 
 
 def carried_forward(x: Tensor, recorded: Tensor) -> Tensor:

@@ -12,11 +12,12 @@ from clinmm.models.inputs import SUMMARIES, Inputs
 from clinmm.models.network import Network
 
 POINTS = 32
-_VARIED = ("values", "summaries", "codes", "static", "notes", "images", "concepts")
+_VARIED = ("values", "summaries", "codes", "static", "notes", "images", "concepts", "measurements")
 
 
 class Attributed(NamedTuple):
     features: Tensor  # [B, features] in the order of the inputs' columns: measured, coded, static, notes, images
+    by_step: Tensor  # [B, T, F] each measured feature's part by step, if the inputs have `measurements`
     concepts: Tensor  # [B, K]
     reference: Tensor  # [B] the log-odds of the reference
     rest: Tensor  # [B] what features and concepts leave of the difference from it
@@ -33,21 +34,47 @@ def attribute(network: Network, inputs: Inputs, mode: Mode) -> Attributed:
         if "summaries" in given:
             flag = SUMMARIES.index("measured")
             reference["summaries"][..., flag] = chunk.summaries[..., flag]
+        if "measurements" in given:
+            reference["measurements"][:, :2] = chunk.measurements[:, :2]
 
         def logit(*varied: Tensor) -> Tensor:
             copies = chunk[torch.arange(len(varied[0]), device=device()) % len(chunk)]
             out = network.head.risk_logit(network(replace(copies, **dict(zip(given, varied, strict=True))), mode))
             return out + 0 * sum(each.sum() for each in varied)  # Captum wants a gradient for what a model ignores.
 
-        found = IntegratedGradients(logit).attribute(tuple(given.values()), tuple(reference.values()), n_steps=POINTS)
-        parts = {name: getattr(chunk, name) for name in _VARIED} | dict(zip(given, found, strict=True))
-        values, summaries, codes, static, notes, images, concepts = (part.detach().float() for part in parts.values())
-        by_feature = [values.sum(1) + summaries.sum(2), codes.sum(1), static, notes.sum((1, 3)), images.sum((1, 3))]
+        method = IntegratedGradients(logit, multiply_by_inputs=False)
+        found = method.attribute(tuple(given.values()), tuple(reference.values()), n_steps=POINTS)
+        slopes = replace(chunk, **{name: slope.detach().float() for name, slope in zip(given, found, strict=True)})
+        values, summaries, codes, static, notes, images, concepts, measurements = (
+            getattr(slopes, name) * (getattr(chunk, name) - reference.get(name, 0)) for name in _VARIED
+        )
+        by_step = values + _by_step(chunk, measurements[:, 2])
+        by_feature = [by_step.sum(1) + summaries.sum(2), codes.sum(1), static, notes.sum((1, 3)), images.sum((1, 3))]
+        by_step += _by_step(chunk, _through_summaries(chunk, slopes.summaries))
         features, concepts = torch.cat(by_feature, 1), concepts.sum(2)
         with torch.no_grad():
             start, end = logit(*reference.values()), logit(*given.values())
-        return Attributed(features, concepts, start, end - start - features.sum(1) - concepts.sum(1))
+        return Attributed(features, by_step, concepts, start, end - start - features.sum(1) - concepts.sum(1))
 
     network.to(device())
     chunks = torch.arange(len(inputs)).split(max(1, network.chunk_size // POINTS))
     return Attributed(*(torch.cat(parts).cpu() for parts in zip(*map_chunks(work, chunks), strict=True)))
+
+
+def _through_summaries(inputs: Inputs, slopes: Tensor) -> Tensor:
+    """[N] each measurement's part in its feature's mean, first and last value, times their slopes [B, F, summaries]."""
+    _, column, value = inputs.measurements.T
+    cell = torch.repeat_interleave(inputs.measurement_counts) * slopes.shape[1] + column.long()
+    place, counts = torch.arange(len(cell), device=cell.device), torch.bincount(cell)
+    first, last = (counts.scatter_reduce(0, cell, place, end, include_self=False)[cell] for end in ("amin", "amax"))
+    shares = {"mean": 1 / counts[cell], "first": place == first, "last": place == last}
+    own = slopes.flatten(0, 1)[cell]
+    return value * sum(share * own[:, SUMMARIES.index(name)] for name, share in shares.items())
+
+
+def _by_step(inputs: Inputs, amounts: Tensor) -> Tensor:
+    """An amount for each measurement, summed to [B, T, F]. Steps are closed on the right."""
+    (time, column, _), steps = inputs.measurements.T.contiguous(), inputs.values.shape[1]
+    step = torch.bucketize(time, time.new_tensor([end / steps for end in range(1, steps)]))
+    stay = torch.repeat_interleave(inputs.measurement_counts)
+    return torch.zeros_like(inputs.values).index_put((stay, step, column.long()), amounts, accumulate=True)

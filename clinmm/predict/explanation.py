@@ -36,6 +36,8 @@ class Explanation:
     trajectory: pl.DataFrame
     features: list[Contribution]
     """Largest first. With `concepts` and `rest`, they add up to the model's log-odds less `reference`."""
+    features_by_step: dict[str, list[float]]
+    """Each measured feature's part by the step of its measurements, if the encoder reads them one by one."""
     concepts: list[Contribution]
     reference: float
     rest: float
@@ -60,6 +62,7 @@ def explanations(
         stay = inputs[at : at + 1]
         features = zip(_described(study, stay), attributed.features[at].tolist(), strict=True)
         concepts = zip(stay.concept_rows[0].tolist(), attributed.concepts[at].tolist(), strict=True)
+        by_step = zip(names(study.features, *MEASURED), attributed.by_step[at].T.tolist(), strict=True)
         with torch.no_grad():
             attended = network.encoder.attention(stay.to(device()), mode)
         modalities, grid = attended.modalities if attended else (), attended and attended.by_step_and_modality
@@ -68,6 +71,7 @@ def explanations(
             predictions.row(at, named=True),
             trajectories[at],
             _ranked(Contribution(*about, share) for about, share in features),
+            {name: shares for name, shares in by_step if any(shares)} if len(stay.measurements) else {},
             _ranked(Contribution(knowledge.describe(row), "concept", "", share) for row, share in concepts if row >= 0)
             if knowledge
             else [],

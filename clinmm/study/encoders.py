@@ -8,6 +8,8 @@ class Entry(NamedTuple):
     """MODULE:CLASS. It is imported on use: torch-geometric alone takes over a second."""
     about: str
     """For a report's methods."""
+    measurements: bool = False
+    """Whether it reads `Inputs.measurements`, which are otherwise left empty."""
 
 
 ENCODERS = {
@@ -19,6 +21,11 @@ ENCODERS = {
     "mstgca": Entry(
         "clinmm.models.mstgca:MSTGCA",
         "MSTGCA (gated graph layers, causal attention over time, and attention across modalities)",
+    ),
+    "timegraph": Entry(
+        "clinmm.models.timegraph:TimeGraph",
+        "A time-feature graph (a graph network on each stay's times and features, and attention over its measurements)",
+        measurements=True,
     ),
 }
 

@@ -10,6 +10,7 @@ from clinmm.study.table import Table
 
 ModelName = Annotated[str, AfterValidator(known_encoder)]
 Part = Literal["knowledge", "cross_modal", "temporal_attention", "graph", "dynamic_graph"]
+TimeGraphPart = Literal["nodes", "edges", "learned_fusion", "multi_head", "deep_graph"]
 
 
 class Model(Table):
@@ -22,10 +23,10 @@ class Model(Table):
     )
     direct: bool = Field(True, description="Give the head the per-feature summaries beside the encoder's output.")
     dropout: float = Field(0.2, ge=0, le=0.9, description="The share of hidden units dropped in training.")
-    without: list[Literal[Part, Modality]] = Field(
+    without: list[Literal[Part, TimeGraphPart, Modality]] = Field(
         [],
         max_length=100,
-        description="Switch off modalities, or knowledge, cross_modal, temporal_attention, graph or dynamic_graph.",
+        description="Switch off modalities, knowledge, or parts of the encoder, such as cross_modal, graph or nodes.",
     )
 
     @field_validator("without", mode="before")
@@ -33,3 +34,10 @@ class Model(Table):
     def _split(cls, parts: Any) -> Any:
         """A shell leaves `--set model.without=["graph","notes"]` as `[graph,notes]`."""
         return [part.strip() for part in parts.strip("[]").split(",")] if isinstance(parts, str) else parts
+
+    @field_validator("without")
+    @classmethod
+    def _keep_a_branch(cls, parts: list[str]) -> list[str]:
+        if {"nodes", "edges"} <= set(parts):
+            raise ValueError("switch off nodes or edges, and not both")
+        return parts

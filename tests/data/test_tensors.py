@@ -26,7 +26,7 @@ FEATURES = {
     "age": Feature(modality="static", codes=["MEDS_BIRTH"], unit="d", scale=5.0, elapsed=True, **NUMBER),
     "weight": Feature(modality="static", codes=["KG"], scale=5.0, **NUMBER),
 }
-STUDY = Study(name="test", task=TASK, features=FEATURES, model=Model(steps=3))
+STUDY = Study(name="test", task=TASK, features=FEATURES, model=Model(name="timegraph", steps=3))
 EVENTS = st.lists(
     st.tuples(
         st.integers(1, 3),
@@ -73,6 +73,10 @@ def test_inputs_equal_a_plain_loop_over_the_events(rows):
             values = [value for _, value in found]
             summary = [fmean(values), values[0], values[-1], 1] if found else [0] * 4
             assert inputs.summaries[row, column].tolist() == pytest.approx(summary, abs=1e-5)
+            own = inputs[row : row + 1].measurements
+            assert own[:, 0].diff().ge(0).all()
+            one_by_one = [part for hour, value in found for part in ((hour - start) / 12, column, value)]
+            assert own[own[:, 1] == column].flatten().tolist() == pytest.approx(one_by_one, abs=1e-5)
             for step in range(3):
                 now = [value for hour, value in found if step_of(hour) == step]
                 carried = fmean(now) if now else carried

@@ -42,13 +42,14 @@ def test_every_weight_learns(chosen):
 @pytest.mark.parametrize("field", ["summaries", "codes", "static", "notes", "images"])
 def test_every_modality_is_heard(chosen, field):
     network, (inputs, _), (others, _) = random_network(chosen), random_inputs(chosen, 9), random_inputs(chosen, 9, 1)
-    changed = {name: getattr(others, name) for name in ([field, "values"] if field == "summaries" else [field])}
+    measured = [field, "values", "measurement_counts", "measurements"]
+    changed = {name: getattr(others, name) for name in (measured if field == "summaries" else [field])}
     assert np.abs(score(network, replace(inputs, **changed)) - score(network, inputs)).max() > 1e-3
 
 
 def test_a_patient_with_no_record_gets_a_risk_and_a_finite_gradient(chosen):
     network, (inputs, labels) = random_network(chosen), random_inputs(chosen, 3)
-    empty = inputs._map(torch.zeros_like)
+    empty = replace(inputs._map(torch.zeros_like), measurements=inputs.measurements[:0])
     network.losses(empty, labels, Mode(linked=True)).sum().backward()
     assert np.isfinite(score(network, empty)).all()
     assert all(weight.grad.isfinite().all() for weight in network.parameters())

@@ -21,7 +21,7 @@ def slow_clipped_sum(network, inputs, labels, clip):
 
 @pytest.mark.parametrize("clip", [0.01, 4.0, 1000.0])
 @pytest.mark.parametrize("size", ["compact", "paper"])
-@pytest.mark.parametrize("model", ["logistic", "kstamm", "mstgca-prototypes"])
+@pytest.mark.parametrize("model", ["logistic", "kstamm", "mstgca-prototypes", "timegraph"])
 def test_the_clipped_sum_equals_a_loop_over_patients(model, size, clip):
     chosen = study(*MODELS[model], *EVERY_MODALITY, f"model.size={size}")
     network = random_network(chosen).to(device())

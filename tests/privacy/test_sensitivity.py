@@ -24,7 +24,7 @@ BY_SEX_AND_AGE = (
     'features.male={modality = "static", codes = ["GENDER//M"]}',
     "evaluation.subgroups=true",
 )
-SWITCHES = ("graph,knowledge", "dynamic_graph,cross_modal,temporal_attention")
+SWITCHES = ("graph,knowledge,nodes", "dynamic_graph,cross_modal,temporal_attention,edges,learned_fusion")
 DAMAGE = {"ordinary": None, "extreme": 1e6, "overflowing": 3e38, "infinite": float("inf"), "nan": float("nan")}
 
 
@@ -35,6 +35,9 @@ def setting(model, damage=None, *settings):
         tensor[1:4] = tensor[0]  # Twins make a hub of the patient graph.
         if damage is not None:
             tensor[5], tensor[6, :1] = damage, -damage
+    if damage is not None:
+        stay = torch.repeat_interleave(inputs.measurement_counts)
+        inputs.measurements[stay == 5, 2], inputs.measurements[(stay == 6).nonzero()[:1], 2] = damage, -damage
     return make_plan(chosen, "abc"), inputs, labels, random_network(chosen).weights()
 
 
@@ -98,7 +101,7 @@ def test_gradients_under_weights_that_overflow(model):
 
 
 @pytest.mark.parametrize("size", [32, 96, 352])
-@pytest.mark.parametrize("model", ["logistic", "kstamm", "mstgca-prototypes"])
+@pytest.mark.parametrize("model", ["logistic", "kstamm", "mstgca-prototypes", "timegraph"])
 def test_a_patients_gradient_and_score_are_the_same_bits_wherever_they_stand(model, size):
     """Otherwise weights that cancel could turn the rounding of many rows into one patient's signal."""
     plan, _, _, weights = setting(model)

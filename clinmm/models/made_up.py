@@ -1,0 +1,50 @@
+"""Random inputs and weights in the shape of a study, for trying a model with no patient at hand."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from clinmm.models.inputs import SUMMARIES, Inputs, Layout
+from clinmm.models.network import Network
+from clinmm.study.encoders import ENCODERS
+from clinmm.study.pretrained import CONCEPT_WIDTH
+from clinmm.study.schema import Study
+
+
+def made_up_inputs(study: Study, count: int, random: torch.Generator) -> Inputs:
+    layout = Layout.of(study)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(count, *shape, generator=random)
+
+    def some_vectors(*shape: int) -> Tensor:
+        return F.normalize(normal(*shape), dim=-1) * (normal(*shape[:-1], 1) > 0.5)
+
+    seen, known = normal(layout.steps, layout.measured) > 0.5, normal(layout.static) > -1
+    summaries = normal(layout.measured, len(SUMMARIES)) * seen.any(1).unsqueeze(-1)
+    summaries[..., -1] = seen.any(1)
+    values = normal(layout.steps, layout.measured) * (seen.cumsum(1) > 0)
+    codes, static = (normal(layout.steps, layout.coded) > 1.3).float(), normal(layout.static) * known
+    notes = some_vectors(layout.steps, layout.notes, layout.note_width)
+    images = some_vectors(layout.steps, layout.images, layout.image_width)
+    concepts = some_vectors(layout.concepts, CONCEPT_WIDTH)
+    rows = torch.where(concepts.any(-1), torch.arange(layout.concepts), -1)
+    structured = (values, seen, summaries, codes, static, known)
+    measurements = _one_by_one(values, seen & ENCODERS[study.model.name].measurements)
+    return Inputs(torch.arange(count), *structured, notes, images, concepts, rows, *measurements)
+
+
+def _one_by_one(values: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
+    """A measurement for each step and feature that is seen. Within a step, each two features share a moment."""
+    stay, step, column = seen.nonzero(as_tuple=True)
+    time = (step + (column // 2 + 1) / (seen.shape[2] // 2 + 2)) / seen.shape[1]
+    return seen.sum((1, 2)), torch.stack([time, column.float(), values[stay, step, column]], 1)
+
+
+def made_up_network(study: Study, seed: int = 0) -> Network:
+    """With no weight at zero, so that every layer has a gradient."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        network = Network(study)
+        network.set_weights(network.weights() + 0.03 * torch.randn_like(network.weights()))
+    return network
