@@ -37,9 +37,11 @@ class Learner:
         self.size = len(self.network.weights())
 
     def count(self, randomness: Randomness) -> NDArray[np.float64]:
-        """The patients of each class, by one stay of each."""
+        """The patients of each class and then the tallies, by one stay of each."""
         labels = self._kind.truth(self._labels.numpy())[self._patients.sample(1.0, randomness)]
-        return noised_counts(self._kind.count(labels), self._plan.count, randomness)
+        return noised_counts(
+            np.append(self._kind.count(labels), self._kind.tally(labels)), self._plan.count, randomness
+        )
 
     def evaluate(
         self, name: Name, weights: NDArray[np.float32], mechanism: Mechanism, randomness: Randomness

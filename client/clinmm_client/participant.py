@@ -7,6 +7,7 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from numpy.typing import NDArray
 
+from clinmm.evaluation.kinds import kind_of
 from clinmm.evaluation.releases import Name
 from clinmm.models.saved import weights_hash
 from clinmm.privacy.accounting import Mechanism
@@ -59,9 +60,11 @@ class Participant:
             case protocol.Count():
                 if self.site not in self.plan.sites:
                     raise RefusalError(Code.NOT_IN_PLAN)
-                counts = self._release("count", self.plan.count, lambda r: self.learner.count(r).tolist(), keep=True)
+                sums = self._release("count", self.plan.count, lambda r: self.learner.count(r).tolist(), keep=True)
+                classes = len(kind_of(self.plan.study).classes)
+                counts, tallies = sums[:classes], sums[classes:]
                 signature = self._signing_key.sign(protocol.count_statement(self.frozen, self.site, counts))
-                return SignedCount(counts=counts, signature=signature), None
+                return SignedCount(counts=counts, tallies=tallies, signature=signature), None
             case protocol.Advertise():
                 return self._begin_sum(step.round).advert, None
             case protocol.Share():

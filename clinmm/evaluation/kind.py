@@ -41,6 +41,8 @@ class Scored:
 class Kind(ABC):
     classes: tuple[str, ...]
     """The groups that `count` puts each patient in. One will do."""
+    tallies = 0
+    """The length of `tally`."""
     measures: tuple[Measure, ...]
     """The first is the headline."""
     brief: tuple[Measure, ...]
@@ -57,6 +59,8 @@ class Kind(ABC):
     """`own_model` and `is_enough`, in words."""
     main_column = "risk"
     """Of `columns`. Stays are explained from its highest value down."""
+    explains = True
+    """Whether `predict` can explain `main_column`, and follow it through the window."""
 
     @property
     def headline(self) -> Measure:
@@ -69,6 +73,10 @@ class Kind(ABC):
     @abstractmethod
     def count(self, labels: Labels) -> Floats:
         """The patients in each of `classes`. Each adds 1 to one count."""
+
+    def tally(self, labels: Labels) -> Floats:
+        """[tallies]: further sums that `rates` needs, released with the count. A patient adds at most 1 in norm."""
+        return np.zeros(0)
 
     @abstractmethod
     def is_enough(self, scored: Scored) -> bool:
@@ -88,7 +96,7 @@ class Kind(ABC):
 
     @abstractmethod
     def rates(self, counts: Floats) -> Any:
-        """What an untrained head should predict for everyone, given the sum of the released counts."""
+        """What an untrained head should predict for everyone, given the sum of the released counts and then tallies."""
 
     @abstractmethod
     def summary(self, scored: Scored) -> Floats:
@@ -113,6 +121,24 @@ class Kind(ABC):
     @abstractmethod
     def target(self, task: Mapping[str, Any]) -> str:
         """What is predicted, in words."""
+
+    def inputs_text(self, task: Mapping[str, Any]) -> str:
+        """What it is predicted from."""
+        when = "before the time of each label" if task["labels"] else f"after {task['index']}"
+        return f"the {task['observe']} {when}"
+
+    def cohort_text(self, task: Mapping[str, Any]) -> str:
+        """For a report's methods."""
+        if task["labels"]:
+            return (
+                "The stays, their times of prediction and their outcomes came from each site's label files for "
+                f"{task['labels']}."
+            )
+        return (
+            f"A stay began with {task['index']}, and {self.target(task)} was predicted {task['observe']} later. Stays "
+            f"that by then had ended in {'discharge, ' * (task['horizon'] == 'discharge')}death or the outcome were "
+            "left out, as were those whose outcome is unknown."
+        )
 
     @abstractmethod
     def method_text(self, private: bool) -> str:

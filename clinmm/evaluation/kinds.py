@@ -23,5 +23,5 @@ def describe_task(study: Mapping[str, Any], *, in_words: bool = False) -> str:
     """With the study's own codes, which are what a site approves; or `in_words`, for a report's opening."""
     task, model = task_in_words(study["task"]) if in_words else study["task"], study["model"]
     name = model["name"] if model["name"] == "logistic" else f"{model['size']} {model['name']}"
-    when = "before the time of each label" if task["labels"] else f"after {task['index']}"
-    return f"A {name} model predicts {kind_of(study).target(task)}, from the {task['observe']} {when}."
+    kind = kind_of(study)
+    return f"A {name} model predicts {kind.target(task)}, from {kind.inputs_text(task)}."

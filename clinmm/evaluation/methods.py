@@ -85,16 +85,8 @@ def methods(results: Mapping[str, Any], kind: Kind) -> Section:
     study, trainings, private = results["study"], results["trainings"], results["privacy"] is not None
     task, training = study["task"], study["training"]
     features = ", ".join(f"{count} {modality}" for modality, count in results["features"].items())
-    cohort = (
-        "The stays, their times of prediction and their outcomes came from each site's label files for "
-        f"{task['labels']}."
-        if task["labels"]
-        else f"A stay began with {task['index']}, and {kind.target(task)} was predicted {task['observe']} later. "
-        f"Stays that by then had ended in {'discharge, ' * (task['horizon'] == 'discharge')}death or the outcome were "
-        "left out, as were those whose outcome is unknown."
-    )
     blocks: list[Block] = [
-        Text(cohort, lead="Cohort"),
+        Text(kind.cohort_text(task), lead="Cohort"),
         Text(
             f"The features ({features}) come from the study's dictionary, and no event after the "
             "prediction reached the model. Values were scaled by the dictionary's fixed centres, alike at every site. "

@@ -22,6 +22,10 @@ class Head(nn.Module):
         """How the outputs move when the first columns of the input do."""
         return F.linear(change, self.linear.weight[:, : change.shape[-1]]).squeeze(-1)
 
+    def reported(self, outputs: Tensor, inputs: Inputs, change: Tensor) -> tuple[Tensor, Tensor]:
+        """What the task's `Kind` is given: the outputs, and those after each `change` [B, passes, ...] by dropout."""
+        return outputs, outputs[:, None] + self.shift(change)
+
     def start_from(self, rates: Any) -> None:
         """Predict for everyone what the released counts say."""
         raise NotImplementedError

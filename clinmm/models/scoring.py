@@ -47,7 +47,8 @@ def run(network: Network, inputs: Inputs, mode: Mode | None, passes: int = 0) ->
         outputs = network.head(joined, chunk)
         plans = network.planner.decode(joined, outputs) if network.planner else chunk.patient[:, None][:, :0]
         dropped = network.encoder.top(trunk[:, None].expand(-1, passes, -1), keep)
-        return outputs, plans, outputs[:, None] + network.head.shift(network.gain * (dropped - encoded[:, None]))
+        outputs, varied = network.head.reported(outputs, chunk, network.gain * (dropped - encoded[:, None]))
+        return outputs, plans, varied
 
     outputs, plans, varied = _by_chunk(network, inputs, work, pad=mode is None)
     return Outputs(outputs.double().numpy(), plans, varied.double().numpy())

@@ -47,6 +47,8 @@ def predict(
     with ExitStack() as stack:
         drafts = {path: stack.enter_context(new_file(path, overwrite=overwrite)) for path in paths}
         predictor, folders = Predictor(model, recalibration), find_sites(sites)
+        if trajectories or explain:
+            predictor.check_explains()
         if predictor.recalibration and len(folders) > 1:
             raise ClinmmError(
                 f"{recalibration} fits {predictor.recalibration.site} alone. Give that site's folder, and not {sites}."

@@ -63,6 +63,7 @@ class Predictor:
 
     def trajectories(self, cohort: Cohort, rows: Sequence[int] | None = None) -> pl.DataFrame:
         """A row for each `step` of the stays at these rows, or of all: the risk from the record up to that `time`."""
+        self.check_explains()
         stays = cohort.stays.select(STAY).with_row_index("row")
         stays = stays if rows is None else stays[list(rows)].unique()
         table = stays.join(pl.concat(self._steps(cohort, stays["subject_id"])), on=STAY).sort("row", "step")
@@ -75,6 +76,13 @@ class Predictor:
         predictions = self.predictions(cohort, passes)[list(rows)]
         by_stay = self.trajectories(cohort, rows).partition_by(STAY, as_dict=True)
         return explanations(self.model, cohort, rows, predictions, [by_stay[key] for key in predictions[STAY].rows()])
+
+    def check_explains(self) -> None:
+        if not self._kind.explains:
+            raise ClinmmError(
+                f"A {self.study.task.kind} model has no one risk to explain or to follow over time. "
+                "Leave out --explain and --trajectories."
+            )
 
     def _steps(self, cohort: Cohort, patients: pl.Series) -> Iterator[pl.DataFrame]:
         """Inputs are built anew for each step from the events up to it, so nothing later can reach it."""

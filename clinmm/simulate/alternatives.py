@@ -115,8 +115,9 @@ def _trained(
         return randomness_of(seed, site, release)
 
     counts = {site: learner.count(stream(site, "count")) for site, learner in learners.items()}
-    sizes = {site: max(1.0, float(count.sum())) for site, count in counts.items()}
-    rates = kind_of(plan.study).rates(np.sum(list(counts.values()), 0))
+    kind = kind_of(plan.study)
+    sizes = {site: max(1.0, float(count[: len(kind.classes)].sum())) for site, count in counts.items()}
+    rates = kind.rates(np.sum(list(counts.values()), 0))
     optimiser = Optimiser.start(starting_weights(plan.study, rates, seed))
     for number in range(plan.study.training.rounds):
         updates = [

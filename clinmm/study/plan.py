@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from clinmm.errors import ClinmmError
+from clinmm.evaluation.kinds import kind_of
 from clinmm.evaluation.releases import Name, evaluation_releases
 from clinmm.privacy.accounting import ERROR, Mechanism, epsilon_of, fit_precision, sigma_for
 from clinmm.secagg.fixed_point import FixedPoint
@@ -136,7 +137,7 @@ def make_plan(study: Study, sites: Sequence[str]) -> Plan:
     def at(precision: float) -> Plan:
         return replace(
             plan,
-            count=Mechanism(sigma_for(COUNT_SHARE * precision), 1.0),
+            count=Mechanism(sigma_for(COUNT_SHARE * precision), 2**0.5 if kind_of(study).tallies else 1.0),
             update=replace(update, sigma=sigma_for(shares(study)["training"] * precision, rate, steps)),
             evaluations=_evaluations(study, precision),
         )

@@ -39,6 +39,8 @@ class SignedCount(Wire):
     """A site's patients in each class."""
 
     counts: Counts
+    tallies: Counts = Field([])
+    """For the coordinator alone, so they are neither signed nor passed on."""
     signature: Signature
 
     @property

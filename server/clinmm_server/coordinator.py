@@ -95,7 +95,7 @@ class Coordinator:
                 count.verify(self.frozen, site)
             except ProtocolError:
                 return False
-            return True
+            return len(count.tallies) == kind_of(self.plan.study).tallies
 
         for _ in range(MOST_FAILURES_IN_A_ROW):
             if not (present := self._gather_all(set(self.plan.sites) - self.progress.counts.keys())):
@@ -124,7 +124,8 @@ class Coordinator:
         if progress.training not in progress.logs:
             progress.logs[progress.training] = Log()
             kind = kind_of(study)
-            total = np.reshape([count.counts for count in counts.values()], (-1, len(kind.classes))).sum(0)
+            sums = [count.counts + count.tallies for count in counts.values()]
+            total = np.reshape(sums, (-1, len(kind.classes) + kind.tallies)).sum(0)
             self._optimiser = Optimiser.start(starting_weights(study, kind.rates(total), self._seed))
             self._host.save(progress, self._optimiser)
         log, optimiser, failures = progress.logs[progress.training], self._optimiser, 0

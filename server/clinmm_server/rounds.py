@@ -54,7 +54,8 @@ class Rounds:
     def __init__(
         self, sites: Sites, frozen: FrozenStudy, plan: Plan, index: int, counts: Mapping[str, protocol.SignedCount]
     ) -> None:
-        self._sites, self._frozen, self._plan, self._index, self._counts = sites, frozen, plan, index, dict(counts)
+        self._sites, self._frozen, self._plan, self._index = sites, frozen, plan, index
+        self._counts = {site: count.model_copy(update={"tallies": []}) for site, count in counts.items()}
         self._training = plan.trainings[index]
         self._total = protocol.total_patients(counts)
         self._code = plan.fixed_point(self._training, self._total)

@@ -56,7 +56,8 @@ def test_a_site_sends_nothing_but_masked_noised_or_public_values(tmp_path, model
             labels = site.learner._labels.numpy() != 0
             assert np.all(16 * np.array(answer.get("counts", 0)) % 1 == 0)
             if kind == "count":
-                assert list(answer) == ["counts", "signature"]
+                assert list(answer) == ["counts", "tallies", "signature"]
+                assert answer["tallies"] == []
                 assert "count" in in_ledger
                 noise["count"] += list((np.ravel(answer["counts"]) - np.bincount(labels)) / sites.plan.count.sigma)
             elif kind == "evaluate":

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 import torch
@@ -38,6 +39,10 @@ class Target(ABC):
     def tensor(self, stays: pl.DataFrame) -> torch.Tensor:
         """What the head's loss takes: float32 [B, ...]."""
         return torch.tensor(stays["label"].to_physical().to_numpy(), dtype=torch.float32)
+
+    def described(self, stays: pl.DataFrame) -> dict[str, Any]:
+        """What the site's own report says of all its stays, labelled or not. It joins the exact metrics."""
+        return {}
 
     @abstractmethod
     def counts(self, stays: pl.DataFrame) -> dict[str, int]:

@@ -87,6 +87,7 @@ def write_site_results(
         "private": False,
         "synthetic": final.synthetic or any(member.origin == "synthetic" for member in frozen.roster),
         **site_metrics(study, found, labelled),
+        **cohort.target.described(cohort.stays),
         "joining": against_own_model(study, found, labelled),
         "final_model": {"trained_here": site in final.trained_at, **{m.key: before[m.key] for m in kind.brief}},
         "recalibration": recalibration and recalibration.model_dump(include={"slope", "intercepts"}),
