@@ -1,8 +1,10 @@
-"""What a site could do alone: a ridge logistic regression on its own patients, judged by cross-validation."""
+"""What a site could do alone: a linear model with a ridge penalty on its own patients, judged by cross-validation."""
+
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import log_softmax
+from scipy.special import expit, log_expit, log_softmax
 
 from clinmm.evaluation.estimates import Floats
 from clinmm.evaluation.minimise import minimised
@@ -10,38 +12,55 @@ from clinmm.evaluation.minimise import minimised
 FOLDS = 5
 PENALTIES = (300.0, 60.0, 12.0, 2.0)
 Features = NDArray[np.float32]
+Loss = Callable[[Features, Features], tuple[Features, Features]]
+"""From outputs and what they should be, both [outputs, B], to each stay's loss [B] and its gradient [outputs, B]."""
+
+
+def one_class(logits: Features, wanted: Features) -> tuple[Features, Features]:
+    logs = log_softmax(logits, 0)
+    return -(logs * wanted).sum(0), np.exp(logs) - wanted
+
+
+def yes_or_no(logits: Features, wanted: Features) -> tuple[Features, Features]:
+    """Each output is the log-odds of a label of its own."""
+    return ((1 - wanted) * logits - log_expit(logits)).sum(0), expit(logits) - wanted
 
 
 def cross_validated(features: Features, labels: NDArray[np.int64], patients: NDArray[np.int64], classes: int) -> Floats:
-    """Logits [B, classes] of each stay, from a model that saw none of its patient's stays, not even in tuning."""
+    """Logits [B, classes]."""
+    return cross_validated_under(one_class, features, np.eye(classes)[labels], patients)
+
+
+def cross_validated_under(loss: Loss, features: Features, wanted: Floats, patients: NDArray[np.int64]) -> Floats:
+    """Outputs [B, outputs] of each stay, from a model that saw none of its patient's stays, not even in tuning."""
     unique, patient = np.unique(patients, return_inverse=True)
     fold = (np.random.default_rng(0).permutation(len(unique)) % FOLDS)[patient]
     design = np.hstack([features - features.mean(0), np.ones((len(features), 1), np.float32)])
     # A model without two neighbouring folds tunes each of them on the other.
-    losses, start = np.zeros((FOLDS, len(PENALTIES))), np.zeros((design.shape[1], classes))
+    losses, start = np.zeros((FOLDS, len(PENALTIES))), np.zeros((design.shape[1], wanted.shape[1]))
     for first in range(FOLDS):
         second, weights = (first + 1) % FOLDS, start
         rest = (fold != first) & (fold != second)
         for column, penalty in enumerate(PENALTIES):
-            weights = fit(design[rest], labels[rest], penalty, weights)
-            loss = -log_softmax(design @ weights.astype(np.float32), 1)[np.arange(len(labels)), labels]
-            losses[[first, second], column] += loss[fold == second].sum(), loss[fold == first].sum()
-    logits = np.empty((len(labels), classes))
+            weights = fit(loss, design[rest], wanted[rest], penalty, weights)
+            each = loss((design @ weights.astype(np.float32)).T, wanted.T.astype(np.float32))[0]
+            losses[[first, second], column] += each[fold == second].sum(), each[fold == first].sum()
+    outputs = np.empty(wanted.shape)
     for own in range(FOLDS):
-        weights = fit(design[fold != own], labels[fold != own], PENALTIES[losses[own].argmin()], start)
-        logits[fold == own] = design[fold == own] @ weights
-    return logits
+        weights = fit(loss, design[fold != own], wanted[fold != own], PENALTIES[losses[own].argmin()], start)
+        outputs[fold == own] = design[fold == own] @ weights
+    return outputs
 
 
-def fit(design: Features, labels: NDArray[np.int64], penalty: float, start: Floats) -> Floats:
-    """Multinomial weights [columns, classes]. The last column is the intercept's, and is all but free."""
+def fit(loss: Loss, design: Features, wanted: Floats, penalty: float, start: Floats) -> Floats:
+    """Weights [columns, outputs]. The last column is the intercept's, and is all but free."""
     penalties = np.append(np.full(len(start) - 1, penalty), 1e-2)[:, None]
-    wanted = np.eye(start.shape[1], dtype=np.float32)[:, labels]
+    by_output = np.ascontiguousarray(wanted.T, np.float32)
 
-    def loss(flat: Floats) -> tuple[float, Floats]:
+    def penalised(flat: Floats) -> tuple[float, Floats]:
         weights = flat.reshape(start.shape)
-        logs = log_softmax(np.ascontiguousarray((design @ weights.astype(np.float32)).T), 0)
-        value = -(logs * wanted).sum(dtype=np.float64) + (penalties * weights**2).sum() / 2
-        return value, (((np.exp(logs) - wanted) @ design).T + penalties * weights).ravel()
+        each, gradient = loss(np.ascontiguousarray((design @ weights.astype(np.float32)).T), by_output)
+        value = each.sum(dtype=np.float64) + (penalties * weights**2).sum() / 2
+        return value, ((gradient @ design).T + penalties * weights).ravel()
 
-    return minimised(loss, start.ravel(), 1e-6).reshape(start.shape)
+    return minimised(penalised, start.ravel(), 1e-6).reshape(start.shape)

@@ -32,7 +32,7 @@ def measures_table(
 
 
 def forest(
-    measure: Measure, by_site: Mapping[str, Metrics], pooled: Metrics | None, reference: float, caption: str
+    measure: Measure, by_site: Mapping[str, Metrics], pooled: Metrics | None, reference: float | None, caption: str
 ) -> list[Block]:
     """Nothing, where there are no sites to compare."""
     rows, together = {site: metrics[measure.key] for site, metrics in by_site.items()}, (pooled or {}).get(measure.key)

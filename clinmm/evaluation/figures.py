@@ -66,7 +66,7 @@ def forest_plot(
     if reference is not None:
         axes.axvline(reference, color=GREY, linestyle=":")
     low, high = min(ends, default=0), max(ends, default=1)
-    if measure.scale == "log":
+    if measure.scale == "log" and measure.better == 1:
         axes.set(xscale="log", xlim=(max(low, 0.05) / 1.1, min(high, 20) * 1.1))
         ticks = (0.1, 0.25, 0.5, 1, 2, 4, 10) if high > 4 * low else (0.25, 0.33, 0.5, 0.67, 0.8, 1, 1.25, 1.5, 2, 3, 4)
         axes.xaxis.set(major_locator=FixedLocator(ticks), minor_locator=NullLocator())

@@ -7,6 +7,8 @@ from clinmm.evaluation.kinds import kind_of
 
 WIDEST_FORECAST = 0.5
 """For an AUROC, that is all the way from guessing to perfect."""
+WIDEST_RATIO = 4
+"""The same for an error, which has a unit."""
 
 
 def findings(results: Mapping[str, Any]) -> list[str]:
@@ -32,9 +34,10 @@ def findings(results: Mapping[str, Any]) -> list[str]:
         )
     if together := pooled[measure.key]:
         low, high = together["prediction_low"], together["prediction_high"]
+        is_narrow = high < WIDEST_RATIO * low if measure.scale == "log" else high - low < WIDEST_FORECAST
         text += f" The average was {together['estimate']:.2f}. " + (
             f"At a new site like these, expect between {low:.2f} and {high:.2f}."
-            if high - low < WIDEST_FORECAST
+            if is_narrow
             else "These sites are too few or too unlike to say what to expect at a new one."
         )
     else:

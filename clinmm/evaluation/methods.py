@@ -133,10 +133,10 @@ def methods(results: Mapping[str, Any], kind: Kind) -> Section:
         Text(
             "Three or more sites are pooled by random-effects meta-analysis, with the variance between sites "
             "by REML and the Knapp-Hartung interval: on the logit scale for measures between 0 and 1, and the log "
-            "scale for ratios. The prediction interval for a new site has two degrees of freedom fewer than there are "
-            "sites, so with few it is wide; with small sites it can be too narrow, since chance hides how they differ. "
-            "I² is the share of the spread that chance does not explain. Folds share training data, which the pooling "
-            "ignores.",
+            "scale for ratios and errors. The prediction interval for a new site has two degrees of freedom fewer "
+            "than there are sites, so with few it is wide; with small sites it can be too narrow, since chance hides "
+            "how they differ. I² is the share of the spread that chance does not explain. Folds share training data, "
+            "which the pooling ignores.",
             lead="Pooling",
         ),
     ]

@@ -46,7 +46,9 @@ def verdict(metrics: Metrics, kind: Kind) -> str:
     if not (joining and joining["difference"][key]):
         return "Was it worth joining? This site has too few patients to build a model of its own, or to compare one."
     gain = joining["difference"][key]
-    answer = "Yes." if gain["low"] > 0 else "Not for accuracy." if gain["high"] < 0 else "There is no clear difference."
+    answer = "There is no clear difference."
+    if not gain["low"] <= 0 <= gain["high"]:
+        answer = "Yes." if (gain["estimate"] < 0) == (kind.headline.better == "lower") else "Not for accuracy."
     model = "The study's model" if metrics["seen"] else "Without having seen this site, the study's model"
     return (
         f"Was it worth joining? {answer} {model} reached {title} "

@@ -44,6 +44,20 @@ class ClassHead(Head):
         return outputs[..., -1] - outputs[..., :-1].logsumexp(-1)
 
 
+class LabelsHead(Head):
+    """The log-odds [B, labels] of each of several labels, of which a stay may have any."""
+
+    def start_from(self, rates: float) -> None:
+        nn.init.constant_(self.linear.bias, math.log(rates / (1 - rates)))
+
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Scaled so that its gradient is about as long as one label's, and the same clip norm suits it."""
+        return F.binary_cross_entropy_with_logits(outputs, labels, reduction="none").sum(-1) / labels.shape[-1] ** 0.5
+
+    def risk_logit(self, outputs: Tensor) -> Tensor:
+        return outputs.amax(-1)
+
+
 HEADS: dict[str, Callable[[int, Study], Head]] = {
     "binary": BinaryHead,
     "multiclass": ClassHead,

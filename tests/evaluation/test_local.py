@@ -8,7 +8,7 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
-from clinmm.evaluation.baseline import cross_validated, fit
+from clinmm.evaluation.baseline import cross_validated, fit, one_class
 from clinmm.evaluation.binary import Binary
 from clinmm.evaluation.kind import Scored
 from clinmm.evaluation.local.paired import mean_over_sites, paired_differences
@@ -42,7 +42,8 @@ def test_the_sites_own_model_is_scikit_learns_ridge():
     random = np.random.default_rng(0)
     features = random.normal(size=(600, 8)).astype(np.float32)
     labels = (features[:, :3] + random.gumbel(size=(600, 3))).argmax(1)
-    weights = fit(np.hstack([features, np.ones((600, 1), np.float32)]), labels, 12.0, np.zeros((9, 3)))
+    design = np.hstack([features, np.ones((600, 1), np.float32)])
+    weights = fit(one_class, design, np.eye(3)[labels], 12.0, np.zeros((9, 3)))
     assert pytest.approx(LogisticRegression(C=1 / 12).fit(features, labels).coef_, abs=0.01) == weights[:-1].T
 
 
