@@ -18,6 +18,7 @@ from clinmm.study.features import CODED, EMBEDDED, MEASURED
 from clinmm.study.file import load_study
 from clinmm.study.plan import plan_of
 from clinmm.study.roster import FrozenStudy, Member, freeze
+from clinmm.study.vocabulary import MOST_NEXT
 from clinmm.transport.local_grid import LocalGrid
 from clinmm_client.app import client_app
 from clinmm_client.learner import Learner
@@ -32,6 +33,7 @@ MODELS = {
     "mstgca-prototypes": ["model.name=mstgca", "model.graph=prototypes"],
     "mstgca-patients": ["model.name=mstgca", "model.graph=patients"],
     "timegraph": ["model.name=timegraph"],
+    "dhg4dp": ["model.name=dhg4dp"],
 }
 _NUMBER = "range = [0, 9], centre = 1, scale = 1"
 _FEATURES = [
@@ -53,6 +55,11 @@ TASKS = {
 TASKS["plan"] = [
     *TASKS["multiclass"],
     'task.plan={actions = ["a", "b", "c", "d", "e"], incompatible = [["a", "b"], ["b", "c", "d"]], length = 4}',
+]
+TASKS["next-visit"] = [
+    'task={kind = "next-visit", index = "VISIT", observe = "1d"}',
+    'task.visits={codes = ["ICD10CM/I00-I59"], codes_per_visit = 4}',
+    "model.steps=5",
 ]
 QUICK = ["--set", "model.name=logistic", "--set", "training.rounds=5"]
 START = datetime(2020, 1, 1)
@@ -100,6 +107,12 @@ def random_inputs(of_study, count, seed=0):
     if rules := of_study.task.plan:
         actions = normal(len(rules.actions)).argsort(1)[:, : rules.length] + 1
         labels = torch.column_stack([labels, actions * (normal(rules.length) > -0.7).cumprod(1)])
+    if of_study.task.visits:
+        # The first vital sign decides how many of the patient's codes come back. Two new ones follow them.
+        back = inputs.earlier[:, :3] * (torch.arange(3) < 1 + 2 * labels[:, None])
+        drawn = normal(len(of_study.task.vocabulary.names)).argsort(1)[:, :2] + 1
+        new = drawn * (drawn[..., None] != inputs.earlier[:, None]).all(-1)
+        labels = torch.cat([back, -new, torch.zeros(count, MOST_NEXT - 5), inputs.earlier], 1)
     return inputs, labels
 
 

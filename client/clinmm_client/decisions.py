@@ -88,6 +88,9 @@ def describe(offers: Offers, study: str) -> dict[str, Any]:
 
 def _what_is_read(study: Study) -> dict[str, list[str]]:
     read = {name: feature.codes for name, feature in study.features.items()}
+    if visits := study.task.visits:
+        name = "the codes of every visit"
+        read[name] = [*read.get(name, ()), *visits.codes]
     if study.knowledge:
         name = f"concepts (from {' '.join(study.knowledge.codes) or 'no further codes'})"
         read[name] = [*read.get(name, ()), *study.knowledge.codes]

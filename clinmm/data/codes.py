@@ -38,6 +38,8 @@ def is_standard(code: str) -> bool:
 def diagnoses(text: str, revision: str | None = None) -> list[str]:
     """The ICD codes in a text such as `428.0, I50.9`. With no revision given, one that fits both is left out."""
     parts = [part for part in re.split(r"[,;|\s]+", text.upper()) if re.fullmatch(r"[A-Z]?\d[0-9A-Z.]*", part)]
+    if revision == "9":  # A spreadsheet turns 038 into 38.
+        parts = [part.zfill(3) if part.isdigit() else part for part in parts]
     return [
         canonical(f"ICD{number}CM/{part}")
         for part in parts

@@ -45,7 +45,12 @@ def build_inputs(events: pl.DataFrame, stays: pl.DataFrame, study: Study, folder
     images, unread_images = embedded(paths, windows, study, "images", folder)
     concepts = link_concepts(events, windows, rows, texts, study)
     patient = stays["subject_id"].to_numpy(writable=True)
-    arrays = (patient, values, seen, summaries, codes, static, known, notes, images, *concepts, *measurements)
+    visits, earlier = (
+        stays[name].to_numpy(writable=True) if name in stays else np.zeros((size, 0), np.int16)
+        for name in ("visits", "earlier")
+    )
+    history = visits.reshape(size, layout.steps, layout.visit_size), earlier
+    arrays = (patient, values, seen, summaries, codes, static, known, notes, images, *concepts, *history, *measurements)
     return Inputs(*map(torch.from_numpy, arrays)), impossible + unread_notes + unread_images
 
 

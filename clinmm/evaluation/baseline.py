@@ -26,6 +26,12 @@ def yes_or_no(logits: Features, wanted: Features) -> tuple[Features, Features]:
     return ((1 - wanted) * logits - log_expit(logits)).sum(0), expit(logits) - wanted
 
 
+def folds_of(patients: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Each stay's fold. A patient's stays share one."""
+    unique, patient = np.unique(patients, return_inverse=True)
+    return (np.random.default_rng(0).permutation(len(unique)) % FOLDS)[patient]
+
+
 def cross_validated(features: Features, labels: NDArray[np.int64], patients: NDArray[np.int64], classes: int) -> Floats:
     """Logits [B, classes]."""
     return cross_validated_under(one_class, features, np.eye(classes)[labels], patients)
@@ -33,8 +39,7 @@ def cross_validated(features: Features, labels: NDArray[np.int64], patients: NDA
 
 def cross_validated_under(loss: Loss, features: Features, wanted: Floats, patients: NDArray[np.int64]) -> Floats:
     """Outputs [B, outputs] of each stay, from a model that saw none of its patient's stays, not even in tuning."""
-    unique, patient = np.unique(patients, return_inverse=True)
-    fold = (np.random.default_rng(0).permutation(len(unique)) % FOLDS)[patient]
+    fold = folds_of(patients)
     design = np.hstack([features - features.mean(0), np.ones((len(features), 1), np.float32)])
     # A model without two neighbouring folds tunes each of them on the other.
     losses, start = np.zeros((FOLDS, len(PENALTIES))), np.zeros((design.shape[1], wanted.shape[1]))

@@ -6,6 +6,7 @@ from typing import Any
 from clinmm.evaluation.binary import Binary
 from clinmm.evaluation.kind import Kind
 from clinmm.evaluation.multiclass import Multiclass
+from clinmm.evaluation.next_visit import NextVisit
 from clinmm.evaluation.words import task_in_words
 from clinmm.study.schema import Study
 
@@ -16,6 +17,8 @@ def kind_of(study: Study | Mapping[str, Any]) -> Kind:
     task = settings["task"]
     if task["kind"] == "multiclass":
         return Multiclass(task["classes"], plans=bool(task.get("plan")))
+    if task["kind"] == "next-visit":
+        return NextVisit(task["visits"]["codes"])
     return Binary(settings["evaluation"]["thresholds"])
 
 

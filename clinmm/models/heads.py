@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from clinmm.models.head import Head
+from clinmm.models.next_visit import NextVisitHead
 from clinmm.study.schema import Study
 
 
@@ -61,4 +62,5 @@ class LabelsHead(Head):
 HEADS: dict[str, Callable[[int, Study], Head]] = {
     "binary": BinaryHead,
     "multiclass": ClassHead,
+    "next-visit": NextVisitHead,
 }

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from clinmm.study.features import CODED, EMBEDDED, MEASURED, names
 from clinmm.study.schema import Study
+from clinmm.study.vocabulary import families_of
 
 SUMMARIES = ("mean", "first", "last", "measured")
 BOUND = 4.0
@@ -34,15 +35,21 @@ class Layout:
     note_width: int
     image_width: int
     concepts: int
+    visit_size: int
+    families: tuple[int, ...]
+    """Of each code of a next-visit task, or else of each coded feature."""
 
     @classmethod
     def of(cls, study: Study) -> Self:
+        coded = [study.features[name].codes[0] for name in names(study.features, *CODED)]
         return cls(
             steps=study.model.steps,
             **{modality: len(names(study.features, modality)) for modality in (*MEASURED, *CODED, "static", *EMBEDDED)},
             note_width=study.notes.pinned_width() if study.notes else 0,
             image_width=study.images.pinned_width() if study.images else 0,
             concepts=study.knowledge.concepts if study.knowledge else 0,
+            visit_size=study.task.visits.codes_per_visit if study.task.visits else 0,
+            families=study.task.vocabulary.families or families_of(coded),
         )
 
     @property
@@ -73,6 +80,8 @@ class Inputs:
     images: Tensor  # [B, T, I, image_width] the same
     concepts: Tensor  # [B, K, CONCEPT_WIDTH] each linked concept's embedding, times the link's confidence
     concept_rows: Tensor  # [B, K] which concepts they are, or -1: for naming them, never a feature
+    visits: Tensor  # [B, T, visit_size] the codes of the latest T visits, numbered from 1. Empty but for next-visit
+    earlier: Tensor  # [B, MOST_EARLIER] likewise the distinct codes of all visits, the most often recorded first
     measurement_counts: Tensor  # [B] zero unless the encoder's entry in the registry asks for `measurements`
     measurements: Tensor  # [their sum, 3] time (0 to 1 over the window), column of F, and value; by stay, then time
 
@@ -80,7 +89,8 @@ class Inputs:
         return len(self.patient)
 
     def is_blank(self) -> bool:
-        return not any(x.any() for x in (self.seen, self.codes, self.known, self.notes, self.images, self.concepts))
+        given = (self.seen, self.codes, self.known, self.notes, self.images, self.concepts, self.visits)
+        return not any(x.any() for x in given)
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
         own = self._measurements_of(rows) if len(self.measurements) else slice(None)

@@ -9,6 +9,7 @@ from clinmm.models.network import Network
 from clinmm.study.encoders import ENCODERS
 from clinmm.study.pretrained import CONCEPT_WIDTH
 from clinmm.study.schema import Study
+from clinmm.study.vocabulary import MOST_EARLIER
 
 
 def made_up_inputs(study: Study, count: int, random: torch.Generator) -> Inputs:
@@ -31,7 +32,21 @@ def made_up_inputs(study: Study, count: int, random: torch.Generator) -> Inputs:
     rows = torch.where(concepts.any(-1), torch.arange(layout.concepts), -1)
     structured = (values, seen, summaries, codes, static, known)
     measurements = _one_by_one(values, seen & ENCODERS[study.model.name].measurements)
-    return Inputs(torch.arange(count), *structured, notes, images, concepts, rows, *measurements)
+    history = _history(layout, count, random)
+    return Inputs(torch.arange(count), *structured, notes, images, concepts, rows, *history, *measurements)
+
+
+def _history(layout: Layout, count: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Each patient's visits draw on a few codes of their own, so that some recur."""
+    if not layout.visit_size:
+        return torch.zeros(count, layout.steps, 0, dtype=torch.int16), torch.zeros(count, 0, dtype=torch.int16)
+    own = torch.rand(count, len(layout.families), generator=random).argsort(1)[:, : 2 * layout.visit_size] + 1
+    picked = torch.rand(count, layout.steps, own.shape[1], generator=random).argsort(-1)[..., : layout.visit_size]
+    visits = F.pad(own[:, None].take_along_dim(picked, -1), (0, layout.visit_size - picked.shape[-1]))
+    sizes = torch.randint(1, layout.visit_size + 1, (count, layout.steps, 1), generator=random)
+    first = torch.randint(layout.steps, (count, 1, 1), generator=random)
+    visits = visits * (torch.arange(layout.visit_size) < sizes) * (torch.arange(layout.steps)[:, None] >= first)
+    return visits.short(), F.pad(own, (0, MOST_EARLIER - own.shape[1])).short()
 
 
 def _one_by_one(values: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:

@@ -27,6 +27,10 @@ ENCODERS = {
         "A time-feature graph (a graph network on each stay's times and features, and attention over its measurements)",
         measurements=True,
     ),
+    "dhg4dp": Entry(
+        "clinmm.models.dhg4dp:DHG4DP",
+        "DHG4DP (hypergraph convolution over each visit's codes, transition attention, and a GRU across visits)",
+    ),
 }
 
 

@@ -11,6 +11,7 @@ from clinmm.study.table import Table
 ModelName = Annotated[str, AfterValidator(known_encoder)]
 Part = Literal["knowledge", "cross_modal", "temporal_attention", "graph", "dynamic_graph"]
 TimeGraphPart = Literal["nodes", "edges", "learned_fusion", "multi_head", "deep_graph"]
+HypergraphPart = Literal["hypergraph", "transition", "symptoms"]
 
 
 class Model(Table):
@@ -23,7 +24,7 @@ class Model(Table):
     )
     direct: bool = Field(True, description="Give the head the per-feature summaries beside the encoder's output.")
     dropout: float = Field(0.2, ge=0, le=0.9, description="The share of hidden units dropped in training.")
-    without: list[Literal[Part, TimeGraphPart, Modality]] = Field(
+    without: list[Literal[Part, TimeGraphPart, HypergraphPart, Modality]] = Field(
         [],
         max_length=100,
         description="Switch off modalities, knowledge, or parts of the encoder, such as cross_modal, graph or nodes.",

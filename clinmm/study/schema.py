@@ -10,6 +10,7 @@ from clinmm.study.model import Model
 from clinmm.study.pretrained import Images, Knowledge, Notes
 from clinmm.study.table import Table
 from clinmm.study.task import Task
+from clinmm.study.vocabulary import MOST_SLOTS
 
 MOST_SITES = 100
 MOST_NUMBERS_A_STAY = 250_000
@@ -51,8 +52,8 @@ class Aggregation(Table):
 
 
 class Synthetic(Table):
-    scenario: Literal["icu", "pneumonia", "rehabilitation"] = Field(
-        "icu", description="icu, pneumonia or rehabilitation."
+    scenario: Literal["icu", "pneumonia", "rehabilitation", "visits"] = Field(
+        "icu", description="icu, pneumonia, rehabilitation or visits."
     )
     sites: int = Field(4, ge=2, le=MOST_SITES, description="Synthetic hospitals to make when no data is given.")
     patients: int = Field(1000, ge=50, le=200_000, description="Patients at a hospital, on average.")
@@ -129,6 +130,8 @@ class Study(Table):
                 f"each stay would take {size:,} numbers, and the limit is {MOST_NUMBERS_A_STAY:,}. "
                 "Use fewer model.steps, or fewer features"
             )
+        if self.task.visits and self.model.steps * self.task.visits.codes_per_visit > MOST_SLOTS:
+            raise ValueError(f"model.steps times task.visits.codes_per_visit may be at most {MOST_SLOTS:,}. Lower one")
         return self
 
     @model_validator(mode="after")

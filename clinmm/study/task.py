@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from clinmm.study.table import Code, Duration, Table, duration
+from clinmm.study.vocabulary import Visits, Vocabulary, vocabulary_of
 
 MOST_CLASSES = 50
 Name = Annotated[str, Field(min_length=1, max_length=100)]
@@ -43,12 +44,16 @@ class Interventions(Table):
 
 
 class Task(Table):
-    kind: Literal["binary", "multiclass"] = Field("binary", description="binary or multiclass.")
+    kind: Literal["binary", "multiclass", "next-visit"] = Field(
+        "binary", description="binary, multiclass or next-visit."
+    )
     labels: str | None = Field(
         None, description="The name of each site's label files, in place of index, outcome and horizon."
     )
-    index: Code | None = Field(None, description="The event that starts a stay.")
-    observe: Duration = Field(description="The window that ends at the prediction. It begins at the index event.")
+    index: Code | None = Field(
+        None, description="The event that starts a stay. For next-visit, the one that ends a visit."
+    )
+    observe: Duration = Field(description="The window that ends at the prediction. It begins at a stay's start.")
     outcome: Code | None = Field(None, description="The event to predict. A class is the event OUTCOME//CLASS.")
     classes: list[Name] | None = Field(
         None,
@@ -66,6 +71,7 @@ class Task(Table):
         None, description='The date when follow-up ends, such as "2024-12-31". A horizon past it gives no label.'
     )
     plan: Interventions | None = Field(None, description="For multiclass: a [task.plan] table trains a plan too.")
+    visits: Visits | None = Field(None, description="For next-visit: a [task.visits] table lists the codes.")
 
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:
@@ -75,6 +81,22 @@ class Task(Table):
             raise ValueError('classes and plan need kind = "multiclass"')
         return self
 
+    @property
+    def vocabulary(self) -> Vocabulary:
+        """Empty, but for a next-visit task."""
+        return vocabulary_of(self.visits.codes if self.visits else ())
+
+    @model_validator(mode="after")
+    def _has_visits(self) -> Self:
+        if (self.kind == "next-visit") != bool(self.visits):
+            raise ValueError('kind = "next-visit" and a [task.visits] table go together. Add one or remove the other')
+        unwanted = self.labels or self.outcome or self.data_until or self.horizon != "discharge"
+        if self.visits and (unwanted or not self.index):
+            raise ValueError(
+                "next-visit needs index, the event that ends a visit, and no labels, outcome, horizon or data_until"
+            )
+        return self
+
     @field_validator("classes")
     @classmethod
     def _classes_differ(cls, classes: list[str] | None) -> list[str] | None:
@@ -82,7 +104,7 @@ class Task(Table):
 
     @model_validator(mode="after")
     def _has_one_cohort(self) -> Self:
-        if self.labels is None and not (self.index and self.outcome):
+        if self.labels is None and not (self.index and (self.outcome or self.visits)):
             raise ValueError("needs index and outcome, or else labels")
         if self.labels and (self.index or self.outcome or self.data_until or self.horizon != "discharge"):
             raise ValueError(

@@ -96,6 +96,9 @@ def test_dropout_passes_are_whole_runs_of_the_network(model, task):
             return (torch.rand(3, shape[-1], generator=torch.Generator().manual_seed(0)) < chance)[number]
 
         with torch.no_grad():
-            assert found.passes[:, number] == pytest.approx(network(inputs, Mode(keep)).numpy(), abs=1e-5)
+            whole = network(inputs, Mode(keep))
+            if chosen.task.visits:  # Only the likeliest code's are kept.
+                whole = whole[torch.arange(6), network(inputs).argmax(1)]
+        assert found.passes[:, number] == pytest.approx(whole.numpy(), abs=1e-5)
     assert (np.ptp(found.passes, axis=1).max() > 1e-4) == (model != "logistic")
     assert run(network, inputs[4:], ALONE, 3).passes == pytest.approx(found.passes[4:], abs=1e-5)

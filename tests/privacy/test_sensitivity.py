@@ -77,6 +77,41 @@ def test_gradients_of_the_other_heads(model, task, damage, size):
     assert_gradients_are_bounded(*setting(model, DAMAGE[damage], f"model.size={size}", *TASKS[task]))
 
 
+@pytest.mark.parametrize(
+    ("model", "damage", "variant"),
+    [
+        ("dhg4dp", "ordinary", "size=paper"),
+        ("dhg4dp", "extreme", "without=graph,hypergraph"),
+        ("dhg4dp", "nan", "size=compact"),
+        ("logistic", "overflowing", "size=compact"),
+    ],
+)
+def test_gradients_of_the_next_visit(model, damage, variant):
+    assert_gradients_are_bounded(*setting(model, DAMAGE[damage], f"model.{variant}", *TASKS["next-visit"]))
+
+
+@pytest.mark.parametrize("damage", ["ordinary", "nan"])
+def test_counts_tallies_and_evaluation_of_the_next_visit(damage, monkeypatch):
+    monkeypatch.setattr("clinmm_client.learner.noised_counts", lambda exact, *_: exact)  # Rounding follows the noise.
+    plan, inputs, labels, weights = setting("dhg4dp", DAMAGE[damage], *TASKS["next-visit"])
+    mechanisms, stays = (plan.count, plan.evaluations["evaluation"]), torch.tensor([*range(PATIENTS), 0, 0, 5])
+
+    def releases(rows):
+        learner = Learner(plan, inputs[rows], labels[rows])
+        learner.network.chunk_size = 16
+        summary = learner.evaluate("evaluation", 5 * weights.numpy(), mechanisms[1], Randomness())
+        return learner.count(Randomness()), summary
+
+    whole = releases(stays)
+    shifts = [
+        [np.linalg.norm(a - b) for a, b in zip(whole, releases(stays[stays != gone]), strict=True)]
+        for gone in range(PATIENTS)
+    ]
+    for shift, mechanism in zip(np.max(shifts, 0), mechanisms, strict=True):
+        assert 0.9 * mechanism.sensitivity < shift <= mechanism.sensitivity + 1e-12
+    assert not np.concatenate(releases(stays[:0])).any()
+
+
 def assert_gradients_are_bounded(plan, inputs, labels, weights):
     learner = Learner(plan, inputs, labels)
     learner.network.set_weights(weights)

@@ -192,5 +192,7 @@ def written_unit(code: str, recorded: str | None) -> str | None:
 def task_codes(study: Study) -> list[str]:
     """Every code that the task names."""
     task = study.task
+    if task.visits:
+        return [str(task.index), "MEDS_DEATH", *task.vocabulary.patterns]
     stay = [task.index, task.outcome, task.discharge if task.horizon == "discharge" else None, "MEDS_DEATH"]
     return list(dict.fromkeys(filter(None, [*([] if task.labels else stay), task.plan.code if task.plan else None])))

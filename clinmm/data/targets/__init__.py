@@ -2,12 +2,14 @@
 
 from clinmm.data.targets.binary import BinaryTarget
 from clinmm.data.targets.multiclass import ClassTarget
+from clinmm.data.targets.next_visit import NextVisitTarget
 from clinmm.data.targets.target import Target
 from clinmm.study.schema import Study
 
 TARGETS: dict[str, type[Target]] = {
     "binary": BinaryTarget,
     "multiclass": ClassTarget,
+    "next-visit": NextVisitTarget,
 }
 
 

@@ -1,0 +1,41 @@
+"""The codes of a patient's next visit."""
+
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+import polars as pl
+import torch
+
+from clinmm.data.record_graphs import record_graphs
+from clinmm.data.targets.target import Target
+from clinmm.data.visits import find_visits
+
+
+class NextVisitTarget(Target):
+    unknown = "are their patient's last visit"
+    keys = "task.index and task.visits.codes against the site's codes, and map its diagnoses in mapping.toml"
+    columns = ("label", "earlier")
+
+    def found(self, events: pl.DataFrame) -> pl.DataFrame:
+        return find_visits(events, self.study)
+
+    def listed(self, labels: pl.DataFrame, site: Path) -> NoReturn:
+        raise AssertionError("A next-visit task takes no label files.")
+
+    def tensor(self, stays: pl.DataFrame) -> torch.Tensor:
+        """[B, MOST_NEXT + MOST_EARLIER]: `label` and then `earlier`."""
+        return torch.tensor(np.hstack([stays[name].to_numpy() for name in self.columns]), dtype=torch.float32)
+
+    def counts(self, stays: pl.DataFrame) -> dict[str, int]:
+        return {"followed by a new code": int((stays["label"].to_numpy() < 0).any(1).sum())}
+
+    def problem(self, stays: pl.DataFrame) -> None:
+        return None
+
+    def described(self, stays: pl.DataFrame) -> dict[str, Any]:
+        vocabulary, earlier = self.task.vocabulary, stays["earlier"].to_numpy()
+        row, place = np.nonzero(earlier)
+        pairs = stays.select("subject_id")[row].with_columns(code=earlier[row, place] - 1).unique()
+        patient, code = (column.cast(pl.Int64).to_numpy() for column in pairs)
+        return {"graphs": record_graphs(patient, code, vocabulary.names, vocabulary.families)}
