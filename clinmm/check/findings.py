@@ -41,6 +41,7 @@ def site_findings(
         *_coverage(survey, summary, explained),
         *_implausible(survey, explained),
         *_revisions(survey),
+        *_outside_vocabulary(survey),
         *_snomed_only(survey, summary),
         *_duplicates(survey, summary),
     ]
@@ -167,6 +168,19 @@ def _revisions(survey: Survey) -> Iterator[Finding]:
                 f"The site has {count:,} ICD-{revision} diagnoses, but only ICD-{other} codes define {listed(blind)}."
             )
             yield Finding("diagnoses", text, f"Add ICD{revision}CM codes to those features in the study.")
+
+
+def _outside_vocabulary(survey: Survey) -> Iterator[Finding]:
+    """Such as all that a site coded in the other revision of ICD."""
+    if not survey.router.study.task.visits:
+        return
+    read = {each.route.code for each in survey.traffic if each.route.in_task}
+    coded = [each for each in survey.traffic if str(each.route.to).startswith(_ICD)]
+    outside, total = [each for each in coded if each.route.code not in read], sum(each.events for each in coded)
+    if (count := sum(each.events for each in outside)) > MOST_UNKNOWN * total:
+        commonest = listed(dict.fromkeys(str(each.route.to) for each in outside), 4)
+        text = f"{count:,} of the site's {total:,} ICD diagnoses are none of the task's codes: {commonest}."
+        yield Finding("diagnoses", text, f"If they should count, widen task.visits.codes or map them in {NAME}.")
 
 
 def _snomed_only(survey: Survey, summary: _Summary) -> Iterator[Finding]:
