@@ -6,15 +6,17 @@ python benchmarks/intervals.py [--repeats N]
 import argparse
 
 import numpy as np
-from known_truth import Draw, binary, coverage, multiclass, truth
+from known_truth import Draw, binary, coverage, multiclass, multilabel, regression, truth
 from measure import header, row
 from scipy.special import expit, logit, ndtri
 from threadpoolctl import threadpool_limits
 
 from clinmm.evaluation.binary import Binary
 from clinmm.evaluation.kind import Kind, Scored
+from clinmm.evaluation.kinds import kind_of
 from clinmm.evaluation.meta import pool
 from clinmm.evaluation.multiclass import Multiclass
+from clinmm.evaluation.multilabel import Multilabel
 from clinmm.study.file import load_study
 from clinmm.study.plan import make_plan
 
@@ -66,6 +68,8 @@ def main() -> None:
     with threadpool_limits(1):
         site_coverage(kind, binary, noise, repeats)
         site_coverage(Multiclass("abcd"), multiclass, noise, repeats)
+        site_coverage(kind_of(load_study("length-of-stay")), regression, noise, repeats)
+        site_coverage(Multilabel("abcdef"), multilabel, noise, repeats // 4)
         pooled_coverage(kind, noise, repeats)
 
 

@@ -22,6 +22,20 @@ def multiclass(random: np.random.Generator, size: int) -> Scored:
     return Scored(random.normal(size=(size, 4)) + 1.5 * np.eye(4)[labels], labels)
 
 
+def regression(random: np.random.Generator, size: int) -> Scored:
+    """Whole days with a long tail, for `length-of-stay`. The predictions are a little too high and too cautious."""
+    known = random.normal(0, 0.45, size)
+    days = np.ceil(6 * np.exp(known + random.normal(0, 0.75, size))).clip(max=60)
+    return Scored(1.5 * known + 0.1, days)
+
+
+def multilabel(random: np.random.Generator, size: int) -> Scored:
+    """Six phenotypes that 10 to 35% have. A hidden and a visible cause are common to all."""
+    scores = np.linspace(-2.5, -0.8, 6) + 0.6 * (random.normal(size=(size, 6)) + random.normal(size=(size, 1)))
+    has = random.random((size, 6)) < expit(scores + random.normal(size=(size, 1)))
+    return Scored(scores, has.astype(np.int64))
+
+
 @cache
 def truth(kind: Kind, draw: Draw) -> dict[str, float]:
     return {key: one.value for key, one in kind.statistics(draw(np.random.default_rng(0), 1_000_000)).items() if one}

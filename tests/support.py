@@ -51,6 +51,14 @@ EVERY_MODALITY = [
 TASKS = {
     "binary": [],
     "multiclass": ["task.kind=multiclass", 'task.classes=["low", "moderate", "high"]'],
+    "regression": [
+        "task.kind=regression",
+        'task.quantity={unit = "d", range = [0.5, 60], centre = 7, scale = 1, log = true}',
+    ],
+    "multilabel": [
+        'task={kind = "multilabel", index = "ICU_ADMISSION", observe = "24h"}',
+        'task.phenotypes.groups={kidney = ["ICD10CM/N17*"], sepsis = ["ICD10CM/A41*"], shock = ["ICD10CM/R57*"]}',
+    ],
 }
 TASKS["plan"] = [
     *TASKS["multiclass"],
@@ -104,6 +112,10 @@ def random_inputs(of_study, count, seed=0):
     labels = (2 * inputs.summaries[:, :1, 0].sum(1) + normal() > 1).float()
     if classes := of_study.task.classes:
         labels = (labels + 2 * (normal() > 0)) % len(classes)
+    if of_study.task.quantity:
+        labels = 2 * labels + normal()
+    if phenotypes := of_study.task.phenotypes:
+        labels = (labels[:, None] + normal(len(phenotypes.groups)) > 0.7).float()
     if rules := of_study.task.plan:
         actions = normal(len(rules.actions)).argsort(1)[:, : rules.length] + 1
         labels = torch.column_stack([labels, actions * (normal(rules.length) > -0.7).cumprod(1)])

@@ -12,6 +12,7 @@ from clinmm.study.task import Task
 
 LONGEST_STAY = timedelta(days=365)
 """An outcome or a discharge later than this belongs to another stay: this one's discharge is missing."""
+STAY = ("subject_id", "index_time", "prediction_time", "excluded")
 
 
 def find_stays(events: pl.DataFrame, task: Task) -> pl.DataFrame:
@@ -20,6 +21,11 @@ def find_stays(events: pl.DataFrame, task: Task) -> pl.DataFrame:
     Columns: `subject_id`, `index_time`, `prediction_time`, `excluded` (the reason, or null), and `label`
     (null where the follow-up is incomplete, and otherwise false for a task that names no outcome).
     """
+    return follow_stays(events, task).select(*STAY, "label")
+
+
+def follow_stays(events: pl.DataFrame, task: Task) -> pl.DataFrame:
+    """As `find_stays`, with the times of each stay's `outcome`, `discharge` and `death`, and its horizon's `end`."""
     assert task.index
     timed = events.drop_nulls("time")
 
@@ -72,9 +78,8 @@ def find_stays(events: pl.DataFrame, task: Task) -> pl.DataFrame:
         label = pl.when(followed).then((outcome <= end).fill_null(False))
     if task.classes:
         label = pl.when(label).then("name")
-    return stays.select("subject_id", "index_time", prediction_time=now, excluded=excluded, label=label).sort(
-        "subject_id", "index_time"
-    )
+    stays = stays.with_columns(prediction_time=now, excluded=excluded, label=label, end=end)
+    return stays.sort("subject_id", "index_time")
 
 
 def _with_next_class(stays: pl.DataFrame, classes: pl.DataFrame) -> pl.DataFrame:

@@ -10,7 +10,7 @@ import polars as pl
 import torch
 from numpy.typing import NDArray
 
-from clinmm.data.codes import matches
+from clinmm.data.codes import Patterns, matches
 from clinmm.data.concepts import link_concepts
 from clinmm.data.embedded import embedded, recorded
 from clinmm.data.windows import TIME, Windows
@@ -28,6 +28,9 @@ def build_inputs(events: pl.DataFrame, stays: pl.DataFrame, study: Study, folder
     The paths of images are relative to `folder`.
     """
     layout, windows, size = Layout.of(study), Windows(stays, study.model.steps), len(stays)
+    if phenotypes := study.task.phenotypes:
+        hidden = Patterns((code, code) for code in phenotypes.codes)
+        events = events.filter(~pl.col("code").is_in([code for code in events["code"].unique() if hidden.find(code)]))
     described = _with_features(events, study.features)
     has_history = pl.col("modality").is_in(["codes", "static"])
     rows = pl.concat(windows.of(described.filter(has_history == flag), with_history=flag) for flag in (False, True))

@@ -32,6 +32,12 @@ def folds_of(patients: NDArray[np.int64]) -> NDArray[np.int64]:
     return (np.random.default_rng(0).permutation(len(unique)) % FOLDS)[patient]
 
 
+def distance(outputs: Features, wanted: Features) -> tuple[Features, Features]:
+    """Half the absolute error, rounded off near zero. It is least at the median."""
+    smooth = np.hypot(outputs - wanted, np.float32(0.2))
+    return smooth.sum(0) / 2, (outputs - wanted) / smooth / 2
+
+
 def cross_validated(features: Features, labels: NDArray[np.int64], patients: NDArray[np.int64], classes: int) -> Floats:
     """Logits [B, classes]."""
     return cross_validated_under(one_class, features, np.eye(classes)[labels], patients)

@@ -104,7 +104,7 @@ class Kind(ABC):
 
     @abstractmethod
     def released(self, summary: Floats, noise: float) -> Metrics:
-        """From a noised summary, with `patients` and their `classes`. Intervals hold the noise too."""
+        """From a noised summary, with `patients` and perhaps their `classes`. Intervals hold the noise too."""
 
     @abstractmethod
     def statistics(self, scored: Scored) -> dict[str, Statistic | None]:

@@ -6,8 +6,11 @@ from typing import Any
 from clinmm.evaluation.binary import Binary
 from clinmm.evaluation.kind import Kind
 from clinmm.evaluation.multiclass import Multiclass
+from clinmm.evaluation.multilabel import Multilabel
 from clinmm.evaluation.next_visit import NextVisit
+from clinmm.evaluation.regression import Regression
 from clinmm.evaluation.words import task_in_words
+from clinmm.study.quantity import Quantity
 from clinmm.study.schema import Study
 
 
@@ -19,6 +22,10 @@ def kind_of(study: Study | Mapping[str, Any]) -> Kind:
         return Multiclass(task["classes"], plans=bool(task.get("plan")))
     if task["kind"] == "next-visit":
         return NextVisit(task["visits"]["codes"])
+    if task["kind"] == "multilabel":
+        return Multilabel(sorted(task["phenotypes"]["groups"]))
+    if task["kind"] == "regression":
+        return Regression(Quantity(**task["quantity"]))
     return Binary(settings["evaluation"]["thresholds"])
 
 

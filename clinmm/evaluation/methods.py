@@ -36,16 +36,16 @@ def participants(results: Mapping[str, Any], kind: Kind) -> Section:
     )
     by_site = {site: held_out[site].get("classes") or about["classes"] for site, about in sites.items()}
 
-    def numbers(counts: list[int] | None) -> list[str]:
+    def numbers(counts: list[int] | None, patients: int | None = None) -> list[str]:
         if not counts:
-            return [""] * (1 + len(kind.classes))
+            return [count_text(patients), *[""] * len(kind.classes)]
         return [count_text(sum(counts)), *(f"{n:,} ({n / max(sum(counts), 1):.0%})" for n in counts)]
 
     rows = []
     for site, about in sites.items():
         joined = sum(site in training["sites"] and training["rounds_completed"] > 0 for training in trainings)
         status = about["left"] or ("yes" if site in estimated else "too few patients" if site in scored else "no")
-        rows.append([site, *numbers(by_site[site]), str(joined), status])
+        rows.append([site, *numbers(by_site[site], held_out[site]["patients"]), str(joined), status])
     if summed := len(sites) > 1 and all(by_site.values()):
         rows.append(["All", *numbers([sum(column) for column in zip(*by_site.values(), strict=True)]), "", ""])
     header = ["Site", "Patients", *(name[:1].upper() + name[1:] for name in kind.classes), "Trainings", "Validated"]

@@ -1,4 +1,4 @@
-"""The heads that classify, and the registry of all heads."""
+"""The heads of one linear layer, and the registry of all heads."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -48,8 +48,13 @@ class ClassHead(Head):
 class LabelsHead(Head):
     """The log-odds [B, labels] of each of several labels, of which a stay may have any."""
 
-    def start_from(self, rates: float) -> None:
-        nn.init.constant_(self.linear.bias, math.log(rates / (1 - rates)))
+    def __init__(self, width: int, study: Study) -> None:
+        assert study.task.phenotypes
+        super().__init__(width, len(study.task.phenotypes.groups))
+
+    def start_from(self, rates: Sequence[float]) -> None:
+        with torch.no_grad():
+            self.linear.bias.copy_(torch.tensor(rates).logit())
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Scaled so that its gradient is about as long as one label's, and the same clip norm suits it."""
@@ -59,8 +64,27 @@ class LabelsHead(Head):
         return outputs.amax(-1)
 
 
+class MedianHead(Head):
+    """The median [B] of a number, as a `Quantity.position`."""
+
+    def __init__(self, width: int, study: Study) -> None:
+        super().__init__(width, 1)
+
+    def start_from(self, rates: float) -> None:
+        nn.init.constant_(self.linear.bias, rates)
+
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """An outlier's gradient is no longer than any other, so clipping takes no side."""
+        return F.smooth_l1_loss(outputs, labels, reduction="none", beta=0.2) / 2
+
+    def risk_logit(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+
 HEADS: dict[str, Callable[[int, Study], Head]] = {
     "binary": BinaryHead,
     "multiclass": ClassHead,
     "next-visit": NextVisitHead,
+    "multilabel": LabelsHead,
+    "regression": MedianHead,
 }

@@ -16,6 +16,8 @@ def noised(exact: NDArray[np.floating], mechanism: Mechanism, randomness: Random
 
 def noised_counts(exact: NDArray[np.float64], mechanism: Mechanism, randomness: Randomness) -> NDArray[np.float64]:
     """Noised counts, rounded to sixteenths. The low bits of a float would tell neighbouring counts apart."""
+    if not mechanism.noise:
+        return exact.astype(np.float64)  # With nothing to hide, rounding would only lose small sums.
     return np.rint(16 * noised(exact, mechanism, randomness)) / 16 + 0.0  # Adding zero takes the sign off -0.0.
 
 

@@ -77,9 +77,11 @@ def _table_lines(parent: Table, given: dict[str, Any], prefix: str) -> Iterator[
         for key, value in values:
             if not isinstance(value, Table):
                 yield f"# {type(values).model_fields[key].description}"
-                text = f"{key} = ..." if value is None else tomli_w.dumps({key: value}).strip()
-                line = re.sub(r"(?<=\[)\n *|,\n *(?=\])", "", text)  # A list stays on one line.
-                yield ("" if key in given.get(title, {}) else "# ") + re.sub(r"\n *", " ", line)
+                for name, each in value.items() if isinstance(value, dict) else [(key, value)]:
+                    text = f"{name} = ..." if each is None else tomli_w.dumps({name: each}).strip()
+                    line = re.sub(r"(?<=\[)\n *|,\n *(?=\])", "", text)  # A list stays on one line.
+                    line = f"{key}." * isinstance(value, dict) + re.sub(r"\n *", " ", line)
+                    yield ("" if key in given.get(title, {}) else "# ") + line
         yield from _table_lines(values, given.get(title, {}), f"{prefix}{title}.")
 
 

@@ -91,6 +91,14 @@ class Study(Table):
             raise ValueError(f"at most {MOST_EMBEDDED} may be notes or images. Give one feature several codes")
         return kept
 
+    @field_validator("features")
+    @classmethod
+    def _leave_out_phenotypes(cls, features: dict[str, Feature], info: ValidationInfo) -> dict[str, Feature]:
+        phenotypes = (task := info.data.get("task")) and task.phenotypes
+        if not (kept := phenotypes.without_leaks(features) if phenotypes else features):
+            raise ValueError("every one shares a code with a phenotype, and would give it away. Add others")
+        return kept
+
     @field_validator("notes", "images")
     @classmethod
     def _encode_what_there_is(cls, table: Notes | Images | None, info: ValidationInfo) -> Notes | Images | None:

@@ -6,6 +6,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from clinmm.study.features import HOURS_IN
+from clinmm.study.phenotypes import Phenotypes
+from clinmm.study.quantity import Quantity
 from clinmm.study.table import Code, Duration, Table, duration
 from clinmm.study.vocabulary import Visits, Vocabulary, vocabulary_of
 
@@ -44,8 +47,8 @@ class Interventions(Table):
 
 
 class Task(Table):
-    kind: Literal["binary", "multiclass", "next-visit"] = Field(
-        "binary", description="binary, multiclass or next-visit."
+    kind: Literal["binary", "multiclass", "multilabel", "regression", "next-visit"] = Field(
+        "binary", description="binary, multiclass, multilabel, regression or next-visit."
     )
     labels: str | None = Field(
         None, description="The name of each site's label files, in place of index, outcome and horizon."
@@ -72,6 +75,19 @@ class Task(Table):
     )
     plan: Interventions | None = Field(None, description="For multiclass: a [task.plan] table trains a plan too.")
     visits: Visits | None = Field(None, description="For next-visit: a [task.visits] table lists the codes.")
+    phenotypes: Phenotypes | None = Field(None, description="For multilabel: a [task.phenotypes] table names them.")
+    quantity: Quantity | None = Field(None, description="For regression: a [task.quantity] table describes it.")
+
+    @model_validator(mode="after")
+    def _has_its_table(self) -> Self:
+        for kind, key in (("multilabel", "phenotypes"), ("regression", "quantity")):
+            if (self.kind == kind) != bool(getattr(self, key)):
+                raise ValueError(f'kind = "{kind}" and a [task.{key}] table go together. Add one or remove the other')
+        if self.phenotypes and (self.outcome or not self.index):
+            raise ValueError("phenotypes come from the codes after an index event, so give index, and no outcome")
+        if self.quantity and not self.labels and self.quantity.unit not in HOURS_IN:
+            raise ValueError('the time until an event needs a quantity.unit of "h", "d" or "a" (years)')
+        return self
 
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:
@@ -104,7 +120,9 @@ class Task(Table):
 
     @model_validator(mode="after")
     def _has_one_cohort(self) -> Self:
-        if self.labels is None and not (self.index and (self.outcome or self.visits)):
+        if self.labels is None and not (
+            self.index and (self.outcome or self.visits or self.phenotypes or self.quantity)
+        ):
             raise ValueError("needs index and outcome, or else labels")
         if self.labels and (self.index or self.outcome or self.data_until or self.horizon != "discharge"):
             raise ValueError(

@@ -71,6 +71,12 @@ def test_gradients(model, damage, variant):
     ("model", "task", "damage", "size"),
     [("logistic", task, damage, "compact") for task in ("multiclass", "plan") for damage in DAMAGE]
     + [(model, "plan", "nan", "compact") for model in MODELS if model != "logistic"]
+    + [("logistic", task, damage, "compact") for task in ("regression", "multilabel") for damage in DAMAGE]
+    + [
+        (model, task, "extreme", "compact")
+        for model in ("kstamm", "timegraph")
+        for task in ("regression", "multilabel")
+    ]
     + [("mstgca-prototypes", "plan", "extreme", "paper")],
 )
 def test_gradients_of_the_other_heads(model, task, damage, size):
@@ -194,6 +200,27 @@ def test_counts_and_evaluation(model, damage):
     for name, mechanism in mechanisms.items():
         largest = max(np.linalg.norm(whole[name] - each[name]) for each in fewer)
         assert largest == pytest.approx(mechanism.sensitivity, rel=1e-12)
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("task", ["regression", "multilabel"])
+def test_counts_and_evaluation_of_numbers_and_phenotypes(task, damage):
+    plan, inputs, labels, weights = setting("logistic", DAMAGE[damage], *TASKS[task], *BY_SEX_AND_AGE)
+    labels[7], labels[8], labels[9] = 1, 0, DAMAGE[damage] or -9
+    mechanisms = {"count": plan.count, **{name: plan.evaluations[name] for name in ("evaluation", "subgroups")}}
+
+    def releases(rows):
+        learner = Learner(replace(plan, count=quiet(plan.count)), inputs[rows], labels[rows])
+        return [learner.count(Randomness())] + [
+            learner.evaluate(name, 5 * weights.numpy(), quiet(mechanisms[name]), Randomness())
+            for name in ("evaluation", "subgroups")
+        ]
+
+    everyone = torch.arange(PATIENTS)
+    fewer = zip(*(releases(everyone[everyone != gone]) for gone in everyone), strict=True)
+    for whole, others, mechanism in zip(releases(everyone), fewer, mechanisms.values(), strict=True):
+        assert 0.9 < np.linalg.norm(whole - others, axis=1).max() / mechanism.sensitivity <= 1 + 1e-12
+    assert not np.concatenate(releases(everyone[:0])).any()
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

@@ -54,6 +54,7 @@ class Router:
         self.study, self.mapping, self._parents = study, mapping, parents
         self.features = Patterns((code, name) for name, feature in study.features.items() for code in feature.codes)
         self.task = Patterns((code, code) for code in task_codes(study))
+        self._hidden = Patterns((code, code) for code in (study.task.phenotypes.codes if study.task.phenotypes else ()))
         self._entries = Patterns((code, code) for code in mapping.entries)
         written = [
             *mapping.entries,
@@ -118,6 +119,8 @@ class Router:
         own = [self._to(start, code, "code") for code in dict.fromkeys((canonical(start.code), start.code))]
         own += [self._to(start, canonical(code), "parent") for code in self._parents.get(start.code, ())]
         candidates = self._redirected(start, own, where) if where else own
+        # An event that means a phenotype must not reach the model under another of its codes.
+        candidates = [route for route in candidates if self._hidden.find(route.to or "")] or candidates
         chosen: list[Route] = []
         served: set[str] = set()
         for route in candidates:
@@ -195,4 +198,5 @@ def task_codes(study: Study) -> list[str]:
     if task.visits:
         return [str(task.index), "MEDS_DEATH", *task.vocabulary.patterns]
     stay = [task.index, task.outcome, task.discharge if task.horizon == "discharge" else None, "MEDS_DEATH"]
+    stay += [*task.phenotypes.codes, *task.phenotypes.coded] if task.phenotypes else []
     return list(dict.fromkeys(filter(None, [*([] if task.labels else stay), task.plan.code if task.plan else None])))

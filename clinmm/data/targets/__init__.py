@@ -2,7 +2,9 @@
 
 from clinmm.data.targets.binary import BinaryTarget
 from clinmm.data.targets.multiclass import ClassTarget
+from clinmm.data.targets.multilabel import PhenotypeTarget
 from clinmm.data.targets.next_visit import NextVisitTarget
+from clinmm.data.targets.regression import NumberTarget
 from clinmm.data.targets.target import Target
 from clinmm.study.schema import Study
 
@@ -10,6 +12,8 @@ TARGETS: dict[str, type[Target]] = {
     "binary": BinaryTarget,
     "multiclass": ClassTarget,
     "next-visit": NextVisitTarget,
+    "multilabel": PhenotypeTarget,
+    "regression": NumberTarget,
 }
 
 

@@ -1,0 +1,183 @@
+"""Several phenotypes, of which a stay may have any. A held-out site releases a binary task's histogram for each.
+
+It adds the mean and spread of how many a patient has, which say how far the phenotypes' errors move together.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import expit
+
+from clinmm.evaluation.binary import Binary
+from clinmm.evaluation.binary.measures import AUPRC, AUROC, OE_RATIO
+from clinmm.evaluation.estimates import Estimate, Floats, Measure, Statistic, interval
+from clinmm.evaluation.kind import FEWEST_PER_CLASS, Columns, Kind, Labels, Metrics, Scored, whole_numbers
+from clinmm.evaluation.means import Bounded, Mean, Means
+
+if TYPE_CHECKING:
+    from clinmm.evaluation.page import Section
+
+MACRO_AUROC = Measure(
+    "macro_auroc",
+    "Macro AUROC",
+    "logit",
+    meaning="the chance that a patient with a phenotype is ranked above one without, averaged over the phenotypes "
+    "(0.5 by guessing, 1 at best)",
+)
+MACRO_AUPRC = Measure("macro_auprc", "Macro AUPRC", "logit")
+MACROS = {AUROC.key: MACRO_AUROC, AUPRC.key: MACRO_AUPRC}
+OF_EACH = (AUROC, AUPRC, OE_RATIO)
+_NUMBER_SHARE, _USUAL_MOST = 0.05, 4
+
+
+class Multilabel(Kind):
+    classes = ("with none of the phenotypes", "with one or more")
+    explains = False
+    brief = (MACRO_AUROC, MACRO_AUPRC)
+    count_text = "how many patients have any of the phenotypes, how many none, and how many each"
+    own_model_text = "a ridge logistic regression for each phenotype, on summaries of the same features"
+    enough_text = f"{FEWEST_PER_CLASS} stays with a phenotype, and as many without it"
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names, self._binary = tuple(names), Binary(())
+        self.of = {name: tuple(_of(measure, name) for measure in OF_EACH) for name in names}
+        self.measures = self.brief + tuple(measure for own in self.of.values() for measure in own)
+        self.tallies, self._usual = len(names), min(len(names), _USUAL_MOST)
+        self._number = Means(Bounded("number", 0, len(names)))
+        self._gains = np.sqrt([(1 - _NUMBER_SHARE) / len(names), _NUMBER_SHARE])
+        self.cells = len(names) * self._binary.cells + self._number.cells
+        self.summary_text = (
+            f"{self._binary.summary_text}, for each of {len(names)} phenotypes, with sums of how many a patient has"
+        )
+
+    def truth(self, labels: NDArray[np.float32]) -> Labels:
+        return (labels != 0).astype(np.int64)
+
+    def count(self, labels: Labels) -> Floats:
+        return np.bincount(labels.any(1), minlength=2).astype(np.float64)
+
+    def tally(self, labels: Labels) -> Floats:
+        """A patient with very many phenotypes counts for less, which spares all the others noise."""
+        tallies: Floats = (labels / np.sqrt(labels.sum(1, keepdims=True).clip(min=self._usual))).sum(0)
+        return tallies
+
+    def rates(self, counts: Floats) -> list[float]:
+        having = (counts[2:] * self._usual**0.5).clip(min=FEWEST_PER_CLASS)
+        return (having / counts[:2].clip(min=1).sum()).clip(max=0.9).tolist()
+
+    def is_enough(self, scored: Scored) -> bool:
+        return any(map(self._binary.is_enough, _each(scored)))
+
+    def own_model(self, features: NDArray[np.float32], scored: Scored, patients: NDArray[np.int64]) -> Scored:
+        from clinmm.evaluation.baseline import cross_validated_under, yes_or_no
+
+        return Scored(cross_validated_under(yes_or_no, features, scored.labels, patients), scored.labels)
+
+    def columns(self, outputs: Floats) -> Columns:
+        chances = expit(outputs)
+        likeliest = {"risk": chances.max(1), "phenotype": np.array(self.names)[outputs.argmax(1)]}
+        return likeliest | {f"probability_{name}": own for name, own in zip(self.names, chances.T, strict=True)}
+
+    def uncertainty(self, outputs: Floats, passes: Floats) -> Columns:
+        """Of the likeliest phenotype."""
+        rows, likeliest = np.arange(len(outputs)), outputs.argmax(1)
+        return self._binary.uncertainty(outputs[rows, likeliest], passes[rows, :, likeliest])
+
+    def summary(self, scored: Scored) -> Floats:
+        histograms = np.concatenate([self._binary.summary(own) for own in _each(scored)])
+        number = self._number.summary({"number": scored.labels.sum(1)})
+        return np.append(self._gains[0] * histograms, self._gains[1] * number)
+
+    def released(self, summary: Floats, noise: float) -> Metrics:
+        histograms, sums = map(np.divide, np.split(summary, [-self._number.cells]), self._gains)
+        number, tables = (
+            self._number.released(sums, noise / self._gains[1])["number"],
+            histograms.reshape(len(self.names), 2, -1),
+        )
+        each = [self._binary.released(table.ravel(), noise / self._gains[0]) for table in tables]
+        patients = max(0.0, tables.sum() / len(tables))
+        having = ((patients + tables[:, 1].sum(1) - tables[:, 0].sum(1)) / 2).clip(0, patients)
+        counted = np.array([bool(own[AUROC.key]) for own in each])
+        stored: Metrics = {"patients": round(patients), "noise": noise, **self._described(having, counted)}
+        if not counted.any():
+            return self.unestimated("too few patients with any phenotype, by the released count") | stored
+        together = _correlation(having / max(patients, 1), number)
+        macros = {one.key: _macro([own[key] for own in each if own[key]], together) for key, one in MACROS.items()}
+        return stored | macros | self._by_phenotype(each)
+
+    def statistics(self, scored: Scored) -> dict[str, Statistic | None]:
+        each = [self._binary.statistics(own) if self._binary.is_enough(own) else {} for own in _each(scored)]
+        found = self._by_phenotype(each)
+        for key, macro in MACROS.items():
+            parts = [one for own in each if (one := own.get(key))]
+            value, slopes = sum(one.value for one in parts), np.sum([one.slopes for one in parts], 0)
+            found[macro.key] = Statistic(value / len(parts), slopes / len(parts)) if parts else None
+        return found
+
+    def details(self, scored: Scored) -> Metrics:
+        return self._described(scored.labels.sum(0), np.array([*map(self._binary.is_enough, _each(scored))]))
+
+    def sections(self, by_site: Mapping[str, Metrics], pooled: Metrics | None) -> list["Section"]:
+        from clinmm.evaluation.multilabel.sections import sections
+
+        return sections(self, by_site, pooled)
+
+    def target(self, task: Mapping[str, Any]) -> str:
+        until = f"by {task['discharge']}" if task["horizon"] == "discharge" else f"within {task['horizon']}"
+        return f"which of {len(self.names)} phenotypes are coded {until}"
+
+    def method_text(self, private: bool) -> str:
+        return (
+            f"The codes that define a phenotype were kept from the model. {self._binary.method_text(private)} A macro "
+            "measure is the mean over the phenotypes that have enough patients at that site, and its interval allows "
+            "for phenotypes that come together."
+        )
+
+    def findings(self, by_site: Mapping[str, Metrics]) -> list[str]:
+        counts = sorted(len(metrics["counted"]) for metrics in by_site.values())
+        if counts[0] == len(self.names):
+            return []
+        some = f"{counts[0]}" if counts[0] == counts[-1] else f"from {counts[0]} to {counts[-1]}"
+        unlike = len({tuple(metrics["counted"]) for metrics in by_site.values()}) > 1
+        return [
+            f"A site's macro AUROC covers {some} of the {len(self.names)} phenotypes, as the others had too few "
+            f"patients there.{' Compare sites phenotype by phenotype.' * unlike}"
+        ]
+
+    def _by_phenotype(self, each: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        return {
+            own.key: found.get(measure.key)
+            for name, found in zip(self.names, each, strict=True)
+            for own, measure in zip(self.of[name], OF_EACH, strict=True)
+        }
+
+    def _described(self, having: Floats, counted: NDArray[np.bool_]) -> Metrics:
+        names = np.array(self.names)
+        return {"having": dict(zip(self.names, whole_numbers(having), strict=True)), "counted": names[counted].tolist()}
+
+
+def _of(measure: Measure, name: str) -> Measure:
+    return replace(measure, key=f"{measure.key}_of_{name}", where=f"of {name}", compared=measure is AUROC)
+
+
+def _each(scored: Scored) -> list[Scored]:
+    return [Scored(outputs, labels) for outputs, labels in zip(scored.outputs.T, scored.labels.T, strict=True)]
+
+
+def _correlation(rates: Floats, number: Mean | None) -> float:
+    """The mean correlation between two phenotypes, from the spread of their sum.
+
+    That between their AUROCs is about this times the correlation of their scores, and so no higher.
+    """
+    spreads = np.sqrt(rates * (1 - rates))
+    pairs = spreads.sum() ** 2 - spreads @ spreads
+    return float(np.clip((number.spread - spreads @ spreads) / pairs, 0, 1)) if number and pairs > 0 else 1.0
+
+
+def _macro(estimates: Sequence[Estimate], correlation: float) -> Estimate:
+    values, errors = (np.array([one[key] for one in estimates]) for key in ("estimate", "se"))
+    variance = (1 - correlation) * errors @ errors + correlation * errors.sum() ** 2
+    return interval(float(values.mean()), float(variance) / len(values) ** 2, "logit")

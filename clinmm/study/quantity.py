@@ -1,0 +1,47 @@
+"""The `[task.quantity]` table: the number that a regression predicts."""
+
+from typing import Annotated, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from pydantic import Field, model_validator
+
+from clinmm.study.table import Table
+
+GAIN = 1.7
+"""Positions to a `scale`. They then spread as log-odds do, so the same step sizes suit them."""
+_Number = Annotated[float, Field(ge=-1e15, le=1e15)]
+
+
+class Quantity(Table):
+    """Its figures are public, as a feature's are."""
+
+    unit: Annotated[str, Field(min_length=1, max_length=50)] | None = Field(
+        None, description='For the time until an event: "h", "d" or "a" (years).'
+    )
+    range: list[_Number] = Field(
+        min_length=2, max_length=2, description="A value beyond it counts as that end. A wide range is noisy under DP."
+    )
+    centre: _Number = Field(description="A typical value.")
+    scale: float = Field(ge=1e-15, le=1e15, description="A typical distance from the centre.")
+    log: bool = Field(False, description="For a long tail. The distance is then ln(value / centre).")
+
+    @model_validator(mode="after")
+    def _is_in_order(self) -> Self:
+        if not self.range[0] < self.centre < self.range[1]:
+            raise ValueError("range should be [lowest, highest], with centre inside it")
+        if self.log and self.range[0] <= 0:
+            raise ValueError("log = true needs a range above zero")
+        return self
+
+    def position(self, values: ArrayLike) -> NDArray[np.float64]:
+        """What a head learns to give."""
+        inside = np.clip(np.asarray(values, np.float64), self.range[0], self.range[1])
+        return GAIN * (np.log(inside / self.centre) if self.log else inside - self.centre) / self.scale
+
+    def value(self, positions: ArrayLike) -> NDArray[np.float64]:
+        """Within the range. A position that is not a number counts as the highest."""
+        lowest, highest = self.position(self.range)
+        distance = np.fmin(np.asarray(positions, np.float64), highest).clip(lowest) * self.scale / GAIN
+        values = self.centre * np.exp(distance) if self.log else self.centre + distance
+        return np.clip(values, self.range[0], self.range[1])
