@@ -14,7 +14,7 @@ from clinmm.data.codes import Patterns, matches
 from clinmm.data.concepts import link_concepts
 from clinmm.data.embedded import embedded, recorded
 from clinmm.data.windows import TIME, Windows
-from clinmm.models.inputs import BOUND, MOST_MEASUREMENTS, SUMMARIES, Inputs, Layout
+from clinmm.models.inputs import BOUND, MOST_MEASUREMENTS, SLOTS, SUMMARIES, Inputs, Layout
 from clinmm.study.encoders import ENCODERS
 from clinmm.study.features import CODED, HOURS_IN, MEASURED, Feature, names
 from clinmm.study.schema import Study
@@ -95,6 +95,7 @@ def _with_features(events: pl.DataFrame, features: Mapping[str, Feature]) -> pl.
 def _normalised(rows: pl.DataFrame, until: str) -> tuple[pl.DataFrame, Counter[str]]:
     """Time elapses `until` the window's start, if that is an index event, and otherwise its end."""
     elapsed = (pl.col(until) - pl.col("time")) / _MICROSECONDS_IN_HOUR / pl.col("hours")
+    elapsed = pl.when("log").then(elapsed.clip(pl.col("low"))).otherwise(elapsed)  # "Just now" has no logarithm.
     rows = rows.with_columns(value=pl.coalesce(elapsed, pl.col("value").cast(pl.Float64)))
     value, centre, is_flag = pl.col("value"), pl.col("centre"), pl.col("low").is_null()
     # Values are stored as float32, so a value at the very end of its range is compared as one.
@@ -109,17 +110,16 @@ class _Runs:
     """The readings of each (stay, feature) in order of time, with readings at one moment averaged."""
 
     def __init__(self, rows: pl.DataFrame, width: int) -> None:
-        rows = rows.select("time", "value", "step", cell=pl.col("stay") * width + pl.col("column"))
-        cell, time, value, step = (rows[name].to_numpy() for name in ("cell", "time", "value", "step"))
+        cell = (rows["stay"] * width + rows["column"]).to_numpy()
         order = np.argsort(cell, kind="stable")  # Rows come in order of time and value.
-        cell, time, value, step = cell[order], time[order], value[order], step[order]
-        moments = _starts(cell, time)
-        self.cell, self.step, self.value = cell[moments], step[moments], _means(value, moments)
+        moments = _starts(cell[order], rows["time"].to_numpy()[order])
+        self.rows, self.value = order[moments], _means(rows["value"].to_numpy()[order], moments)
+        self.cell, self.step = cell[self.rows], rows["step"].to_numpy()[self.rows]
         self.first = _starts(self.cell)
         self.last = np.append(self.first, len(self.cell))[1:] - 1
 
 
-def _starts(*keys: NDArray[np.int64]) -> NDArray[np.intp]:
+def _starts(*keys: NDArray[Any]) -> NDArray[np.intp]:
     """Where each run of equal keys begins."""
     begins = np.arange(len(keys[0])) == 0
     for key in keys:
@@ -144,10 +144,19 @@ def _series(
     for step in range(1, layout.steps):
         values[:, step] = np.where(seen[:, step], values[:, step], values[:, step - 1])
 
+    before, length = (pl.col("end") - pl.col("time")).cast(pl.Float64), (pl.col("end") - pl.col("start")).clip(1)
+    slot, share = rows.select(
+        (before * SLOTS / length).floor().clip(0, SLOTS - 1), (1 - before / length).alias("share")
+    )
+    slots = np.diff(np.searchsorted(_starts(runs.cell, slot.to_numpy()[runs.rows]), np.append(0, runs.last + 1)))
     computed = {
         "mean": _means(runs.value, runs.first),
         "first": runs.value[runs.first],
         "last": runs.value[runs.last],
+        "lowest": np.minimum.reduceat(runs.value, runs.first),
+        "highest": np.maximum.reduceat(runs.value, runs.first),
+        "often": np.log1p(slots),
+        "latest": share.to_numpy()[runs.rows[runs.last]].clip(0, 1),
         "measured": np.ones(len(runs.first)),
     }
     summaries = np.zeros((size * layout.measured, len(SUMMARIES)), np.float32)

@@ -11,6 +11,9 @@ from clinmm.models.inputs import Inputs
 class Head(nn.Module):
     """[B, ..., width] to outputs [B, ...] or [B, ..., outputs], by one linear layer."""
 
+    is_sparse = False
+    """Whether training holds its weights on overlapping inputs towards zero. That suits a loss in log-odds."""
+
     def __init__(self, width: int, outputs: int, *, bias: bool = True) -> None:
         super().__init__()
         self.linear = nn.Linear(width, outputs, bias)

@@ -15,6 +15,8 @@ from clinmm.study.schema import Study
 class BinaryHead(Head):
     """The log-odds [B] of the outcome."""
 
+    is_sparse = True
+
     def __init__(self, width: int, study: Study) -> None:
         super().__init__(width, 1)
 
@@ -30,6 +32,8 @@ class BinaryHead(Head):
 
 class ClassHead(Head):
     """Logits [B, classes]."""
+
+    is_sparse = True
 
     def __init__(self, width: int, study: Study) -> None:
         super().__init__(width, len(study.task.classes or ()))

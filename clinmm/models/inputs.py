@@ -12,7 +12,11 @@ from clinmm.study.features import CODED, EMBEDDED, MEASURED, names
 from clinmm.study.schema import Study
 from clinmm.study.vocabulary import families_of
 
-SUMMARIES = ("mean", "first", "last", "measured")
+CHARTING = ("often", "latest", "measured")
+"""ln(1 + the `SLOTS` that hold a reading), the last reading's time as a share of the window, and whether any did."""
+SUMMARIES = ("mean", "first", "last", "lowest", "highest", *CHARTING)
+SLOTS = 48
+"""Readings are counted by equal parts of the window, so that a monitor's stream counts like a nurse's chart."""
 BOUND = 4.0
 """No normalised value is further from zero."""
 MOST_MEASUREMENTS = 50_000
@@ -38,6 +42,8 @@ class Layout:
     visit_size: int
     families: tuple[int, ...]
     """Of each code of a next-visit task, or else of each coded feature."""
+    static_numbers: tuple[int, ...]
+    """The static columns that are numbers, and not flags."""
 
     @classmethod
     def of(cls, study: Study) -> Self:
@@ -50,6 +56,9 @@ class Layout:
             concepts=study.knowledge.concepts if study.knowledge else 0,
             visit_size=study.task.visits.codes_per_visit if study.task.visits else 0,
             families=study.task.vocabulary.families or families_of(coded),
+            static_numbers=tuple(
+                column for column, name in enumerate(names(study.features, "static")) if study.features[name].range
+            ),
         )
 
     @property

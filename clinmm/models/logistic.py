@@ -20,21 +20,43 @@ def summarise(inputs: Inputs) -> Tensor:
     Abnormality is the distance from typical in either direction, which a linear head cannot form by itself.
     Each summary is about zero for a typical patient, so that the clip norm is spent on what tells patients apart.
     """
-    mean, first, last, measured = inputs.summaries.unbind(-1)
-    abnormality = ((mean.abs() + last.abs()) / (2 * _TYPICAL_DISTANCE) - 1) * measured
+    mean, first, last, *_, measured = inputs.summaries.unbind(-1)
+    abnormality = _abnormality((mean.abs() + last.abs()) / 2, measured)
     return _SIZE * torch.stack([mean, last, (first - mean) / 2, abnormality, FLAG * (2 * measured - 1)], -1)
+
+
+def _abnormality(distance: Tensor, known: Tensor) -> Tensor:
+    return (distance / _TYPICAL_DISTANCE - 1) * known
+
+
+def course(inputs: Inputs, vitals: int) -> Tensor:
+    """[B, F, 4]: how far each feature fell below its mean and rose above it, and how often and how lately it was taken.
+
+    Vital signs are taken far more often than the rest, and so swing further.
+    """
+    mean, _, _, lowest, highest, often, latest, measured = inputs.summaries.unbind(-1)
+    is_vital = torch.arange(mean.shape[1], device=mean.device) < vitals
+    swing, usual = torch.where(is_vital, 1.2, 0.4) * measured, torch.where(is_vital, 2.5, 0.7)
+    parts = [0.4 * (lowest - mean + swing), 0.4 * (highest - mean - swing), 0.3 * (often - usual), 0.5 * (latest - 0.5)]
+    return torch.stack(parts, -1)
 
 
 class Summaries(Encoder):
     def __init__(self, layout: Layout, options: Model) -> None:
         super().__init__()
         embedded = layout.notes * layout.note_width + layout.images * layout.image_width
-        self.has_concepts = layout.concepts > 0
-        self.width = WIDTH * layout.measured + layout.coded + layout.static + embedded
-        self.width += CONCEPT_WIDTH * self.has_concepts
+        self.layout, self.has_course, self.has_concepts = layout, layout.steps > 1, layout.concepts > 0
+        self.overlapping = (WIDTH + 4 * self.has_course) * layout.measured + len(layout.static_numbers)
+        """The first columns: several summaries of each number, of which few will matter."""
+        self.width = self.overlapping + layout.coded + layout.static + embedded + CONCEPT_WIDTH * self.has_concepts
 
     def trunk(self, inputs: Inputs, mode: Mode = ALONE) -> Tensor:
-        parts = [summarise(inputs).flatten(1), inputs.codes.amax(1), inputs.static]
+        numbers = list(self.layout.static_numbers)
+        parts = [summarise(inputs).flatten(1)]
+        if self.has_course:
+            parts.append(course(inputs, self.layout.vitals).flatten(1))
+        parts.append(_SIZE * _abnormality(inputs.static[:, numbers].abs(), inputs.known[:, numbers]))
+        parts += [inputs.codes.amax(1), inputs.static]
         parts += [over_window(inputs.notes), over_window(inputs.images)]
         if self.has_concepts:
             parts.append(inputs.concepts.sum(1) / inputs.concepts.any(-1).sum(1, keepdim=True).clamp(min=1).sqrt())

@@ -1,6 +1,7 @@
 """An encoder and a task head, as the study describes them."""
 
 import secrets
+from itertools import takewhile
 from pkgutil import resolve_name
 from typing import Any
 
@@ -54,6 +55,16 @@ class Network(nn.Module):
     def weights(self) -> Tensor:
         """A copy of every weight, as one vector."""
         return nn.utils.parameters_to_vector(self.parameters()).detach()
+
+    def sparse_weights(self) -> Tensor:
+        """Where in `weights` are those that should stay zero unless the data speak for them."""
+        summaries = self.encoder if isinstance(self.encoder, Summaries) else self.direct
+        if not (summaries and self.head.is_sparse):
+            return torch.arange(0)
+        weight = self.head.linear.weight
+        start = sum(each.numel() for each in takewhile(lambda each: each is not weight, self.parameters()))
+        columns = weight.shape[1] - summaries.width + summaries.overlapping
+        return start + torch.arange(weight.numel()).view_as(weight)[:, :columns].flatten()
 
     def set_weights(self, weights: Tensor) -> None:
         device = next(self.parameters()).device

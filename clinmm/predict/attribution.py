@@ -8,7 +8,7 @@ from torch import Tensor
 
 from clinmm.compute import device, map_chunks
 from clinmm.models.encoder import Mode
-from clinmm.models.inputs import SUMMARIES, Inputs
+from clinmm.models.inputs import CHARTING, SUMMARIES, Inputs
 from clinmm.models.network import Network
 
 POINTS = 32
@@ -32,8 +32,7 @@ def attribute(network: Network, inputs: Inputs, mode: Mode) -> Attributed:
         given = {name: getattr(chunk, name) for name in _VARIED if getattr(chunk, name).numel()}
         reference = {name: torch.zeros_like(tensor) for name, tensor in given.items()}
         if "summaries" in given:
-            flag = SUMMARIES.index("measured")
-            reference["summaries"][..., flag] = chunk.summaries[..., flag]
+            reference["summaries"][..., -len(CHARTING) :] = chunk.summaries[..., -len(CHARTING) :]
         if "measurements" in given:
             reference["measurements"][:, :2] = chunk.measurements[:, :2]
 
@@ -62,12 +61,15 @@ def attribute(network: Network, inputs: Inputs, mode: Mode) -> Attributed:
 
 
 def _through_summaries(inputs: Inputs, slopes: Tensor) -> Tensor:
-    """[N] each measurement's part in its feature's mean, first and last value, times their slopes [B, F, summaries]."""
+    """[N] each measurement's part in its feature's summaries of value, times their slopes [B, F, summaries]."""
     _, column, value = inputs.measurements.T
     cell = torch.repeat_interleave(inputs.measurement_counts) * slopes.shape[1] + column.long()
     place, counts = torch.arange(len(cell), device=cell.device), torch.bincount(cell)
     first, last = (counts.scatter_reduce(0, cell, place, end, include_self=False)[cell] for end in ("amin", "amax"))
     shares = {"mean": 1 / counts[cell], "first": place == first, "last": place == last}
+    for name, end in (("lowest", "amin"), ("highest", "amax")):
+        reaches = value == value.new_zeros(len(counts)).scatter_reduce(0, cell, value, end, include_self=False)[cell]
+        shares[name] = reaches / torch.bincount(cell, reaches.float())[cell]
     own = slopes.flatten(0, 1)[cell]
     return value * sum(share * own[:, SUMMARIES.index(name)] for name, share in shares.items())
 

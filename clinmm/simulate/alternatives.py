@@ -27,7 +27,7 @@ from clinmm.study.plan import Plan, Training, make_plan
 from clinmm.study.schema import Study
 from clinmm_client.learner import Learner
 from clinmm_client.participant import Weights, randomness_of, round_name
-from clinmm_server.optimiser import Optimiser
+from clinmm_server.optimiser import Lasso, Optimiser
 
 
 @dataclass(frozen=True)
@@ -119,12 +119,13 @@ def _trained(
     sizes = {site: max(1.0, float(count[: len(kind.classes)].sum())) for site, count in counts.items()}
     rates = kind.rates(np.sum(list(counts.values()), 0))
     optimiser = Optimiser.start(starting_weights(plan.study, rates, seed))
+    lasso = Lasso.of(plan, training, sum(sizes.values()))
     for number in range(plan.study.training.rounds):
         updates = [
             each.update(optimiser.weights, sizes[site], stream(site, round_name(index, number)), training.noise_sharers)
             for site, each in learners.items()
         ]
-        optimiser.step(np.average(updates, 0, list(sizes.values())), number, plan.study.training)
+        optimiser.step(np.average(updates, 0, list(sizes.values())), number, plan.study.training, lasso)
         on_round()
     return optimiser.model
 

@@ -84,6 +84,12 @@ class Plan:
         expected = self.update.sampling_rate * patients
         return min(expected, self.study.privacy.buckets) if self.bucketed else expected
 
+    def gradient_noise(self, training: Training, patients: float) -> float:
+        """The standard deviation of the noise in a gradient's entry, averaged over a whole training."""
+        sites = len(training.sites)
+        draws = sites * training.noise_sharers * self.study.training.rounds * self.update.steps
+        return float(self.update.noise / self.divisor(patients / sites) / draws**0.5)
+
     def fixed_point(self, training: Training, patients: float) -> FixedPoint:
         """A scale that no entry of a site's weighted update reaches, given the training's released count."""
         per_step = 8 * self.study.privacy.clip + 9 * self.update.noise / self.divisor(patients)

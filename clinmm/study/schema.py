@@ -26,6 +26,7 @@ class Training(Table):
     sampling_rate: float = Field(0.25, ge=1e-4, le=1, description="Each patient's chance of being in a step.")
     learning_rate: float = Field(0.2, ge=1e-6, le=100, description="The step size at a site.")
     server_learning_rate: float = Field(0.025, gt=0, le=10, description="fedadam's step size at the coordinator.")
+    sparsity: float = Field(1.0, ge=0, le=100, description="Scales the pull to zero on summaries of features.")
     proximal: float = Field(0.1, ge=0, le=100, description="fedprox's pull towards the round's starting model.")
 
 

@@ -16,7 +16,7 @@ from clinmm.study.plan import Plan, Training
 from clinmm.study.roster import FrozenStudy
 from clinmm.transport import protocol
 from clinmm_server.exchange import Sites
-from clinmm_server.optimiser import Optimiser
+from clinmm_server.optimiser import Lasso, Optimiser
 from clinmm_server.progress import Log, Progress
 from clinmm_server.rounds import Rounds
 
@@ -131,7 +131,7 @@ class Coordinator:
         log, optimiser, failures = progress.logs[progress.training], self._optimiser, 0
         assert optimiser
         log.skipped, progress.in_flight = log.skipped + progress.in_flight, False
-        rounds = None
+        rounds, lasso = None, Lasso.of(self.plan, training, max(1.0, protocol.total_patients(counts)))
         while log.rounds < study.training.rounds:
             progress.gone |= self._host.gone()
             if training.held_out and progress.gone.keys() >= set(training.held_out):
@@ -145,12 +145,12 @@ class Coordinator:
                 log.given_up = f"its training {error.cause}"
                 return
             rounds = rounds or Rounds(self._sites, self.frozen, self.plan, progress.training, counts)
-            failures = 0 if self._round(rounds, present, log, optimiser) else failures + 1
+            failures = 0 if self._round(rounds, present, log, optimiser, lasso) else failures + 1
             if failures == MOST_FAILURES_IN_A_ROW or log.skipped == study.training.rounds:
                 cause = self._sites.describe(set(self._sites.trouble)) or "the masks did not cancel"
                 raise StudyStoppedError(f"The study stopped after {failures} failed rounds in a row: {cause}.")
 
-    def _round(self, rounds: Rounds, present: set[str], log: Log, optimiser: Optimiser) -> bool:
+    def _round(self, rounds: Rounds, present: set[str], log: Log, optimiser: Optimiser, lasso: Lasso) -> bool:
         number = log.rounds
         if not (uploads := rounds.prepare(number, present)):
             return False  # Nothing was released, so the round is tried again.
@@ -158,7 +158,7 @@ class Coordinator:
         self.progress.in_flight = True
         self._host.save(self.progress, None)
         if summed := rounds.sum(uploads, optimiser.weights):
-            optimiser.step(summed.change, number, self.plan.study.training)
+            optimiser.step(summed.change, number, self.plan.study.training, lasso)
             log.completed, log.saturated = log.completed + 1, log.saturated + summed.saturated
             log.summed |= {site: log.summed.get(site, 0) + 1 for site in summed.survivors}
         else:

@@ -1,11 +1,13 @@
 """How the coordinator turns summed updates into a model. It sees only released values, so it costs no privacy."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from clinmm.models.network import Network
+from clinmm.study import plan as plans
 from clinmm.study.schema import Training
 
 MOMENTUM = 0.8
@@ -15,6 +17,22 @@ TAU = 3e-3
 AVERAGED_SHARE = 0.4
 """The model is the mean of the weights over this last share of the rounds, which averages noise away."""
 _SOMETIMES_ZERO = ("mean", "variance", "average")
+
+
+class Lasso(NamedTuple):
+    """An L1 penalty on some weights. Its strength follows the gradient's error: from sampling, and from the noise."""
+
+    where: NDArray[np.int64]
+    strength: float
+
+    @classmethod
+    def of(cls, plan: plans.Plan, training: plans.Training, patients: float) -> Self:
+        """`patients` is the training's released count."""
+        strength = np.hypot(0.04 / patients**0.5, 0.7 * plan.gradient_noise(training, patients))
+        return cls(Network(plan.study).sparse_weights().numpy(), plan.study.training.sparsity * float(strength))
+
+
+NO_LASSO = Lasso(np.arange(0), 0.0)
 
 
 @dataclass
@@ -43,16 +61,20 @@ class Optimiser:
         mean, variance, average = (arrays.get(name, np.zeros_like(weights)).copy() for name in _SOMETIMES_ZERO)
         return cls(weights, mean, variance, average, int(arrays["steps"][0]), int(arrays["averaged"][0]))
 
-    def step(self, change: NDArray[np.float64], round: int, training: Training) -> None:
+    def step(self, change: NDArray[np.float64], round: int, training: Training, lasso: Lasso = NO_LASSO) -> None:
         move = change.astype(np.float32)
+        rate = training.learning_rate * (training.local_steps or 1)
+        pull: NDArray[np.float32] | float = rate * lasso.strength
         self.steps += 1
         if training.strategy == "fedadam":
-            move /= training.learning_rate * (training.local_steps or 1)
+            move /= rate
             self.mean += (1 - MOMENTUM) * (move - self.mean)
             self.variance += (1 - VARIANCE_DECAY) * (move * move - self.variance)
             spread = np.sqrt(self.variance / (1 - VARIANCE_DECAY**self.steps)) + TAU
             move = self.mean * (training.server_learning_rate / (1 - MOMENTUM**self.steps)) / spread
+            pull = training.server_learning_rate * lasso.strength / spread[lasso.where]
         self.weights = self.weights + move
+        self.weights[lasso.where] -= self.weights[lasso.where].clip(-pull, pull)
         if round >= (1 - AVERAGED_SHARE) * training.rounds:
             self.averaged += 1
             self.average += (self.weights - self.average) / self.averaged

@@ -71,7 +71,11 @@ def test_inputs_equal_a_plain_loop_over_the_events(rows):
         for column, (codes, scale) in enumerate(measured):
             found, carried = readings(rows, who, codes, start, start + 12, scale), 0
             values = [value for _, value in found]
-            summary = [fmean(values), values[0], values[-1], 1] if found else [0] * 4
+            summary = [0] * 8
+            if found:
+                slots = {max(1, math.ceil((hour - start) * 4)) for hour, _ in found}
+                charting = [math.log(1 + len(slots)), (found[-1][0] - start) / 12, 1]
+                summary = [fmean(values), values[0], values[-1], min(values), max(values), *charting]
             assert inputs.summaries[row, column].tolist() == pytest.approx(summary, abs=1e-5)
             own = inputs[row : row + 1].measurements
             assert own[:, 0].diff().ge(0).all()

@@ -128,7 +128,8 @@ def test_attributions_by_step_are_the_integral_along_the_measurements_themselves
     for share in (torch.arange(100) + 0.5) / 100:
         value = (share * inputs.measurements[:, 2]).requires_grad_()
         own = [value[inputs.measurements[:, 1] == column] for column in (0, 1)]
-        summaries = torch.stack([torch.stack([v.mean(), v[0], v[-1], torch.tensor(1.0)]) for v in own])
+        summaries = torch.stack([torch.stack([v.mean(), v[0], v[-1], v.min(), v.max()]) for v in own])
+        summaries = torch.cat([summaries, inputs.summaries[1, :, 5:]], 1)
         measurements = torch.column_stack([inputs.measurements[:, :2], value])
         varied = replace(inputs[1:], summaries=summaries[None], measurements=measurements)
         slopes += torch.autograd.grad(network(varied).sum(), value)[0] / 100

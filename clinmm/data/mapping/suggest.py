@@ -157,7 +157,8 @@ def _is_diagnosis(feature: Feature) -> bool:
 def _number(name: str, feature: Feature, group: list[Traffic], hint: str | None) -> Rule | None:
     most = max(group, key=lambda each: each.numbers)
     if not len(most.values):
-        return Rule(to=[name]) if feature.elapsed and not hint and "birth" in most.route.code.casefold() else None
+        is_age = feature.elapsed and "MEDS_BIRTH" in feature.codes
+        return Rule(to=[name]) if is_age and not hint and "birth" in most.route.code.casefold() else None
     bare = next(
         (each for each in group if each.numbers and not written_unit(each.route.code, each.route.recorded)), None
     )
