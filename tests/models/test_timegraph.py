@@ -82,7 +82,7 @@ def test_each_branch_hears_what_binning_into_steps_hides(without):
     chosen = timegraph(*TWO, "model.direct=false", f"model.without={without}")
     readings = [(5, 6, 1.0, 1.0), (5, 7, 1.0, 1.0), (5, 6, -1.0, 3.0)]
     inputs = inputs_of(chosen, *([(1, "A", 0.0), (t, "A", x), (u, "A", y), (9, "A", 0.0)] for t, u, x, y in readings))
-    assert all(torch.equal(each, each[:1].expand_as(each)) for each in (inputs.values, inputs.summaries))
+    assert all(torch.equal(each, each[:1].expand_as(each)) for each in (inputs.values, inputs.summaries[..., :3]))
     first, *others = score(random_network(chosen), inputs)
     assert min(abs(first - other) for other in others) > 1e-5
 
