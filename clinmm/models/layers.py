@@ -89,7 +89,8 @@ class Attention(nn.Module):
         return torch.softmax(query @ key.mT / key.shape[-1] ** 0.5 + bias, -1).mean(-3)
 
     def _query_key_value(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        query, key, value = self.project(norm(x)).unflatten(-1, (3, self.heads, -1)).movedim(-3, 0).transpose(-3, -2)
+        parts = self.project(norm(x)).chunk(3, -1)
+        query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(-3, -2) for part in parts)
         return query, key, value
 
 

@@ -17,6 +17,9 @@ from clinmm.models.layers import Lookup, Shared
 
 MARGIN = 1e-3
 """Norms are clipped this much below the limit, which covers float32 rounding in the norms and in the sum."""
+_ALIGNMENT = 16
+_MOST_WRITTEN = 5
+"""A gradient is written out up to this multiple of its factors' size. Beyond it, their Gram matrices cost less."""
 _ROUNDING = 2.0**-24
 _UNDERFLOW = 1e-30  # Added to squared norms, so that a factor too small to square still counts.
 
@@ -46,9 +49,14 @@ def _squares(x: Tensor) -> Tensor:
     return torch.linalg.vector_norm(x, dim=-1).square() + _UNDERFLOW
 
 
+def _aligned(x: Tensor) -> Tensor:
+    """Padded with zeros. BLAS rounds by memory alignment, so every patient's rows must be aligned alike."""
+    return nn.functional.pad(x, (0, -x.shape[-1] % _ALIGNMENT)) if x.shape[-1] % _ALIGNMENT else x
+
+
 def _gram(x: Tensor) -> Tensor:
-    """x x^T for each patient. BLAS rounds by memory alignment, so every patient's rows are aligned alike."""
-    aligned = nn.functional.pad(x, (0, -x.shape[-1] % 16)) if x.shape[-1] % 16 else x
+    """x x^T for each patient."""
+    aligned = _aligned(x)
     return aligned @ aligned.mT
 
 
@@ -65,6 +73,19 @@ class _Written:
         return factors @ _only(finite, self.gradients)
 
 
+class _Products(_Written):
+    """Gradients sum_t g_t a_t^T, written out. BLAS is fastest with an aligned side last, and then the longer."""
+
+    def __init__(self, inputs: Tensor, outputs: Tensor) -> None:
+        first, last = sorted((outputs, inputs), key=lambda x: (x.shape[2] % _ALIGNMENT == 0, x.shape[2]))
+        self.flipped, self.rows, self.columns = first is inputs, first.shape[2], last.shape[2]
+        super().__init__(first.mT @ _aligned(last))
+
+    def weighted_sum(self, factors: Tensor, finite: Tensor | None) -> Tensor:
+        total = super().weighted_sum(factors, finite).view(self.rows, -1)[:, : self.columns]
+        return (total.T if self.flipped else total).flatten()
+
+
 class _Factored:
     """Gradients sum_t g_t a_t^T, kept as inputs a [B, T, in] and output gradients g [B, T, out]."""
 
@@ -73,17 +94,19 @@ class _Factored:
 
     def squared_norms(self) -> Tensor:
         uses = self.a.shape[1]
-        terms = _squares(self.a) * _squares(self.g)
         if uses == 1:
-            return terms[:, 0]
-        gram = (_gram(self.a) * _gram(self.g)).sum(-1).sum(-1)
+            return (_squares(self.a) * _squares(self.g))[:, 0]
+        aa, gg = _gram(self.a), _gram(self.g)
+        gram = (aa * gg).sum(-1).sum(-1)
+        terms = (aa.diagonal(0, 1, 2) + _UNDERFLOW) * (gg.diagonal(0, 1, 2) + _UNDERFLOW)
         # Terms of opposite sign can cancel to less than the true norm. This bounds that rounding error.
         operations = self.a.shape[2] + self.g.shape[2] + 2 * uses + 8
         return gram.clamp(min=0) + operations * _ROUNDING * terms.sqrt().sum(-1).square()
 
     def weighted_sum(self, factors: Tensor, finite: Tensor | None) -> Tensor:
-        scaled = _only(finite, self.g) * factors[:, None, None]
-        return (scaled.flatten(0, 1).T @ _only(finite, self.a).flatten(0, 1)).flatten()
+        a, g, scale = _only(finite, self.a), _only(finite, self.g), factors[:, None, None]
+        a, g = (a * scale, g) if a.shape[2] < g.shape[2] else (a, g * scale)
+        return (g.flatten(0, 1).T @ a.flatten(0, 1)).flatten()
 
 
 class _Rows(_Written):
@@ -118,11 +141,13 @@ class Clipper:
 
     def clipped_sum(self, losses: Callable[[], Tensor], patients: int) -> Tensor:
         """The sum of each patient's clipped gradient, as one vector. `losses` runs the model and gives [B]."""
+        # TF32 or bfloat16 would round by more than the margin. Any other code of the process can turn them on.
+        torch.set_float32_matmul_precision("highest")
         gradients = self._per_patient(losses, patients)
         squares = torch.stack([part.squared_norms() for part in gradients.values()]).sum(0)
         finite = squares.isfinite()
         factors = torch.where(finite, self._factor(squares.sqrt()), 0.0)
-        among = None if finite.all() else finite
+        among = None if finite.is_cpu and finite.all() else finite  # On a GPU, asking would wait for the device.
         return torch.cat(
             [
                 gradients[p].weighted_sum(factors, among) if p in gradients else p.new_zeros(p.numel())
@@ -166,8 +191,10 @@ class Clipper:
                 continue
             assert isinstance(layer, nn.Linear)
             a, g = _along_time([given.detach() for given, _ in uses]), _along_time(slopes)
-            gram_is_cheaper = a.shape[1] * (layer.in_features + layer.out_features) < layer.weight.numel()
-            gradients[layer.weight] = _Factored(a, g) if gram_is_cheaper or a.shape[1] == 1 else _Written(g.mT @ a)
+            gram_is_cheaper = (
+                _MOST_WRITTEN * a.shape[1] * (layer.in_features + layer.out_features) < layer.weight.numel()
+            )
+            gradients[layer.weight] = _Factored(a, g) if gram_is_cheaper or a.shape[1] == 1 else _Products(a, g)
             if layer.bias is not None:
                 gradients[layer.bias] = _Written(g.sum(1))
         return gradients

@@ -1,5 +1,7 @@
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torch_geometric.nn import GCNConv
 
@@ -61,6 +63,46 @@ def test_a_table_whose_rows_repeat_is_clipped_as_in_a_loop_over_patients(seed):
     slow = sum(one * min(1, 5 * (1 - MARGIN) / one.norm()) for one in each)
     slopes[4] = torch.nan
     assert torch.allclose(Clipper(table, 5.0).clipped_sum(losses, 9), slow, atol=1e-5)
+
+
+def test_lower_precision_that_other_code_turned_on_does_not_reach_the_clipper():
+    """On a processor with bfloat16, "medium" rounds as coarsely as TF32 would on a GPU, and more."""
+    torch.manual_seed(0)
+    layer, x = nn.Linear(256, 256), torch.randn(32, 12, 256)
+    clipper = Clipper(layer, 1.0)
+    exact = clipper.clipped_sum(lambda: layer(x).square().sum((1, 2)), 32)
+    torch.set_float32_matmul_precision("medium")
+    assert torch.equal(clipper.clipped_sum(lambda: layer(x).square().sum((1, 2)), 32), exact)
+    assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+
+
+@pytest.mark.parametrize("model", ["logistic", "kstamm"])
+def test_clipping_reads_no_value_on_the_host(model):
+    """A tensor on the meta device has no values, so whatever would wait for a GPU raises."""
+    chosen, meta = study(*MODELS[model], *EVERY_MODALITY), torch.device("meta")
+    network = random_network(chosen).to(meta)
+    inputs, labels = (part.to(meta) for part in random_inputs(chosen, 7))
+    clipper = Clipper(network, 1.0)
+    total = clipper.clipped_sum(lambda: network.losses(inputs, labels), 7)
+    assert total.shape == clipper.clipped(total).shape == network.weights().shape
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(st.sampled_from([1, 2, 7, 12, 42]), *[st.sampled_from([1, 3, 5, 7, 13, 16, 50, 64, 89, 131])] * 2)
+def test_a_layer_of_any_shape_gives_a_patient_the_same_bits_wherever_they_stand(steps, inputs, outputs):
+    torch.manual_seed(0)
+    layer, x, slope = nn.Linear(inputs, outputs), torch.randn(32, steps, inputs), torch.randn(32, steps, outputs)
+    clipper, rows = Clipper(layer, 1e9), torch.arange(32)
+
+    def norms(rows):
+        parts = clipper._per_patient(lambda: (layer(x[rows]) * slope[rows]).sum((1, 2)), 32)
+        return torch.stack([part.squared_norms() for part in parts.values()], 1)
+
+    def losses():
+        return (layer(x) * slope).sum((1, 2))
+
+    assert torch.equal(norms(rows.roll(1)), norms(rows).roll(1, 0))
+    assert torch.allclose(clipper.clipped_sum(losses, 32), clipper.gradient(losses), atol=1e-3)
 
 
 def tied():
