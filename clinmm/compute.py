@@ -13,6 +13,8 @@ from typing import TypeVar
 
 import torch
 
+from clinmm.memory import keep_freed_memory
+
 Chunk = TypeVar("Chunk")
 Result = TypeVar("Result")
 _ALIGNMENT = 32
@@ -48,5 +50,6 @@ def map_chunks(work: Callable[[Chunk], Result], parts: Iterable[Chunk]) -> Itera
 
 @cache
 def _pool() -> ThreadPoolExecutor:
+    keep_freed_memory()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return ThreadPoolExecutor(cores if device().type == "cpu" else 1, "clinmm-chunk", torch.set_num_threads, (1,))

@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from clinmm.errors import ClinmmError
+from clinmm.memory import keep_freed_memory
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output of this command.")]
@@ -69,6 +70,7 @@ def run_service(serve: Callable[[], object]) -> None:
 
     Whatever matters is already on disk. An orderly exit would wait for threads in the middle of a round.
     """
+    keep_freed_memory()
     status: object = 0
     try:
         run_command(serve)

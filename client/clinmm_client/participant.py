@@ -98,9 +98,8 @@ class Participant:
             raise RefusalError(Code.PROTOCOL)
 
         def compute(randomness: Randomness) -> NDArray[np.uint32]:
-            words = self.plan.fixed_point(training, total).encode(
-                self.learner.update(weights, patients, randomness, training.noise_sharers) * (patients / total)
-            )
+            update = self.learner.update(weights, patients, randomness, training.noise_sharers)
+            words = self.plan.fixed_point(training, total).encode(update, patients / total)
             return self._sum(step.round).mask(words) if training.masked else words
 
         return self._release(round_name(step.round.training, step.round.round), self.plan.update, compute)

@@ -96,7 +96,7 @@ class Collector:
 
 def modular_sum(vectors: Mapping[str, NDArray[np.uint32]]) -> NDArray[np.uint32]:
     first, *rest = vectors.values()
-    total = first.copy()
+    total = first + rest.pop() if rest else first.copy()
     for vector in rest:
         total += vector
     return total

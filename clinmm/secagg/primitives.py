@@ -21,7 +21,7 @@ _NONCE = bytes(12)  # Each sealing key is for one direction of one sum, and seal
 _ZEROS = bytes(1 << 18)
 
 
-def digest(*parts: bytes | str) -> bytes:
+def digest(*parts: bytes | memoryview | str) -> bytes:
     """A hash of a list, which no other list shares however its parts are cut."""
     total = hashlib.sha256(b"clinmm secagg 1")
     for part in parts:

@@ -11,7 +11,7 @@ from threading import Condition
 
 from flwr.app import Message
 from flwr.common.constant import HEARTBEAT_PATIENCE, NOOP_ACCOUNT_NAME, NOOP_FLWR_AID
-from flwr.common.serde import message_from_proto, message_to_proto
+from flwr.common.serde import message_from_proto
 from flwr.proto.fleet_pb2 import PullMessagesRequest, PullMessagesResponse, PushMessagesRequest, PushMessagesResponse
 from flwr.server.superlink.linkstate.in_memory_linkstate import InMemoryLinkState
 from flwr.supercore.constant import NOOP_FEDERATION_ID, TaskType
@@ -20,6 +20,7 @@ from flwr.superlink.federation import NoOpFederationManager
 
 from clinmm.transport.base_grid import BaseGrid
 from clinmm.transport.codes import Code, RefusalError
+from clinmm.transport.encoding import encode_into
 
 HOLD_SECONDS = 20.0
 """A pull stays open this long for a message, so that there is no polling delay."""
@@ -61,7 +62,10 @@ class FleetGrid(BaseGrid):
                 self._changed.wait(1)
                 if self._pulls[node] != turn or not is_open():
                     break
-        return PullMessagesResponse(messages_list=[message_to_proto(message) for message in messages])
+        response = PullMessagesResponse()
+        for message in messages:
+            encode_into(response.messages_list.add(), message)
+        return response
 
     def push(self, site: str, request: PushMessagesRequest) -> PushMessagesResponse:
         """The Fleet's PushMessages. A reply that comes too late is dropped."""

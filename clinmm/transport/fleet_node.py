@@ -2,7 +2,7 @@
 
 import grpc
 from flwr.app import Message
-from flwr.common.serde import message_from_proto, message_to_proto
+from flwr.common.serde import message_from_proto
 from flwr.proto.fleet_pb2 import PullMessagesRequest, PushMessagesRequest
 from flwr.proto.fleet_pb2_grpc import FleetStub
 from flwr.proto.node_pb2 import Node
@@ -10,6 +10,7 @@ from flwr.proto.node_pb2 import Node
 from clinmm.transport.base_grid import context_of
 from clinmm.transport.codes import Code, RefusalError
 from clinmm.transport.connection import Connection, UnreachableError
+from clinmm.transport.encoding import encode_into
 
 
 class FleetNode:
@@ -28,7 +29,8 @@ class FleetNode:
             raise RefusalError(Code.MALFORMED, "The coordinator sent a message that Flower cannot read.") from None
 
     def push(self, reply: Message) -> None:
-        request = PushMessagesRequest(node=Node(node_id=self.node), messages_list=[message_to_proto(reply)])
+        request = PushMessagesRequest(node=Node(node_id=self.node))
+        encode_into(request.messages_list.add(), reply)
         self._call("PushMessages", request)
 
     def _call(self, name: str, request: object) -> object:

@@ -142,4 +142,4 @@ class Reply(Wire):
 
 def model_hash(weights: NDArray[np.float32], patients: float) -> bytes:
     """All that an update depends on. Sites that were sent different values cannot be unmasked together."""
-    return digest(weights.tobytes(), patients.hex())
+    return digest(np.ascontiguousarray(weights).data.cast("B"), patients.hex())

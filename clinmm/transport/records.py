@@ -15,11 +15,16 @@ _RAW = "clinmm.raw"  # Little-endian words, without the copy and the header pars
 Body = TypeVar("Body", bound=Wire)
 
 
-def pack(body: Wire, vector: NDArray[Any] | None = None) -> RecordDict:
+def as_array(vector: NDArray[Any]) -> Array:
+    """A copy, which any number of messages can share."""
+    data = vector.astype(vector.dtype.newbyteorder("<"), copy=False).tobytes()
+    return Array(vector.dtype.name, vector.shape, _RAW, data)
+
+
+def pack(body: Wire, vector: NDArray[Any] | Array | None = None) -> RecordDict:
     content = RecordDict({"body": ConfigRecord({"json": body.model_dump_json()})})
     if vector is not None:
-        data = vector.astype(vector.dtype.newbyteorder("<"), copy=False).tobytes()
-        content["vector"] = ArrayRecord({"vector": Array(vector.dtype.name, vector.shape, _RAW, data)})
+        content["vector"] = ArrayRecord({"vector": vector if isinstance(vector, Array) else as_array(vector)})
     return content
 
 

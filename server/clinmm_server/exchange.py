@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from clinmm.service import log
 from clinmm.transport.codes import Code
 from clinmm.transport.protocol import Answer, Refused, Reply, Request, Step, Uploaded
-from clinmm.transport.records import MESSAGE_TYPE, pack, unpack
+from clinmm.transport.records import MESSAGE_TYPE, as_array, pack, unpack
 
 LONGEST_REPLY = 4 * 3600.0
 """Seconds for a site that stays in touch but does not answer."""
@@ -43,9 +43,10 @@ class Sites:
         """Send each site its steps of all groups in one message. The weights go to the sites of the first."""
         asked = {site: [i for i, group in enumerate(groups) if site in group] for site in sorted(set().union(*groups))}
         messages, before = [], dict(self.trouble)
+        shared = None if weights is None else as_array(weights)
         for site, indices in asked.items():
             request = Request(study=self._study, steps=[groups[i][site] for i in indices])
-            content = pack(request, weights if 0 in indices else None)
+            content = pack(request, shared if 0 in indices else None)
             messages.append(Message(content, self._nodes[site], MESSAGE_TYPE))
         replies = {
             reply.metadata.src_node_id: reply for reply in self._grid.send_and_receive(messages, timeout=LONGEST_REPLY)

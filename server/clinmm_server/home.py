@@ -28,7 +28,6 @@ CREATE TABLE members (
     released INTEGER NOT NULL DEFAULT 0, PRIMARY KEY (study, site)
 );
 CREATE TABLE progress (study TEXT PRIMARY KEY, done INTEGER NOT NULL, total INTEGER NOT NULL, json TEXT NOT NULL);
-CREATE TABLE checkpoints (study TEXT PRIMARY KEY, arrays BLOB NOT NULL);
 CREATE TABLE model_files (study TEXT NOT NULL, name TEXT NOT NULL, content BLOB NOT NULL, PRIMARY KEY (study, name));
 """
 STATE, AUTHORITY = "state.sqlite", "authority.pem"

@@ -3,11 +3,10 @@
 import time
 from collections.abc import Collection
 
-import safetensors.numpy
-
 from clinmm.service import log
 from clinmm.study.plan import Plan
 from clinmm.transport.fleet_grid import FleetGrid
+from clinmm_server.checkpoints import Checkpoints
 from clinmm_server.coordinator import Host
 from clinmm_server.home import Home
 from clinmm_server.optimiser import Optimiser
@@ -27,18 +26,19 @@ class NetworkHost(Host):
     def __init__(self, home: Home, grid: FleetGrid, study: str, plan: Plan, patience: float) -> None:
         """A missing site is waited for during `patience` seconds, and beyond that if no round can do without it."""
         self._database, self._grid, self._study, self._plan, self._patience = home.database, grid, study, plan, patience
+        self._checkpoints = Checkpoints(home.path, study)
         self._missing_since: dict[str, float] = {}
         self._gone: dict[str, str] = {}
 
     def load(self) -> tuple[Progress | None, Optimiser | None]:
         saved = self._database.row("SELECT json FROM progress WHERE study = ?", self._study)
-        arrays = self._database.row("SELECT arrays FROM checkpoints WHERE study = ?", self._study)
         progress = Progress.model_validate_json(saved["json"]) if saved else None
         self._gone = dict(progress.gone) if progress else {}
-        return progress, Optimiser.restore(safetensors.numpy.load(arrays["arrays"])) if arrays else None
+        return progress, self._checkpoints.read(progress) if progress else None
 
     def save(self, progress: Progress, optimiser: Optimiser | None) -> None:
-        arrays = safetensors.numpy.save(optimiser.arrays()) if optimiser else None
+        if optimiser:
+            self._checkpoints.write(progress, optimiser)
         with self._database.transaction():
             self._update("stage = 'running', note = ''")
             row = (self._study, *progress.rounds_done(self._plan), progress.model_dump_json())
@@ -46,8 +46,8 @@ class NetworkHost(Host):
             for site in progress.heard_from():
                 mark = "UPDATE members SET released = 1 WHERE study = ? AND site = ? AND NOT released"
                 self._database.change(mark, self._study, site)
-            if arrays:
-                self._database.change("REPLACE INTO checkpoints VALUES (?, ?)", self._study, arrays)
+        if optimiser:
+            self._checkpoints.tidy(progress)
 
     def gone(self) -> dict[str, str]:
         for row in self._database.rows(_MEMBERS, self._study):

@@ -91,10 +91,9 @@ class Rounds:
             total = self._unmask(vectors, weights) if self._training.masked else modular_sum(vectors)
         except ProtocolError:
             return None
-        change, saturated = self._code.decode(total)
+        change, saturated = self._code.decode(total, self._total / sum(self._counts[site].patients for site in vectors))
         if saturated > len(vectors):  # Masks that did not cancel leave this word random.
             return None
-        change *= self._total / sum(self._counts[site].patients for site in vectors)
         return Summed(change, sorted(vectors), saturated)
 
     def _unmask(self, vectors: dict[str, NDArray[np.uint32]], weights: NDArray[np.float32]) -> NDArray[np.uint32]:

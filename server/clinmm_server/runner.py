@@ -11,6 +11,7 @@ from clinmm.study.plan import plan_of
 from clinmm.study.roster import FrozenStudy
 from clinmm.transport.fleet_grid import FleetGrid
 from clinmm_server.app import server_app
+from clinmm_server.checkpoints import Checkpoints
 from clinmm_server.coordinator import Coordinator, StudyStoppedError
 from clinmm_server.home import Home
 from clinmm_server.network_host import CancelledError, NetworkHost
@@ -31,10 +32,9 @@ def run_study(home: Home, grid: FleetGrid, study: str, patience: float, seed: in
     except Exception:
         log.exception("Study %s failed", study[:8])
         stage, note = "stopped", "A fault in clinmm. Please report it, with the end of server.log."
-    with home.database.transaction():
-        ending = "UPDATE studies SET stage = ?, note = ? WHERE hash = ? AND stage != 'cancelled'"
-        home.database.change(ending, stage, note, study)
-        home.database.change("DELETE FROM checkpoints WHERE study = ?", study)
+    ending = "UPDATE studies SET stage = ?, note = ? WHERE hash = ? AND stage != 'cancelled'"
+    home.database.change(ending, stage, note, study)
+    Checkpoints(home.path, study).delete()
     log.info("Study %s %s. %s", study[:8], stage, note)
 
 

@@ -149,3 +149,13 @@ def test_a_fixed_point_sum_never_wraps_and_counts_what_was_cut(sites, values):
     total, cut = code.decode(modular_sum({str(site): code.encode(vector) for site in range(sites)}))
     assert total == pytest.approx(sites * np.nan_to_num(vector).clip(-2, 2), abs=sites * 2.0 / code.limit)
     assert cut == (0 if np.all(np.abs(vector) < 2) else sites)
+
+
+@pytest.mark.parametrize("beyond", [None, 0, 40_000, 99_999])
+def test_a_long_weighted_vector_is_rounded_once_and_cut_only_where_it_must_be(beyond):
+    code, values = FixedPoint(2.0, 3), np.random.default_rng(0).uniform(-7, 7, 100_000)
+    if beyond is not None:
+        values[beyond] = 9
+    total, cut = code.decode(code.encode(values, 0.25), 2.0)
+    assert np.abs(total - 2 * (values / 4).clip(-2, 2)).max() <= 1.001 * code.bound / code.limit
+    assert cut == (beyond is not None)

@@ -1,0 +1,20 @@
+"""Reusing freed memory, for processes that allocate the same large buffers at every step."""
+
+import ctypes
+import platform
+
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -2, -3, -8
+_SETTINGS = [
+    (_ARENA_MAX, 1),  # Or each thread would keep buffers of its own.
+    (_MMAP_THRESHOLD, 32 << 20),  # The most that an older glibc accepts.
+    (_MMAP_THRESHOLD, 256 << 20),
+    (_TOP_PAD, 64 << 20),
+    (_TRIM_THRESHOLD, 1 << 30),
+]
+
+
+def keep_freed_memory() -> None:
+    """glibc gives a large buffer back to the system at once, and a fresh page costs several times its copy."""
+    if platform.libc_ver()[0] == "glibc":
+        for setting in _SETTINGS:
+            ctypes.CDLL(None).mallopt(*setting)

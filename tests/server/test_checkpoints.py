@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+
+from clinmm.database import StorageError
+from clinmm_server.checkpoints import Checkpoints
+from clinmm_server.optimiser import Optimiser
+from clinmm_server.progress import Log, Progress
+
+STUDY = "ab" * 32
+
+
+def at(*completed):
+    return Progress(logs={training: Log(completed=count) for training, count in enumerate(completed)})
+
+
+def filled(value):
+    return Optimiser.start(np.full(3, value, np.float32))
+
+
+@pytest.mark.parametrize("following", [at(6), at(5, 0)], ids=["the next round", "the next training"])
+def test_a_crash_before_or_after_the_progress_is_stored_finds_its_weights(tmp_path, following):
+    checkpoints = Checkpoints(tmp_path, STUDY)
+    assert checkpoints.read(at()) is None
+    checkpoints.write(at(5), filled(1))
+    checkpoints.write(following, filled(2))
+    assert checkpoints.read(at(5)).weights.tolist() == [1, 1, 1]
+    checkpoints.tidy(following)
+    assert checkpoints.read(following).weights.tolist() == [2, 2, 2]
+    assert len(list(tmp_path.glob("*/*"))) == 1
+    checkpoints.delete()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_checkpoint_that_is_missing_or_cut_short_names_the_remedy(tmp_path):
+    checkpoints = Checkpoints(tmp_path, STUDY)
+    checkpoints.write(at(5), filled(1))
+    (path,) = tmp_path.glob("*/*")
+    path.write_bytes(path.read_bytes()[:-1])
+    for progress in (at(5), at(6)):
+        with pytest.raises(StorageError, match="Restore the whole home"):
+            checkpoints.read(progress)
