@@ -13,7 +13,7 @@ from clinmm.transport.codes import RefusalError
 from clinmm.transport.control import ACTIVE, stance_text
 from clinmm_client.enrol import one_site
 from clinmm_client.home import Home
-from clinmm_client.offers import Offers, cost_of
+from clinmm_client.offers import Offers, cost_of, require_package
 
 if TYPE_CHECKING:
     from clinmm.data.site import Cohort
@@ -53,9 +53,12 @@ def withdraw(offers: Offers, study: str) -> None:
 
 
 def own_cohort(home: Home, frozen: FrozenStudy) -> "Cohort":
-    """The site's stays for a study, without the patients who have opted out."""
+    """The site's stays for a study, without the patients who have opted out. An own encoder is tested first."""
     from clinmm.data.site import load_cohort
+    from clinmm.privacy.self_test import require_self_test
 
+    require_package(home, frozen)
+    require_self_test(frozen.study)
     return load_cohort(one_site(Path(home.enrolment.data)), frozen.study, home.opt_outs)
 
 
@@ -78,6 +81,7 @@ def describe(offers: Offers, study: str) -> dict[str, Any]:
     return found | {
         "name": frozen.study.name,
         "task": describe_task(frozen.study.model_dump()),
+        "package": frozen.study.model.package,
         "reads": _what_is_read(frozen.study),
         "leaves": leaves,
         "sites": {member.name: "trains" if member.trains else "validates" for member in frozen.roster},

@@ -13,6 +13,8 @@ def show_study(study: Mapping[str, Any]) -> None:
     if "task" in study:
         cost, left = study["cost"], study["left"]
         _field("Aim", [study["task"]])
+        if study["package"]:
+            _field("Runs", [f"CODE THAT IS NOT CLINMM'S: the encoder from this site's own copy of {study['package']}."])
         _field("Reads", [f"The codes of these features, up to the prediction time: {', '.join(study['reads'])}."])
         _field("Leaves", [*study["leaves"], "No record, identifier or text."])
         _field("Sites", [", ".join(f"{site} ({role})" for site, role in study["sites"].items())])

@@ -19,7 +19,7 @@ from clinmm.transport import control
 from clinmm.transport.connection import Connection
 from clinmm_client.decisions import own_cohort
 from clinmm_client.home import Home
-from clinmm_client.offers import Offers
+from clinmm_client.offers import Offers, require_package
 from clinmm_client.participant import Weights
 
 SCORED = "scored.safetensors"
@@ -32,8 +32,8 @@ def scored_weights(home: Home, study: str) -> Weights:
 
 def keep_model(offers: Offers, connection: Connection, study: str) -> Path:
     """Fetch the final model once, so that the site does not need the coordinator for it later."""
+    require_package(offers.home, frozen := offers.study(study))
     if not (folder := offers.home.folder(study) / "model").exists():
-        frozen = offers.study(study)
         files = connection.call("Model", control.Fetch(hash=study), control.ModelFiles, timeout=600).files
         if not _is_model_of(frozen, files):
             raise ClinmmError(f"The coordinator's model is not that of study {study[:8]}. Ask the coordinator why.")

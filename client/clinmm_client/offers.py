@@ -12,6 +12,7 @@ from cryptography import x509
 from clinmm.errors import ClinmmError
 from clinmm.files import json_text, read_json, read_text
 from clinmm.service import log, write_private
+from clinmm.study.installed import entry_point
 from clinmm.study.roster import FrozenStudy
 from clinmm.transport import control
 from clinmm.transport.codes import PROTOCOL_VERSION, Code, RefusalError
@@ -31,6 +32,23 @@ VERSION = version("clinmm")
 def cost_of(frozen: FrozenStudy) -> Budget | None:
     privacy = frozen.study.privacy
     return Budget(privacy.epsilon, privacy.delta) if privacy.enabled else None
+
+
+def require_package(home: Home, frozen: FrozenStudy) -> None:
+    """Call this before anything that imports a study's own encoder. It imports nothing itself."""
+    model = frozen.study.model
+    if not model.package:
+        return
+    _raise_objections(home, home.policy.objections_to_model(model))
+    try:
+        entry_point(model.name, model.package)
+    except ClinmmError as error:
+        raise RefusalError(Code.PACKAGE, str(error)) from None
+
+
+def _raise_objections(home: Home, objections: list[str]) -> None:
+    if objections:
+        raise RefusalError(Code.POLICY, " ".join([f"{home.path / POLICY} forbids this study.", *objections]))
 
 
 class Offers:
@@ -69,8 +87,8 @@ class Offers:
             objections = policy.objections(frozen, self.home.site)
         except ClinmmError as error:
             raise RefusalError(Code.POLICY, str(error)) from None
-        if objections:
-            raise RefusalError(Code.POLICY, " ".join([f"{self.home.path / POLICY} forbids this study.", *objections]))
+        _raise_objections(self.home, objections)
+        require_package(self.home, frozen)
         self.home.ledger.require_budget(study, cost_of(frozen), policy.lifetime)
         return frozen
 

@@ -13,7 +13,7 @@ from clinmm.data.ids import hashed_id
 from clinmm.errors import ClinmmError, raise_problems
 from clinmm.files import read_text
 from clinmm.study.encoders import ENCODERS
-from clinmm.study.model import ModelName
+from clinmm.study.model import AnyModelName, Model, ModelName
 from clinmm.study.plan import trainings_of
 from clinmm.study.roster import FrozenStudy
 from clinmm.study.table import Table
@@ -32,7 +32,10 @@ class Policy(Table):
     require_dp: bool = Field(True, description="Refuse studies without differential privacy. They have no budget.")
     min_sites: int = Field(2, ge=1, description="The least number of sites in a sum. 1 allows unmasked updates.")
     min_sites_without_dp: int = Field(3, ge=1, description="The same, for a study without differential privacy.")
-    allowed_models: list[ModelName] = Field(list(ENCODERS), description="The models that a study may use.")
+    allowed_models: list[ModelName] = Field(list(ENCODERS), description="The built-in models for a study to use.")
+    allowed_own_encoders: list[AnyModelName] = Field(
+        [], description="Encoders from packages that this site has installed. Their code runs here, on patients' data."
+    )
     allow_shared_noise: bool = Field(False, description="Rely on other sites to add their part of the noise.")
     allow_drafted: bool = Field(
         False, description="Allow features drafted from patients' data, and not declared public."
@@ -52,8 +55,7 @@ class Policy(Table):
                 "Its ranges and categories were drafted from patients' data (allow_drafted). "
                 'Its author must check them, and then set drafted = "declared-public".'
             )
-        if study.model.name not in self.allowed_models:
-            found.append(f"It uses the model {study.model.name} (allowed_models).")
+        found += self.objections_to_model(study.model)
         joined = [training for training in trainings_of(study, frozen.sites) if site in training.sites]
         key = (
             "min_sites"
@@ -67,6 +69,13 @@ class Policy(Table):
         if not self.allow_shared_noise and any(training.noise_sharers > 1 for training in joined):
             found.append("It relies on other sites for part of the noise (allow_shared_noise).")
         return found
+
+    def objections_to_model(self, model: Model) -> list[str]:
+        if model.name in (self.allowed_own_encoders if model.package else self.allowed_models):
+            return []
+        if model.package:
+            return [f"It runs the encoder {model.name}, which is code from {model.package} (allowed_own_encoders)."]
+        return [f"It uses the model {model.name} (allowed_models)."]
 
 
 def policy_template() -> str:

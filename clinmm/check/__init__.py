@@ -16,6 +16,7 @@ from clinmm.data.mapping.suggest import suggestions
 from clinmm.data.site import load_cohort, outcome_problem
 from clinmm.data.store import SiteFolder
 from clinmm.errors import ClinmmError
+from clinmm.privacy.self_test import require_self_test
 from clinmm.study.schema import Study
 
 
@@ -30,6 +31,7 @@ def check_sites(
     study: Study, folders: Sequence[SiteFolder], *, opted_out: Collection[int] = (), accept: bool = False
 ) -> dict[str, Any]:
     """Check each site, and add any new suggestions to its mapping.toml. `accept` first accepts those already there."""
+    require_self_test(study)
     # Sites may share one file through links, and what one's check adds to it has not yet been read.
     first = {(folder.path / NAME).resolve(): folder for folder in reversed(folders)}.values()
     checked = {folder.name: _check(study, folder, opted_out, accept and folder in first) for folder in folders}

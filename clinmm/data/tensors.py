@@ -15,7 +15,7 @@ from clinmm.data.concepts import link_concepts
 from clinmm.data.embedded import embedded, recorded
 from clinmm.data.windows import TIME, Windows
 from clinmm.models.inputs import BOUND, MOST_MEASUREMENTS, SLOTS, SUMMARIES, Inputs, Layout
-from clinmm.study.encoders import ENCODERS
+from clinmm.study.encoders import reads_measurements
 from clinmm.study.features import CODED, HOURS_IN, MEASURED, Feature, names
 from clinmm.study.schema import Study
 
@@ -38,7 +38,7 @@ def build_inputs(events: pl.DataFrame, stays: pl.DataFrame, study: Study, folder
 
     measured = rows.filter(pl.col("modality").is_in(MEASURED))
     values, seen, summaries = _series(measured, size, layout)
-    measurements = _one_by_one(measured if ENCODERS[study.model.name].measurements else measured.clear(), size)
+    measurements = _one_by_one(measured if reads_measurements(study.model.name) else measured.clear(), size)
     coded = rows.filter(pl.col("modality").is_in(CODED))
     codes = np.zeros((size, layout.steps, layout.coded), np.float32)
     codes[coded["stay"], coded["step"], coded["column"]] = 1

@@ -144,7 +144,9 @@ def methods(results: Mapping[str, Any], kind: Kind) -> Section:
 
 
 def _model(model: Mapping[str, Any], weights: int) -> str:
-    text = f"{ENCODERS[model['name']].about}, with {weights:,} weights."
+    package = model.get("package")
+    about = f"The encoder {model['name']}, from the package {package}" if package else ENCODERS[model["name"]].about
+    text = f"{about}, with {weights:,} weights."
     if model["name"] != "logistic":
         text += (
             f" It read the window in {counted(model['steps'], 'time step')}, with a dropout of {model['dropout']:g}."

@@ -1,12 +1,14 @@
 """Random inputs and weights in the shape of a study, for trying a model with no patient at hand."""
 
+from dataclasses import fields, replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from clinmm.models.inputs import SUMMARIES, Inputs, Layout
 from clinmm.models.network import Network
-from clinmm.study.encoders import ENCODERS
+from clinmm.study.encoders import reads_measurements
 from clinmm.study.pretrained import CONCEPT_WIDTH
 from clinmm.study.schema import Study
 from clinmm.study.vocabulary import MOST_EARLIER
@@ -31,7 +33,7 @@ def made_up_inputs(study: Study, count: int, random: torch.Generator) -> Inputs:
     concepts = some_vectors(layout.concepts, CONCEPT_WIDTH)
     rows = torch.where(concepts.any(-1), torch.arange(layout.concepts), -1)
     structured = (values, seen, summaries, codes, static, known)
-    measurements = _one_by_one(values, seen & ENCODERS[study.model.name].measurements)
+    measurements = _one_by_one(values, seen & reads_measurements(study.model.name))
     history = _history(layout, count, random)
     return Inputs(torch.arange(count), *structured, notes, images, concepts, rows, *history, *measurements)
 
@@ -54,6 +56,12 @@ def _one_by_one(values: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
     stay, step, column = seen.nonzero(as_tuple=True)
     time = (step + (column // 2 + 1) / (seen.shape[2] // 2 + 2)) / seen.shape[1]
     return seen.sum((1, 2)), torch.stack([time, column.float(), values[stay, step, column]], 1)
+
+
+def emptied(inputs: Inputs) -> Inputs:
+    """As many stays, with nothing in their records."""
+    zeros = Inputs(*(torch.zeros_like(getattr(inputs, field.name)) for field in fields(inputs)))
+    return replace(zeros, measurements=zeros.measurements[:0])
 
 
 def made_up_network(study: Study, seed: int = 0) -> Network:

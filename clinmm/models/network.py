@@ -14,6 +14,7 @@ from clinmm.models.encoder import ALONE, Encoder, Mode
 from clinmm.models.heads import HEADS
 from clinmm.models.inputs import Inputs, Layout
 from clinmm.models.logistic import Summaries
+from clinmm.models.own import own_encoder
 from clinmm.models.planner import Planner
 from clinmm.study.encoders import ENCODERS
 from clinmm.study.schema import Study
@@ -26,7 +27,8 @@ class Network(nn.Module):
     def __init__(self, study: Study) -> None:
         super().__init__()
         self.study, layout = study, Layout.of(study)
-        self.encoder: Encoder = resolve_name(ENCODERS[study.model.name].where)(layout, study.model)
+        build = own_encoder if study.model.package else resolve_name(ENCODERS[study.model.name].where)
+        self.encoder: Encoder = build(layout, study.model)
         has_direct_path = study.model.direct and not isinstance(self.encoder, Summaries)
         self.direct = Summaries(layout, study.model) if has_direct_path else None
         task, width = study.task, self.encoder.width + (self.direct.width if self.direct else 0)

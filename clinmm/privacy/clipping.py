@@ -155,6 +155,10 @@ class Clipper:
             ]
         )
 
+    def squared_norms(self, losses: Callable[[], Tensor], patients: int) -> Tensor:
+        """[B, the parameters in use]: the bounds by which `clipped_sum` clips."""
+        return torch.stack([part.squared_norms() for part in self._per_patient(losses, patients).values()], 1)
+
     def gradient(self, losses: Callable[[], Tensor]) -> Tensor:
         """The plain gradient of the summed losses, as one vector."""
         parts = torch.autograd.grad(losses().sum(), self._parameters, materialize_grads=True)

@@ -16,6 +16,7 @@ from clinmm.evaluation.report import RESULTS
 from clinmm.evaluation.site_report import METRICS
 from clinmm.files import new_folder, read_json
 from clinmm.pretrained.store import with_encoders
+from clinmm.privacy.self_test import require_self_test
 from clinmm.simulate.alternatives import write_comparison
 from clinmm.simulate.in_process import run_in_process
 from clinmm.simulate.on_loopback import run_on_loopback
@@ -58,6 +59,7 @@ def simulate(
         raise ClinmmError(f"{data} lies inside {out}, which the run would replace. Choose another --out.")
     with new_folder(out, overwrite=overwrite, is_ours=_is_run) as draft:
         study = with_encoders(study)
+        require_self_test(study)
         progress("Reading the sites", 0, 0)
         folders = _folders(study, data, draft)
         plan = make_plan(study, [folder.name for folder in folders])

@@ -41,7 +41,8 @@ class Alternative:
 def alternatives(study: Study) -> dict[str, Alternative]:
     """Each changes one thing. Those that would be the study itself are left out."""
     exact = study.model_copy(update={"privacy": study.privacy.model_copy(update={"enabled": False})})
-    logistic = study.model_copy(update={"model": study.model.model_copy(update={"name": "logistic", "graph": None})})
+    plain = study.model.model_copy(update={"name": "logistic", "package": None, "graph": None})
+    logistic = study.model_copy(update={"model": plain})
     found = {
         "without_dp": Alternative("Without privacy noise", exact),
         "pooled": Alternative("Pooled data", exact, pooled=True),

@@ -79,11 +79,11 @@ def run_on_loopback(
             invite(home, site, scratch / "invitations" / site)
         processes.start("server", home.path)
         processes.wait_until(lambda: "Listening" in (home.path / "output.txt").read_text(errors="replace"))
-        sites = {}
+        sites, policy = {}, _POLICY | {"allowed_own_encoders": [plan.study.model.name]}
         for site in plan.sites:
             own = enrol(scratch / "sites" / site, scratch / "invitations" / site, cohorts[site].folder.path, proxy="")
             sites[site] = Offers(stack.enter_context(closing(own)))
-            (own.path / client.POLICY).write_text(tomli_w.dumps(_POLICY), encoding="utf-8")
+            (own.path / client.POLICY).write_text(tomli_w.dumps(policy), encoding="utf-8")
         study = submit(home, plan.study, scratch / "run").hash
         for offers in sites.values():
             offers.refresh()

@@ -1,4 +1,7 @@
-"""The registry of encoders. A new one is a module in `clinmm.models` and a line here."""
+"""The registry of encoders. A new one is a module in `clinmm.models` and a line here.
+
+`clinmm.study.installed` finds those of other packages.
+"""
 
 from typing import NamedTuple
 
@@ -32,6 +35,11 @@ ENCODERS = {
         "DHG4DP (hypergraph convolution over each visit's codes, transition attention, and a GRU across visits)",
     ),
 }
+
+
+def reads_measurements(name: str) -> bool:
+    """An encoder from another package always gets them, so that reading a site's data never imports its code."""
+    return name not in ENCODERS or ENCODERS[name].measurements
 
 
 def known_encoder(name: str) -> str:

@@ -1,21 +1,27 @@
 """The model that a study trains."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from clinmm.study.encoders import ENCODERS, known_encoder
 from clinmm.study.features import Modality
+from clinmm.study.installed import installed_encoders
 from clinmm.study.table import Table
 
 ModelName = Annotated[str, AfterValidator(known_encoder)]
+AnyModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
 Part = Literal["knowledge", "cross_modal", "temporal_attention", "graph", "dynamic_graph"]
 TimeGraphPart = Literal["nodes", "edges", "learned_fusion", "multi_head", "deep_graph"]
 HypergraphPart = Literal["hypergraph", "transition", "symptoms"]
 
 
 class Model(Table):
-    name: ModelName = Field("kstamm", description=f"One of {', '.join(ENCODERS)}.")
+    name: AnyModelName = Field("kstamm", description=f"One of {', '.join(ENCODERS)}; or an installed encoder.")
+    package: str | None = Field(
+        None, description="For an installed encoder, its package as NAME==VERSION: by default the one on this machine."
+    )
     size: Literal["compact", "paper"] = Field("compact", description="compact suits DP and a CPU; or paper.")
     steps: int = Field(12, ge=1, le=256, description="The observation window is cut into this many time steps.")
     graph: Literal["prototypes", "patients"] | None = Field(
@@ -29,6 +35,32 @@ class Model(Table):
         max_length=100,
         description="Switch off modalities, knowledge, or parts of the encoder, such as cross_modal, graph or nodes.",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _pin_package(cls, table: Any) -> Any:
+        """Once pinned, a study can be read, and refused with a reason, where the package is missing."""
+        if not isinstance(table, dict) or not isinstance(name := table.get("name", "kstamm"), str):
+            return table
+        if name in ENCODERS and table.get("package"):
+            raise ValueError(f"{name} is built in, so it takes no package. Remove model.package")
+        if name in ENCODERS or table.get("package"):
+            return table
+        if name not in (installed := installed_encoders()):
+            known = ", ".join(ENCODERS | installed)
+            raise ValueError(
+                f"name is {name!r:.80}, but should be one of {known}, or an encoder that you first install"
+            )
+        if len(installed[name]) > 1:
+            raise ValueError(f"{' and '.join(sorted(installed[name]))} each offer {name}. Set model.package to one")
+        return table | {"package": installed[name][0]}
+
+    @field_validator("package")
+    @classmethod
+    def _is_pinned(cls, package: str | None) -> str | None:
+        if package is not None and not re.fullmatch(r"\w[\w.-]{0,99}==\w[\w.+!-]{0,49}", package, re.ASCII):
+            raise ValueError('should be a name and an exact version, such as "my-encoder==1.0"')
+        return package
 
     @field_validator("without", mode="before")
     @classmethod

@@ -19,6 +19,7 @@ class Code(IntEnum):
     POLICY = 107
     BUDGET = 108
     ALTERED = 109
+    PACKAGE = 110
     # From the coordinator.
     NOT_ENROLLED = 201
     REVOKED = 202

@@ -7,6 +7,7 @@ from clinmm.errors import ClinmmError, raise_problems
 from clinmm.files import check_new_folder
 from clinmm.models.network import Network
 from clinmm.models.saved import MANIFEST, load_model, model_files
+from clinmm.privacy.self_test import require_self_test
 from clinmm.study.file import load_study
 from clinmm.study.plan import plan_of
 from clinmm.study.roster import FrozenStudy, Member, freeze
@@ -54,6 +55,7 @@ def submit(
     ]
     frozen = freeze(study, roster, load_model(saved).hash if saved else None)
     plan_of(frozen)
+    require_self_test(study)
     if 4 * len(Network(study).weights()) > MOST_MESSAGE_BYTES // 2:
         raise ClinmmError(f"The model is over the limit of {MOST_MESSAGE_BYTES // 8:,} weights. Use fewer features.")
     out = out.resolve()

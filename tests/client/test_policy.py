@@ -28,6 +28,8 @@ def objections(sites, *settings, site="a", **policy):
         ("abcd", ["privacy.enabled=false"], {"require_dp": False}, ""),
         ("abc", ["privacy.enabled=false"], {"require_dp": False}, "min_sites_without_dp"),
         ("abc", [], {"allowed_models": ["logistic"]}, "allowed_models"),
+        ("abc", ["model.name=own", "model.package=own==1"], {}, "allowed_own_encoders"),
+        ("abc", ["model.name=own", "model.package=own==1"], {"allowed_own_encoders": ["own"]}, ""),
         ("abc", ["drafted=from-data"], {}, "allow_drafted"),
         ("abc", ["drafted=declared-public"], {}, ""),
         ("abcd", ["privacy.noise=shared"], {}, "allow_shared_noise"),

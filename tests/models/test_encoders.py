@@ -8,6 +8,7 @@ import torch
 from clinmm.models import graph, scoring
 from clinmm.models.encoder import Mode
 from clinmm.models.layers import Attention, dropout, norm
+from clinmm.models.made_up import emptied
 from clinmm.models.mstgca import SIZES, TemporalAttention
 from clinmm.models.time_lstm import TimeAwareLSTM
 from clinmm.privacy.randomness import Randomness
@@ -49,7 +50,7 @@ def test_every_modality_is_heard(chosen, field):
 
 def test_a_patient_with_no_record_gets_a_risk_and_a_finite_gradient(chosen):
     network, (inputs, labels) = random_network(chosen), random_inputs(chosen, 3)
-    empty = replace(inputs._map(torch.zeros_like), measurements=inputs.measurements[:0])
+    empty = emptied(inputs)
     network.losses(empty, labels, Mode(linked=True)).sum().backward()
     assert np.isfinite(score(network, empty)).all()
     assert all(weight.grad.isfinite().all() for weight in network.parameters())

@@ -141,6 +141,7 @@ def test_attributions_by_step_are_the_integral_along_the_measurements_themselves
     assert not attribute(network, inputs[:1], ALONE).by_step.any()
 
 
+@pytest.mark.slow
 def test_the_pages_show_each_feature_by_step(sites, tmp_path):
     chosen = timegraph("training.rounds=3", "evaluation.folds=2", "model.steps=4")
     model, site = simulate(chosen, sites, tmp_path / "run", seed=0).folder / "model", sites / "synthetic-general"

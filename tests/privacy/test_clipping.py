@@ -8,17 +8,8 @@ from torch_geometric.nn import GCNConv
 from clinmm.compute import device
 from clinmm.models.layers import Lookup
 from clinmm.privacy.clipping import MARGIN, Clipper, UncoveredLayerError
+from clinmm.privacy.probes import looped_clipped_sum
 from tests.support import EVERY_MODALITY, MODELS, random_inputs, random_network, study
-
-
-def slow_clipped_sum(network, inputs, labels, clip):
-    total = 0
-    for row in range(len(inputs)):
-        loss = network.losses(inputs[row : row + 1], labels[row : row + 1]).sum()
-        parts = torch.autograd.grad(loss, list(network.parameters()), materialize_grads=True)
-        gradient = torch.cat([part.flatten() for part in parts]).double()
-        total = total + gradient * min(1.0, clip * (1 - MARGIN) / gradient.norm().item())
-    return total
 
 
 @pytest.mark.parametrize("clip", [0.01, 4.0, 1000.0])
@@ -29,7 +20,7 @@ def test_the_clipped_sum_equals_a_loop_over_patients(model, size, clip):
     network = random_network(chosen).to(device())
     inputs, labels = (part.to(device()) for part in random_inputs(chosen, 7))
     fast = Clipper(network, clip).clipped_sum(lambda: network.losses(inputs, labels), 7)
-    slow = slow_clipped_sum(network, inputs, labels, clip)
+    slow = looped_clipped_sum(network, lambda rows: network.losses(inputs[rows], labels[rows]), 7, clip)
     assert slow.norm() > 0
     assert (fast - slow).norm() <= 1e-3 * slow.norm()
 

@@ -12,6 +12,7 @@ from clinmm.evaluation.kind import Scored
 from clinmm.evaluation.multiclass import Multiclass
 from clinmm.models.heads import HEADS
 from clinmm.privacy.clipping import Clipper
+from clinmm.privacy.probes import DAMAGE, largest_shift, make_awkward
 from clinmm.privacy.randomness import Randomness
 from clinmm.study.encoders import ENCODERS
 from clinmm.study.plan import make_plan
@@ -25,19 +26,12 @@ BY_SEX_AND_AGE = (
     "evaluation.subgroups=true",
 )
 SWITCHES = ("graph,knowledge,nodes", "dynamic_graph,cross_modal,temporal_attention,edges,learned_fusion")
-DAMAGE = {"ordinary": None, "extreme": 1e6, "overflowing": 3e38, "infinite": float("inf"), "nan": float("nan")}
 
 
 def setting(model, damage=None, *settings):
     chosen = study(*MODELS[model], *EVERY_MODALITY, "model.dropout=0", "privacy.clip=0.05", *settings)
     inputs, labels = random_inputs(chosen, PATIENTS)
-    for tensor in (inputs.values, inputs.summaries, inputs.static, inputs.notes, inputs.images, inputs.concepts):
-        tensor[1:4] = tensor[0]  # Twins make a hub of the patient graph.
-        if damage is not None:
-            tensor[5], tensor[6, :1] = damage, -damage
-    if damage is not None:
-        stay = torch.repeat_interleave(inputs.measurement_counts)
-        inputs.measurements[stay == 5, 2], inputs.measurements[(stay == 6).nonzero()[:1], 2] = damage, -damage
+    make_awkward(inputs, damage)
     return make_plan(chosen, "abc"), inputs, labels, random_network(chosen).weights()
 
 
@@ -122,13 +116,11 @@ def assert_gradients_are_bounded(plan, inputs, labels, weights):
     learner = Learner(plan, inputs, labels)
     learner.network.set_weights(weights)
     parts = [np.arange(8), np.arange(8, PATIENTS)]
-    whole = learner.summed_gradient(parts, 32, AllLinked())
-    shifts = [
-        (whole - learner.summed_gradient([part[part != gone] for part in parts], 32, AllLinked())).norm().item()
-        for gone in range(PATIENTS)
-    ]
-    assert whole.isfinite().all()
-    assert 0.1 * plan.study.privacy.clip < max(shifts) <= plan.update.sensitivity
+
+    def total_without(gone):
+        return learner.summed_gradient([part[part != gone] for part in parts], 32, AllLinked())
+
+    assert 0.1 * plan.study.privacy.clip < largest_shift(total_without, PATIENTS) <= plan.update.sensitivity
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -153,8 +145,7 @@ def test_a_patients_gradient_and_score_are_the_same_bits_wherever_they_stand(mod
     clipper = Clipper(network, 1.0)
 
     def norms(rows):
-        parts = clipper._per_patient(lambda: network.losses(inputs[rows], labels[rows]), size)
-        return torch.stack([part.squared_norms() for part in parts.values()], 1)
+        return clipper.squared_norms(lambda: network.losses(inputs[rows], labels[rows]), size)
 
     rows = torch.arange(size)
     for shift in (1, 7):
