@@ -36,6 +36,7 @@ def site_findings(
         *_task_events(survey, summary),
         *_outcomes(survey, summary["flow"]),
         *_classes(survey, summary["flow"]),
+        *_phenotypes(survey, summary["flow"]),
         *_suggestions(survey.router.mapping, suggested),
         *_unused_entries(survey),
         *_coverage(survey, summary, explained),
@@ -85,6 +86,16 @@ def _classes(survey: Survey, flow: _Summary) -> Iterator[Finding]:
         yield Finding("outcome", text, "Check task.classes against the site's labels, and task.horizon.")
     if flow["stays"] and (absent := [name for name, count in (flow["classes"] or {}).items() if not count]):
         yield Finding("outcome", f"No stay is of the class {listed(absent)}.", "Check how the site spells it.")
+
+
+def _phenotypes(survey: Survey, flow: _Summary) -> Iterator[Finding]:
+    if not (phenotypes := survey.router.study.task.phenotypes):
+        return
+    if phenotypes.coded and (lost := flow["unlabelled"]) > MOST_UNKNOWN * flow["stays_found"]:
+        text = f"{lost:,} of {flow['stays_found']:,} stays were never coded or never ended, which may bias the rest."
+        yield Finding("outcome", text, "Check task.phenotypes.coded, and that diagnoses are timed within their stay.")
+    if absent := [name for name, count in zip(phenotypes.names, flow["counts"].values(), strict=False) if not count]:
+        yield Finding("outcome", f"No stay has {listed(absent)}.", "Check task.phenotypes against the site's codes.")
 
 
 def _suggestions(mapping: MappingFile, suggested: list[Suggestion]) -> Iterator[Finding]:
@@ -144,11 +155,13 @@ def _implausible(survey: Survey, explained: set[str]) -> Iterator[Finding]:
 
 
 def _revisions(survey: Survey) -> Iterator[Finding]:
-    """A feature that lists one revision of ICD misses every patient who was coded in the other."""
+    """A feature or a phenotype that lists one revision of ICD misses every patient who was coded in the other."""
     coded: Counter[str] = Counter()
     for traffic in survey.traffic:
         coded[(traffic.route.to or "").partition("/")[0]] += traffic.events
     task = survey.router.study.task
+    defined = [(name, feature.codes) for name, feature in survey.router.study.features.items()]
+    defined += task.phenotypes.groups.items() if task.phenotypes else ()
     for revision, other in (("9", "10"), ("10", "9")):
         sources = {each.route.code for each in survey.traffic if str(each.route.to).startswith(f"ICD{revision}CM/")}
         own = [each.route for each in survey.traffic if each.route.code in sources]
@@ -160,14 +173,14 @@ def _revisions(survey: Survey) -> Iterator[Finding]:
                 yield Finding("diagnoses", text, f"Map the ICD-{revision} codes that mean it in {NAME}:", line)
         blind = [
             name
-            for name, feature in survey.router.study.features.items()
-            if {canonical(code).partition("/")[0] for code in feature.codes} == {f"ICD{other}CM"}
+            for name, codes in defined
+            if {canonical(code).partition("/")[0] for code in codes} == {f"ICD{other}CM"}
         ]
         if blind and (count := coded[f"ICD{revision}CM"]):
             text = (
                 f"The site has {count:,} ICD-{revision} diagnoses, but only ICD-{other} codes define {listed(blind)}."
             )
-            yield Finding("diagnoses", text, f"Add ICD{revision}CM codes to those features in the study.")
+            yield Finding("diagnoses", text, f"Add ICD{revision}CM codes to them in the study.")
 
 
 def _outside_vocabulary(survey: Survey) -> Iterator[Finding]:

@@ -31,6 +31,8 @@ def summarise(cohort: Cohort, survey: Survey, study: Study) -> dict[str, Any]:
             "patients": stays["subject_id"].n_unique(),
             "outcomes": outcomes,
             "classes": cohort.classes,
+            "counts": cohort.target.counts(stays) if len(stays) else {},
+            "unlabelled": cohort.excluded[cohort.target.unknown],
             "outcome_rate": outcomes / len(stays) if outcomes is not None and len(stays) else None,
         },
         "features": _features(cohort, survey, study),

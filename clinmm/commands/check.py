@@ -75,6 +75,9 @@ def _show_flow(sites: Mapping[str, _Report]) -> None:
     elif flows[0]["outcomes"] is not None:
         rows.append(row("  with the outcome", lambda site: site["flow"]["outcomes"]))
         rows.append(row("  outcome rate", lambda site: site["flow"]["outcome_rate"], ".1%"))
+    else:
+        titles = dict.fromkeys(title for flow in flows for title in flow["counts"])
+        rows += [[f"  {title}", *(f"{flow['counts'].get(title, 0):,}" for flow in flows)] for title in titles]
     say()
     print_table(["Patient flow", *sites], rows)
 

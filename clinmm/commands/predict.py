@@ -46,8 +46,9 @@ def predict(
     show_flows(flows)
     say(f"Wrote {len(table):,} {'synthetic ' if 'note' in table.columns else ''}predictions to {out}.")
     if trajectories:
-        say(f"Wrote the risk at each step to {trajectories}.")
+        say(f"Wrote the predictions at each step to {trajectories}.")
     if explain and not patient and len(table) > pages:
-        say(f"Explained the {pages:,} stays with the highest risk in {explain}. Use --pages or --patient for others.")
+        chosen = f"the {pages:,} stays with the highest {table.columns[2]}"
+        say(f"Explained {chosen} in {explain}. Use --pages or --patient for others.")
     elif explain:
         say(f"Wrote the explanations to {explain}.")

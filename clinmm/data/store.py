@@ -31,7 +31,7 @@ CODES = pl.Schema({"code": pl.String(), "description": pl.String(), "parent_code
 IDS = pl.Schema({"subject_id": pl.Int64(), "source_id": pl.String()})
 LABELS_FOLDER, UNLABELLED = "labels", "_unlabelled"
 LABEL_CODE = "\0label"
-"""Marks a label among events to write: 1 or 0 in `numeric_value`, a class in `text_value`, or neither."""
+"""Marks a label among events to write: 1 or 0 in `numeric_value`, a class in `text_value`, a number in both."""
 _KINDS: dict[object, str] = {
     pl.Int64: "an integer",
     pl.Datetime: "a timestamp with no time zone",
@@ -213,7 +213,12 @@ class SiteWriter:
             self._write(ids.sort(pl.all()).to_arrow(), FORMER_IDS)
 
     def _add_labels(self, labels: pl.DataFrame) -> None:
-        values = {"boolean_value": pl.col("numeric_value") == 1, "categorical_value": pl.col("text_value")}
+        number, text = pl.col("numeric_value"), pl.col("text_value")
+        values = {
+            "boolean_value": pl.when(text.is_null()).then(number == 1),
+            "categorical_value": pl.when(number.is_null()).then(text),
+            "float_value": pl.when(text.is_not_null()).then(number),
+        }
         labels = labels.select("subject_id", prediction_time="time", **values).sort(pl.all())
         parts = {name: labels.drop_nulls(name).drop(set(values) - {name}) for name in values}
         parts[UNLABELLED] = labels.filter(pl.all_horizontal(pl.col(list(values)).is_null())).drop(*values)

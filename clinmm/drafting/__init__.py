@@ -50,7 +50,7 @@ def draft_study(
     top = _TOP + tomli_w.dumps({"name": name[:100] or "study", "drafted": "from-data"})
     features = _FEATURES + "".join(map(_line, candidates))
     study = parse_study(top + tomli_w.dumps(given) + features, str(sites))
-    target = task.get("labels") or f"{task['outcome']}, {task['observe']} after {task['index']},"
+    target = task.get("labels") or f"{task.get('outcome') or built_in}, {task['observe']} after {task['index']},"
     remarks = [
         f"Drafted a study of {target} with {len(used):,} features, from {len(sample.stays):,} patients' data.",
         *(

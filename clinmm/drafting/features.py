@@ -51,7 +51,7 @@ def choose_features(sample: Sample, task: Task) -> list[Candidate]:
     flags = facts.join(facts.drop_nulls("value"), on="code", how="anti")
     found = [
         *(_number(rows, sample, window > 0) for rows in _commonest(numbers, sample, MOST_NUMBERS)),
-        *_flags(flags, sample, window > 0),
+        *_flags(flags.clear() if task.phenotypes else flags, sample, window > 0),  # Any code may restate a diagnosis.
     ]
     descriptions = dict(sample.codes.drop_nulls("description").select("code", "description").iter_rows())
     names = {candidate.name for candidate in known}
@@ -108,7 +108,7 @@ def _number(rows: pl.DataFrame, sample: Sample, has_window: bool) -> Candidate |
         keys |= {"modality": "static", "unit": "a", "elapsed": True}
     elif len(units):
         keys["unit"] = units[-1]
-    candidate = Candidate("", keys | _scaling(rows["value"].to_numpy()), code)
+    candidate = Candidate("", keys | scaling(rows["value"].to_numpy()), code)
     if len(units) > 1:
         return replace(candidate, left_out=f"it comes in several units ({', '.join(units[-4:])})")
     if leaks.names_the_site(rows):
@@ -142,7 +142,7 @@ def _judged(candidate: Candidate, auroc: float) -> Candidate:
     return candidate
 
 
-def _scaling(values: NDArray[np.float64]) -> dict[str, Any]:
+def scaling(values: NDArray[np.float64]) -> dict[str, Any]:
     """Round figures. The range is well beyond the sample's, to keep real extremes and to name no patient's."""
     low, middle, high = np.quantile(values, [0.025, 0.5, 0.975])
     least, most = float(values.min()), float(values.max())

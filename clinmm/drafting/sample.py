@@ -38,7 +38,7 @@ def take_sample(sites: Sequence[SiteFolder], task: Task) -> Sample:
                 "subject_id", keep="first", maintain_order=True
             )
             found = found.head(room).with_row_index("stay", taken)
-            stays.append(found.select("stay", "label", site=pl.lit(site.name)))
+            stays.append(found.select("stay", label=finder.target.contrast(), site=pl.lit(site.name)))
             facts.append(_facts(events, found))
             taken, room = taken + len(found), room - len(found)
             if not room:

@@ -1,19 +1,24 @@
 """The task that sites' data most likely asks for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import meds
+import numpy as np
 import polars as pl
 
 from clinmm.data.labels import label_names, read_labels
 from clinmm.data.store import SiteFolder
+from clinmm.data.targets.regression import NUMBER
+from clinmm.drafting.features import scaling
 from clinmm.drafting.sample import Sample
 from clinmm.errors import ClinmmError
 from clinmm.study.task import MOST_CLASSES
 
 _ADMISSIONS = {"ICU_ADMISSION": "ICU_DISCHARGE", "HOSPITAL_ADMISSION": "HOSPITAL_DISCHARGE"}
+_MOST_GRADES = 10
+"""Labels with more distinct numbers than this are a quantity, and not classes."""
 
 
 def choose_task(sites: Sequence[SiteFolder], labels: str | None = None) -> dict[str, Any]:
@@ -50,6 +55,9 @@ def _labelled_task(sites: Sequence[SiteFolder], name: str) -> dict[str, Any]:
     task: dict[str, Any] = {"labels": name, "observe": "0m"}
     if labels["boolean_value"].count():
         return task
+    numbers = labels.select(NUMBER).to_series().drop_nulls()
+    if labels["float_value"].count() or numbers.n_unique() > _MOST_GRADES:
+        return {"kind": "regression", **task, "quantity": _quantity(numbers.filter(numbers.is_finite()), name)}
     value = pl.coalesce(pl.col("categorical_value").str.strip_chars(), pl.col("integer_value").cast(pl.String))
     counts = labels.select(value=value).drop_nulls().group_by(key=pl.col("value").str.to_lowercase())
     classes = counts.agg(pl.col("value").min(), pl.len(), number=pl.col("value").min().cast(pl.Float64, strict=False))
@@ -60,6 +68,28 @@ def _labelled_task(sites: Sequence[SiteFolder], name: str) -> dict[str, Any]:
         )
     order = (-pl.col("len").cast(pl.Int64), "key") if classes["number"].has_nulls() else ("number",)
     return {"kind": "multiclass", **task, "classes": classes.sort(order)["value"].to_list()}
+
+
+def _quantity(numbers: pl.Series, name: str) -> dict[str, Any]:
+    """Its range is close around the values, since the noise on a released error grows with it."""
+    if numbers.n_unique() < 2:
+        raise ClinmmError(f"The labels {name} have one value at most, so there is nothing to predict. Import others.")
+    found = scaling(numbers.to_numpy())
+    low, high = np.quantile(numbers.to_numpy(), [0.002, 0.998])
+    low, high = min(low, found["centre"]), max(high, found["centre"])
+    if found.get("log"):
+        return found | {
+            "range": [_outwards(0.9 * low, math.floor, 0.9 * low), _outwards(1.1 * high, math.ceil, high / 10)]
+        }
+    margin = found["scale"] / 10
+    ends = _outwards(low - margin, math.floor, found["scale"]), _outwards(high + margin, math.ceil, found["scale"])
+    return found | {"range": [max(ends[0], 0.0) if low >= 0 and found["centre"] > 0 else ends[0], ends[1]]}
+
+
+def _outwards(end: float, way: Callable[[float], int], size: float) -> float:
+    """Rounded at the first digit of `size`."""
+    digit = 10.0 ** math.floor(math.log10(size))
+    return float(f"{way(end / digit) * digit:.12g}")
 
 
 def with_window(task: dict[str, Any], sample: Sample) -> dict[str, Any]:

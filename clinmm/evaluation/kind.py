@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import expit
 
 from clinmm.evaluation.estimates import Estimate, Floats, Measure, Statistic, clustered_variance, interval
 
@@ -61,6 +62,8 @@ class Kind(ABC):
     """Of `columns`. Stays are explained from its highest value down."""
     explains = True
     """Whether `predict` can explain `main_column`, and follow it through the window."""
+    explained_text, effect_title = "the log-odds of the risk", "Log-odds"
+    """What the head's `explained` is, and the heading of a feature's part in it."""
 
     @property
     def headline(self) -> Measure:
@@ -89,6 +92,14 @@ class Kind(ABC):
     @abstractmethod
     def columns(self, outputs: Floats) -> Columns:
         """What `predict` says of each stay."""
+
+    def main_text(self, value: float) -> str:
+        """A value of `main_column`."""
+        return f"{value:.1%}"
+
+    def main_of(self, explained: float) -> float:
+        """From the head's `explained`."""
+        return float(expit(explained))
 
     def uncertainty(self, outputs: Floats, passes: Floats) -> Columns:
         """More columns, given also the outputs [B, passes, ...] under dropout. There may be no passes."""

@@ -39,3 +39,7 @@ class Head(nn.Module):
     def risk_logit(self, outputs: Tensor) -> Tensor:
         """The log-odds of the risk, which is what an explanation explains."""
         raise NotImplementedError
+
+    def explained(self, outputs: Tensor, real: Tensor) -> Tensor:
+        """The same, on the way from a reference to a stay whose own outputs are `real`."""
+        return self.risk_logit(outputs)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from clinmm.models.head import Head
 from clinmm.models.next_visit import NextVisitHead
+from clinmm.study.quantity import GAIN
 from clinmm.study.schema import Study
 
 
@@ -64,8 +65,9 @@ class LabelsHead(Head):
         """Scaled so that its gradient is about as long as one label's, and the same clip norm suits it."""
         return F.binary_cross_entropy_with_logits(outputs, labels, reduction="none").sum(-1) / labels.shape[-1] ** 0.5
 
-    def risk_logit(self, outputs: Tensor) -> Tensor:
-        return outputs.amax(-1)
+    def explained(self, outputs: Tensor, real: Tensor) -> Tensor:
+        """The stay's likeliest label."""
+        return outputs.gather(-1, real.argmax(-1, keepdim=True)).squeeze(-1)
 
 
 class MedianHead(Head):
@@ -81,8 +83,9 @@ class MedianHead(Head):
         """An outlier's gradient is no longer than any other, so clipping takes no side."""
         return F.smooth_l1_loss(outputs, labels, reduction="none", beta=0.2) / 2
 
-    def risk_logit(self, outputs: Tensor) -> Tensor:
-        return outputs
+    def explained(self, outputs: Tensor, real: Tensor) -> Tensor:
+        """In scales from the centre."""
+        return outputs / GAIN
 
 
 HEADS: dict[str, Callable[[int, Study], Head]] = {

@@ -35,10 +35,13 @@ def attribute(network: Network, inputs: Inputs, mode: Mode) -> Attributed:
             reference["summaries"][..., -len(CHARTING) :] = chunk.summaries[..., -len(CHARTING) :]
         if "measurements" in given:
             reference["measurements"][:, :2] = chunk.measurements[:, :2]
+        with torch.no_grad():
+            real = network(chunk, mode)
 
         def logit(*varied: Tensor) -> Tensor:
-            copies = chunk[torch.arange(len(varied[0]), device=device()) % len(chunk)]
-            out = network.head.risk_logit(network(replace(copies, **dict(zip(given, varied, strict=True))), mode))
+            copies = torch.arange(len(varied[0]), device=device()) % len(chunk)
+            outputs = network(replace(chunk[copies], **dict(zip(given, varied, strict=True))), mode)
+            out = network.head.explained(outputs, real[copies])
             return out + 0 * sum(each.sum() for each in varied)  # Captum wants a gradient for what a model ignores.
 
         method = IntegratedGradients(logit, multiply_by_inputs=False)

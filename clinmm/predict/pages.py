@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-from scipy.special import expit
-
-from clinmm.evaluation.kinds import describe_task
+from clinmm.evaluation.kinds import describe_task, kind_of
 from clinmm.evaluation.page import render
 from clinmm.predict.explanation import Explanation
 from clinmm.predict.predictor import Predictor
@@ -15,9 +13,10 @@ def explanation_pages(predictor: Predictor, found: Sequence[Explanation], stays:
     return render(
         __package__,
         "explanations.html",
-        {"percent": "{:.1%}".format, "expit": expit, "minute": "{:%Y-%m-%d %H:%M}".format},
+        {"minute": "{:%Y-%m-%d %H:%M}".format},
         study=predictor.study,
         task=describe_task(predictor.study.model_dump(exclude={"features"})),
+        kind=kind_of(predictor.study),
         recalibrated=predictor.recalibration is not None,
         explanations=found,
         stays=stays,

@@ -57,9 +57,8 @@ def table_source(columns: Columns, site_by: str | None = None) -> Source:
 
 
 def _count_labels(events: pl.DataFrame) -> int:
-    """The rows that have the outcome, or a class."""
-    labels = events.filter(code=LABEL_CODE)
-    return int(labels["numeric_value"].sum()) + labels["text_value"].count()
+    """The rows that have the outcome, a class or a number."""
+    return len(events.filter((pl.col("numeric_value") == 1) | pl.col("text_value").is_not_null(), code=LABEL_CODE))
 
 
 class _Reader:

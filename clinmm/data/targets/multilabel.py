@@ -40,6 +40,9 @@ class PhenotypeTarget(Target):
         """[B, phenotypes]."""
         return torch.tensor(stays["label"].to_numpy().astype(np.float32))
 
+    def contrast(self) -> pl.Expr:
+        return pl.col("label").arr.any()
+
     def counts(self, stays: pl.DataFrame) -> dict[str, int]:
         totals = stays["label"].to_numpy().sum(0)
         return {f"with {name}": int(count) for name, count in zip(self.names, totals, strict=True)}

@@ -42,6 +42,9 @@ class NumberTarget(Target):
     def tensor(self, stays: pl.DataFrame) -> torch.Tensor:
         return torch.tensor(self.quantity.position(stays["label"].to_numpy()), dtype=torch.float32)
 
+    def contrast(self) -> pl.Expr:
+        return pl.col("label") > self.quantity.centre
+
     def counts(self, stays: pl.DataFrame) -> dict[str, int]:
         (low, high), unit = self.quantity.range, f" {self.quantity.unit}" * bool(self.quantity.unit)
         return {

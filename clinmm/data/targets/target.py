@@ -40,6 +40,10 @@ class Target(ABC):
         """What the head's loss takes: float32 [B, ...]."""
         return torch.tensor(stays["label"].to_physical().to_numpy(), dtype=torch.float32)
 
+    def contrast(self) -> pl.Expr:
+        """A class for each labelled stay. `clinmm new --from` leaves out a feature that gives it away."""
+        return pl.col("label")
+
     def described(self, stays: pl.DataFrame) -> dict[str, Any]:
         """What the site's own report says of all its stays, labelled or not. It joins the exact metrics."""
         return {}

@@ -29,7 +29,7 @@ _QUARTILES = (0.25, 0.5, 0.75)
 
 
 class Regression(Kind):
-    main_column, explains = "prediction", False
+    main_column, effect_title = "prediction", "Scales"
     count_text = "how many patients have a value below the study's typical one, and how many do not"
     summary_text = (
         "sums of the model's errors and predictions, a histogram of the real values, and a table of predicted "
@@ -42,6 +42,8 @@ class Regression(Kind):
         self.quantity, self.unit = quantity, unit_in_words(quantity.unit)
         (low, high), centre = quantity.range, self.amount(quantity.centre)
         self.classes = (f"under {centre}", f"{centre} or more")
+        step = f"a factor of {np.exp(min(quantity.scale, 100)):.3g}" if quantity.log else self.amount(quantity.scale)
+        self.explained_text = f"the prediction, in scales of {step}"
         spread = float(np.ptp(quantity.value([-GAIN, GAIN]))) / 2
         digits = int(np.clip(2 - np.floor(np.log10(spread or 1)), 0, 9))
         meaning = f"the mean distance of a prediction from the real value{f', in {self.unit}' * bool(self.unit)}"
@@ -85,6 +87,12 @@ class Regression(Kind):
 
     def columns(self, outputs: Floats) -> Columns:
         return {"prediction": self.quantity.value(outputs)}
+
+    def main_text(self, value: float) -> str:
+        return f"{value:z.{max(0, self.mae.digits - 1)}f} {self.unit}".strip()
+
+    def main_of(self, explained: float) -> float:
+        return float(self.quantity.value(GAIN * explained))
 
     def uncertainty(self, outputs: Floats, passes: Floats) -> Columns:
         return {"prediction_sd": self.quantity.value(passes).std(1)} if passes.shape[1] else {}
