@@ -1,6 +1,6 @@
 """The `clinmm` command."""
 
-from clinmm.commands import check, encoder, evaluate, import_, knowledge, new, plan, predict, report, simulate
+from clinmm.commands import check, encoder, evaluate, import_, knowledge, new, plan, predict, pretrain, report, simulate
 from clinmm.terminal import command_line, run_command
 
 app = command_line("Train clinical models across hospitals, privately, and see how they do at one they never saw.")
@@ -9,6 +9,7 @@ app.command("import")(import_.import_)
 app.command()(new.new)
 app.command()(check.check)
 app.command()(plan.plan)
+app.command()(pretrain.pretrain)
 app.command()(predict.predict)
 app.command()(evaluate.evaluate)
 app.command()(report.report)

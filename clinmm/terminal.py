@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -15,6 +16,9 @@ from clinmm.errors import ClinmmError
 from clinmm.memory import keep_freed_memory
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+StartFrom = Annotated[
+    Path | None, typer.Option(metavar="MODEL", help="Begin each training from this model, as from `clinmm pretrain`.")
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output of this command.")]
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override the study: --set privacy.epsilon=3.")

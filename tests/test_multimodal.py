@@ -10,7 +10,8 @@ import torch
 from clinmm.data.site import load_cohort
 from clinmm.data.store import find_sites
 from clinmm.data.synthetic import write_synthetic_sites
-from clinmm.models.network import Network, starting_weights
+from clinmm.models.network import Network
+from clinmm.models.start import starting_weights
 from clinmm.privacy.randomness import Randomness
 from clinmm.simulate import simulate
 from clinmm.study.file import load_study

@@ -10,7 +10,7 @@ import typer
 from clinmm.commands.arguments import Data, StudyName
 from clinmm.commands.flows import show_flows
 from clinmm.evaluation.statements import cautions, count_text, estimate_text, point_text, privacy_statement
-from clinmm.terminal import Overwrite, Settings, print_table, progress_bar, say
+from clinmm.terminal import Overwrite, Settings, StartFrom, print_table, progress_bar, say
 
 
 def simulate(
@@ -23,6 +23,7 @@ def simulate(
     compare: Annotated[
         bool, typer.Option("--compare", help="Also report what privacy cost. That report is not private.")
     ] = False,
+    start_from: StartFrom = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Run a study, holding out each site in turn."""
@@ -34,7 +35,15 @@ def simulate(
         from clinmm import simulate
 
         run = simulate.simulate(
-            loaded, data, out, seed=seed, network=network, compare=compare, overwrite=overwrite, progress=progress
+            loaded,
+            data,
+            out,
+            seed=seed,
+            network=network,
+            compare=compare,
+            start_from=start_from,
+            overwrite=overwrite,
+            progress=progress,
         )
     _show_run(run.results, run.exact)
     if run.comparison:

@@ -56,6 +56,11 @@ def cautions(results: Mapping[str, Any]) -> list[str]:
     if results["study"].get("drafted"):
         declared = ", which its author has declared public" if results["study"]["drafted"] == "declared-public" else ""
         notes.append(f"Epsilon excludes the study's ranges and categories{declared}: they were drafted from data.")
+    if start := results["study"]["training"].get("start"):
+        notes.append(
+            f"Training began from the saved model {start[:8]}. Epsilon excludes its data, and a site is held out only "
+            "if none of its patients are in them."
+        )
     notes += [f"{site} {about['left']} during the study." for site, about in results["sites"].items() if about["left"]]
     if any(training["noise_sharers"] > 1 for training in trainings):
         notes.append("The noise was shared: each site's privacy rests on the others having added their part.")

@@ -11,6 +11,8 @@ from clinmm.models.inputs import Inputs
 class Head(nn.Module):
     """[B, ..., width] to outputs [B, ...] or [B, ..., outputs], by one linear layer."""
 
+    encoder_gain = 0.4
+    """Beside the direct path the encoder speaks softly, so that its many weights do not take the whole clip norm."""
     is_sparse = False
     """Whether training holds its weights on overlapping inputs towards zero. That suits a loss in log-odds."""
 

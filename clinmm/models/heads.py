@@ -16,7 +16,7 @@ from clinmm.study.schema import Study
 class BinaryHead(Head):
     """The log-odds [B] of the outcome."""
 
-    is_sparse = True
+    encoder_gain, is_sparse = 0.25, True
 
     def __init__(self, width: int, study: Study) -> None:
         super().__init__(width, 1)
@@ -34,7 +34,7 @@ class BinaryHead(Head):
 class ClassHead(Head):
     """Logits [B, classes]."""
 
-    is_sparse = True
+    encoder_gain, is_sparse = 0.25, True
 
     def __init__(self, width: int, study: Study) -> None:
         super().__init__(width, len(study.task.classes or ()))

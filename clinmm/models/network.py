@@ -1,13 +1,9 @@
 """An encoder and a task head, as the study describes them."""
 
-import secrets
 from itertools import takewhile
 from pkgutil import resolve_name
-from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from clinmm.models.encoder import ALONE, Encoder, Mode
@@ -19,9 +15,6 @@ from clinmm.models.planner import Planner
 from clinmm.study.encoders import ENCODERS
 from clinmm.study.schema import Study
 
-ENCODER_GAIN = 0.4
-"""Beside the direct path the encoder speaks softly, so that its many weights do not take the whole clip norm."""
-
 
 class Network(nn.Module):
     def __init__(self, study: Study) -> None:
@@ -32,8 +25,8 @@ class Network(nn.Module):
         has_direct_path = study.model.direct and not isinstance(self.encoder, Summaries)
         self.direct = Summaries(layout, study.model) if has_direct_path else None
         task, width = study.task, self.encoder.width + (self.direct.width if self.direct else 0)
-        self.gain = ENCODER_GAIN if self.direct else 1.0
         self.head = HEADS[task.kind](width, study)
+        self.gain = self.head.encoder_gain if self.direct else 1.0
         hidden = self.encoder.width if study.model.size == "paper" and study.model.name != "logistic" else 0
         self.planner = Planner(width, len(task.classes or ()), task.plan, hidden) if task.plan else None
         self.chunk_size = 384 if study.model.size == "compact" else 64
@@ -71,13 +64,3 @@ class Network(nn.Module):
     def set_weights(self, weights: Tensor) -> None:
         device = next(self.parameters()).device
         nn.utils.vector_to_parameters(weights.to(device, copy=True), self.parameters())
-
-
-def starting_weights(study: Study, rates: Any, seed: int | None) -> NDArray[np.float32]:
-    """Random weights that predict these rates for everyone. Nothing in them comes from a patient."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(secrets.randbits(32) if seed is None else seed % 2**32)
-        network = Network(study)
-    nn.init.zeros_(network.head.linear.weight)
-    network.head.start_from(rates)
-    return network.weights().numpy()

@@ -41,19 +41,23 @@ def weights_hash(weights: NDArray[np.float32]) -> str:
 
 
 def save_model(folder: Path, study: Study, weights: NDArray[np.float32], results: dict[str, Any]) -> None:
+    facts = {key: results[key] for key in ("clinmm", "synthetic", "seeded", "privacy")}
+    folder.mkdir()
+    write_model(folder, study, weights, facts | {"trained_at": results["trainings"][-1]["sites"]}, _card(results))
+
+
+def write_model(
+    folder: Path, study: Study, weights: NDArray[np.float32], facts: dict[str, Any], card: Sequence[str]
+) -> None:
+    title = f"Model card: {study.name}{' (synthetic data)' if facts['synthetic'] else ''}"
     network = Network(study)
     network.set_weights(torch.tensor(weights))
     files = {
         WEIGHTS: safetensors.torch.save({name: tensor.clone() for name, tensor in network.state_dict().items()}),
         STUDY: study_text(study).encode(),
-        CARD: _card(results, weights_hash(weights)).encode(),
+        CARD: "\n\n".join([title, *card, f"Model hash: {weights_hash(weights)}\n"]).encode(),
     }
-    manifest = {
-        "sha256": {name: _digest(name, files[name]) for name in (WEIGHTS, STUDY)},
-        "trained_at": results["trainings"][-1]["sites"],
-        **{key: results[key] for key in ("clinmm", "synthetic", "seeded", "privacy")},
-    }
-    folder.mkdir()
+    manifest = {"sha256": {name: _digest(name, files[name]) for name in (WEIGHTS, STUDY)}, **facts}
     for name, content in (files | {MANIFEST: json_text(manifest).encode()}).items():
         (folder / name).write_bytes(content)
 
@@ -96,17 +100,14 @@ def _digest(name: str, content: bytes) -> str:
     return hashlib.sha256(content.replace(b"\r\n", b"\n") if name == STUDY else content).hexdigest()
 
 
-def _card(results: dict[str, Any], model_hash: str) -> str:
+def _card(results: dict[str, Any]) -> list[str]:
     study, headline = results["study"], kind_of(results["study"]).headline
     held_out = [f"  {site}: {estimate_text(metrics[headline.key])}" for site, metrics in results["held_out"].items()]
-    paragraphs = [
-        f"Model card: {study['name']}{' (synthetic data)' if results['synthetic'] else ''}",
+    return [
         describe_task(study),
         f"Trained at: {', '.join(results['trainings'][-1]['sites'])}. Its features are listed in {STUDY}.",
         "\n".join([f"{headline.title} (95% interval) at each site, from a training without that site:", *held_out]),
         privacy_statement(results),
         *cautions(results),
         DISCLAIMER,
-        f"Model hash: {model_hash}",
     ]
-    return "\n\n".join(paragraphs) + "\n"

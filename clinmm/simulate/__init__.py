@@ -6,18 +6,20 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from clinmm.data.site import Cohort, load_cohort, outcome_problem
 from clinmm.data.store import SiteFolder, find_sites
 from clinmm.data.synthetic import write_synthetic_sites
-from clinmm.errors import CHECK_HINT, ClinmmError, raise_problems
+from clinmm.errors import ClinmmError
 from clinmm.evaluation.comparison import COMPARISON, NOT_PRIVATE
 from clinmm.evaluation.page import REPORT_FILES
 from clinmm.evaluation.report import RESULTS
 from clinmm.evaluation.site_report import METRICS
 from clinmm.files import new_folder, read_json
+from clinmm.models.saved import load_model
+from clinmm.models.start import with_start
 from clinmm.pretrained.store import with_encoders
 from clinmm.privacy.self_test import require_self_test
 from clinmm.simulate.alternatives import write_comparison
+from clinmm.simulate.cohorts import checked_cohorts
 from clinmm.simulate.in_process import run_in_process
 from clinmm.simulate.on_loopback import run_on_loopback
 from clinmm.simulate.stages import Report
@@ -46,6 +48,7 @@ def simulate(
     seed: int | None = None,
     network: bool = False,
     compare: bool = False,
+    start_from: Path | None = None,
     overwrite: bool = False,
     progress: Report = lambda stage, done, total: None,
 ) -> Run:
@@ -62,12 +65,13 @@ def simulate(
         require_self_test(study)
         progress("Reading the sites", 0, 0)
         folders = _folders(study, data, draft)
-        plan = make_plan(study, [folder.name for folder in folders])
-        cohorts = _checked_cohorts(folders, study)
-        scored = (run_on_loopback if network else run_in_process)(plan, cohorts, draft, seed, progress)
+        names, start = [folder.name for folder in folders], load_model(start_from) if start_from else None
+        plan = make_plan(with_start(study, start, names), names)
+        cohorts = checked_cohorts(folders, study)
+        scored = (run_on_loopback if network else run_in_process)(plan, cohorts, draft, seed, progress, start_from)
         results = read_json(draft / RESULTS)
         if compare:
-            write_comparison(draft / NOT_PRIVATE, results, plan, cohorts, scored, seed, progress)
+            write_comparison(draft / NOT_PRIVATE, results, plan, cohorts, scored, seed, progress, start)
     exact = {site: read_json(out / "sites" / site / METRICS) for site in plan.sites}
     return Run(out, results, exact, read_json(out / NOT_PRIVATE / COMPARISON) if compare else None)
 
@@ -79,21 +83,6 @@ def _folders(study: Study, data: Path | None, draft: Path) -> list[SiteFolder]:
         raise ClinmmError(f"Study {study.name!r} needs site data. Add --data SITES, a folder from `clinmm import`.")
     write_synthetic_sites(draft / SYNTHETIC_DATA, study.synthetic)
     return find_sites(draft / SYNTHETIC_DATA)
-
-
-def _checked_cohorts(folders: list[SiteFolder], study: Study) -> dict[str, Cohort]:
-    """What each hospital would do on its own machine before it approves."""
-    cohorts, problems = {}, []
-    for folder in folders:
-        try:
-            cohorts[folder.name] = load_cohort(folder, study)
-        except ClinmmError as error:
-            problems.append(str(error))
-            continue
-        if problem := outcome_problem(cohorts[folder.name].labelled(), study):
-            problems.append(problem)
-    raise_problems(problems, CHECK_HINT)
-    return cohorts
 
 
 def _is_run(folder: Path) -> bool:

@@ -3,13 +3,12 @@
 Only a simulation can do this, since it holds every site's patients. Nothing here is private.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from clinmm.data.site import Cohort
@@ -19,15 +18,13 @@ from clinmm.evaluation.kinds import kind_of
 from clinmm.evaluation.local import scored_cohort
 from clinmm.evaluation.local.paired import mean_over_sites, paired_differences
 from clinmm.files import write_json
-from clinmm.models.inputs import Inputs
-from clinmm.models.network import Network, starting_weights
-from clinmm.privacy.randomness import Randomness
+from clinmm.models.network import Network
+from clinmm.models.saved import SavedModel
+from clinmm.simulate.arithmetic import pooled_learner, trained
 from clinmm.simulate.stages import Report
-from clinmm.study.plan import Plan, Training, make_plan
+from clinmm.study.plan import Plan, make_plan
 from clinmm.study.schema import Study
-from clinmm_client.learner import Learner
-from clinmm_client.participant import Weights, randomness_of, round_name
-from clinmm_server.optimiser import Lasso, Optimiser
+from clinmm_client.participant import Weights
 
 
 @dataclass(frozen=True)
@@ -59,6 +56,7 @@ def write_comparison(
     scored: Mapping[str, Weights],
     seed: int | None,
     report: Report,
+    start: SavedModel | None = None,
 ) -> None:
     """`scored` has, for each site, the study's model that never saw it."""
     kind, others = kind_of(plan.study), alternatives(plan.study)
@@ -80,7 +78,8 @@ def write_comparison(
     own = outputs(plan.study, scored)
     models = {STUDY: {"title": "The study", **_summed_up(kind, {s: kind.exact(own[s], patients[s]) for s in own})}}
     for name, other in others.items():
-        found = outputs(other.study, held_out_models(other, labelled, seed, partial(advance, other.title)))
+        begun = start if other.study.model.name == plan.study.model.name else None
+        found = outputs(other.study, held_out_models(other, labelled, seed, partial(advance, other.title), begun))
         exact = {site: kind.exact(found[site], patients[site]) for site in own}
         gains = {site: paired_differences(kind, found[site], own[site], patients[site]) for site in own}
         models[name] = {"title": other.title, **_summed_up(kind, exact), "difference": _summed_up(kind, gains)}
@@ -91,55 +90,19 @@ def write_comparison(
 
 
 def held_out_models(
-    alternative: Alternative, cohorts: Mapping[str, Cohort], seed: int | None, on_round: Callable[[], None]
+    alternative: Alternative,
+    cohorts: Mapping[str, Cohort],
+    seed: int | None,
+    on_round: Callable[[], None],
+    start: SavedModel | None = None,
 ) -> dict[str, Weights]:
     """For each site, the model of the fold that leaves it out."""
     plan, models = make_plan(alternative.study, list(cohorts)), dict[str, Weights]()
     for index, training in enumerate(plan.trainings[:-1]):
         groups = [training.sites] if alternative.pooled else [(site,) for site in training.sites]
-        learners = {group[0]: Learner(plan, *_joined([cohorts[site] for site in group])) for group in groups}
-        models |= dict.fromkeys(training.held_out, _trained(plan, index, training, learners, seed, on_round))
+        learners = {group[0]: pooled_learner(plan, [cohorts[site] for site in group]) for group in groups}
+        models |= dict.fromkeys(training.held_out, trained(plan, index, training, learners, seed, on_round, start))
     return models
-
-
-def _trained(
-    plan: Plan,
-    index: int,
-    training: Training,
-    learners: Mapping[str, Learner],
-    seed: int | None,
-    on_round: Callable[[], None],
-) -> Weights:
-    """The arithmetic of a federation, without its messages, masks and ledgers."""
-
-    def stream(site: str, release: str) -> Randomness:
-        return randomness_of(seed, site, release)
-
-    counts = {site: learner.count(stream(site, "count")) for site, learner in learners.items()}
-    kind = kind_of(plan.study)
-    sizes = {site: max(1.0, float(count[: len(kind.classes)].sum())) for site, count in counts.items()}
-    rates = kind.rates(np.sum(list(counts.values()), 0))
-    optimiser = Optimiser.start(starting_weights(plan.study, rates, seed))
-    lasso = Lasso.of(plan, training, sum(sizes.values()))
-    for number in range(plan.study.training.rounds):
-        updates = [
-            each.update(optimiser.weights, sizes[site], stream(site, round_name(index, number)), training.noise_sharers)
-            for site, each in learners.items()
-        ]
-        optimiser.step(np.average(updates, 0, list(sizes.values())), number, plan.study.training, lasso)
-        on_round()
-    return optimiser.model
-
-
-def _joined(cohorts: Sequence[Cohort]) -> tuple[Inputs, torch.Tensor]:
-    """Two sites may use one number for different patients, so each gets a new one."""
-    if len(cohorts) == 1:
-        return cohorts[0].inputs, cohorts[0].labels
-    parts = [
-        replace(each.inputs, patient=each.inputs.patient.unique(return_inverse=True)[1] * len(cohorts) + number)
-        for number, each in enumerate(cohorts)
-    ]
-    return Inputs.join(parts), torch.cat([each.labels for each in cohorts])
 
 
 def _summed_up(kind: Kind, by_site: Mapping[str, Metrics]) -> dict[str, Any]:

@@ -32,7 +32,7 @@ _FIRST_NODE = 100
 
 
 def run_in_process(
-    plan: Plan, cohorts: Mapping[str, Cohort], folder: Path, seed: int | None, report: Report
+    plan: Plan, cohorts: Mapping[str, Cohort], folder: Path, seed: int | None, report: Report, start: Path | None = None
 ) -> dict[str, Weights]:
     """Returns the model that each site scored."""
     keys = {site: Ed25519PrivateKey.generate() for site in plan.sites}
@@ -59,7 +59,7 @@ def run_in_process(
             keep = partial(scored.__setitem__, site)
             participant = Participant(site, frozen, plan, learners[site], ledger, key, keep, seed)
             apps[nodes[site]] = client_app({frozen.hash: participant}.__getitem__, ledger, _raise)
-        coordinator = Coordinator(frozen, plan, Reporting(), seed=seed)
+        coordinator = Coordinator(frozen, plan, Reporting(), seed=seed, start=load_model(start) if start else None)
         grid = stack.enter_context(LocalGrid(apps))
         server_app(coordinator, nodes)(grid, grid.context)
     report("Writing the reports", 0, 0)

@@ -67,7 +67,7 @@ class _Processes:
 
 
 def run_on_loopback(
-    plan: Plan, cohorts: Mapping[str, Cohort], folder: Path, seed: int | None, report: Report
+    plan: Plan, cohorts: Mapping[str, Cohort], folder: Path, seed: int | None, report: Report, start: Path | None = None
 ) -> dict[str, Weights]:
     """Returns the model that each site scored."""
     report("Enrolling the sites", 0, 0)
@@ -84,7 +84,7 @@ def run_on_loopback(
             own = enrol(scratch / "sites" / site, scratch / "invitations" / site, cohorts[site].folder.path, proxy="")
             sites[site] = Offers(stack.enter_context(closing(own)))
             (own.path / client.POLICY).write_text(tomli_w.dumps(policy), encoding="utf-8")
-        study = submit(home, plan.study, scratch / "run").hash
+        study = submit(home, plan.study, scratch / "run", start=start).hash
         for offers in sites.values():
             offers.refresh()
             approve(offers, study)

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from clinmm.study.evaluation import Evaluation
-from clinmm.study.features import EMBEDDED, MOST_EMBEDDED, Feature, built_in_dictionary, names
+from clinmm.study.features import EMBEDDED, MEASURED, MOST_EMBEDDED, Feature, built_in_dictionary, names
 from clinmm.study.model import Model
-from clinmm.study.pretrained import Images, Knowledge, Notes
+from clinmm.study.pretrained import Digest, Images, Knowledge, Notes
 from clinmm.study.table import Table
 from clinmm.study.task import Task
 from clinmm.study.vocabulary import MOST_SLOTS
@@ -27,6 +27,7 @@ class Training(Table):
     learning_rate: float = Field(0.2, ge=1e-6, le=100, description="The step size at a site.")
     server_learning_rate: float = Field(0.025, gt=0, le=10, description="fedadam's step size at the coordinator.")
     sparsity: float = Field(1.0, ge=0, le=100, description="Scales the pull to zero on summaries of features.")
+    start: Digest | None = Field(None, description="The hash of the model to start from. --start-from fills it in.")
     proximal: float = Field(0.1, ge=0, le=100, description="fedprox's pull towards the round's starting model.")
 
 
@@ -34,7 +35,9 @@ class Privacy(Table):
     enabled: bool = Field(True, description="Patient-level differential privacy for all that leaves a site.")
     epsilon: float = Field(8.0, gt=0, le=100, description="The total for each site: every fold and release.")
     delta: float = Field(1e-5, ge=1e-10, le=1e-2, description="Keep it well below 1 / patients at a site.")
-    clip: float = Field(4.0, ge=1e-3, le=1e3, description="The largest norm of one patient's gradient.")
+    clip: float = Field(
+        4.0, ge=1e-3, le=1e3, description="The largest norm of one patient's gradient. More features raise the default."
+    )
     buckets: int = Field(
         32, ge=1, le=4096, description="With the patients graph, a step's patients are dealt into these."
     )
@@ -129,6 +132,14 @@ class Study(Table):
     def _choose_local_steps(cls, training: Training) -> Training:
         default = 1 if training.strategy == "fedadam" else 3
         return training.model_copy(update={"local_steps": training.local_steps or default})
+
+    @model_validator(mode="after")
+    def _choose_clip(self) -> Self:
+        """A gradient grows with the root of the number of features, and clipping it often would bias the risks."""
+        if "clip" not in self.privacy.model_fields_set:
+            clip = min(100.0, max(self.privacy.clip, round(0.9 * len(names(self.features, *MEASURED)) ** 0.5, 1)))
+            vars(self)["privacy"] = self.privacy.model_copy(update={"clip": clip})
+        return self
 
     @model_validator(mode="after")
     def _fits_in_memory(self) -> Self:

@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from clinmm.terminal import AsJson, Overwrite, Settings, command_line, print_table, run_command, run_service, say
+from clinmm.terminal import (
+    AsJson,
+    Overwrite,
+    Settings,
+    StartFrom,
+    command_line,
+    print_table,
+    run_command,
+    run_service,
+    say,
+)
 
 if TYPE_CHECKING:
     from clinmm_server.home import Home
@@ -88,6 +98,7 @@ def submit(
     sites: Annotated[str, typer.Option(metavar="A,B,C", help="Those that train. By default, all others.")] = "",
     validate: Annotated[str, typer.Option(metavar="D,E", help="Those that only score the final model.")] = "",
     settings: Settings = None,
+    start_from: StartFrom = None,
     home: HomePath = DEFAULT_HOME,
 ) -> None:
     """Offer a study to the sites. It starts when all have approved."""
@@ -95,7 +106,7 @@ def submit(
     from clinmm_server.submission import submit_file
 
     training, validating = ([name.strip() for name in names.split(",") if name.strip()] for names in (sites, validate))
-    frozen = submit_file(opened, study, out, training, validating, settings or ())
+    frozen = submit_file(opened, study, out, training, validating, settings or (), start_from)
     say(f"Submitted {frozen.study.name} as {frozen.hash[:8]}. It starts when each of its sites has run:")
     say(f"  clinmm-client approve {frozen.hash}")
 

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from clinmm.errors import ClinmmError
 from clinmm.evaluation.kinds import kind_of
-from clinmm.models.network import starting_weights
+from clinmm.models.saved import SavedModel
+from clinmm.models.start import starting_weights
 from clinmm.secagg.messages import ProtocolError
 from clinmm.study.plan import Plan, Training
 from clinmm.study.roster import FrozenStudy
@@ -61,10 +62,11 @@ class Coordinator:
         progress: Progress | None = None,
         optimiser: Optimiser | None = None,
         seed: int | None = None,
+        start: SavedModel | None = None,
     ) -> None:
         """A study of a saved model starts with that model in `optimiser`. A seed fixes only starting weights."""
         self.frozen, self.plan, self._host, self._seed = frozen, plan, host, seed
-        self.progress, self._optimiser = progress or Progress(), optimiser
+        self.progress, self._optimiser, self._start = progress or Progress(), optimiser, start
 
     @property
     def model(self) -> NDArray[np.float32]:
@@ -121,17 +123,17 @@ class Coordinator:
     def _train(self, training: Training) -> None:
         study, progress = self.plan.study, self.progress
         counts = {site: progress.counts[site] for site in training.sites if site in progress.counts}
+        kind, sums = kind_of(study), [count.counts + count.tallies for count in counts.values()]
+        total = np.reshape(sums, (-1, len(kind.classes) + kind.tallies)).sum(0)
+        start = starting_weights(study, kind.rates(total), self._seed, self._start)
         if progress.training not in progress.logs:
             progress.logs[progress.training] = Log()
-            kind = kind_of(study)
-            sums = [count.counts + count.tallies for count in counts.values()]
-            total = np.reshape(sums, (-1, len(kind.classes) + kind.tallies)).sum(0)
-            self._optimiser = Optimiser.start(starting_weights(study, kind.rates(total), self._seed))
+            self._optimiser = Optimiser.start(start)
             self._host.save(progress, self._optimiser)
         log, optimiser, failures = progress.logs[progress.training], self._optimiser, 0
         assert optimiser
         log.skipped, progress.in_flight = log.skipped + progress.in_flight, False
-        rounds, lasso = None, Lasso.of(self.plan, training, max(1.0, protocol.total_patients(counts)))
+        rounds, lasso = None, Lasso.of(self.plan, training, max(1.0, protocol.total_patients(counts)), start)
         while log.rounds < study.training.rounds:
             progress.gone |= self._host.gone()
             if training.held_out and progress.gone.keys() >= set(training.held_out):

@@ -24,15 +24,18 @@ class Lasso(NamedTuple):
 
     where: NDArray[np.int64]
     strength: float
+    centre: NDArray[np.float32]
+    """What they are pulled to: their starting values."""
 
     @classmethod
-    def of(cls, plan: plans.Plan, training: plans.Training, patients: float) -> Self:
+    def of(cls, plan: plans.Plan, training: plans.Training, patients: float, start: NDArray[np.float32]) -> Self:
         """`patients` is the training's released count."""
         strength = np.hypot(0.04 / patients**0.5, 0.7 * plan.gradient_noise(training, patients))
-        return cls(Network(plan.study).sparse_weights().numpy(), plan.study.training.sparsity * float(strength))
+        where = Network(plan.study).sparse_weights().numpy()
+        return cls(where, plan.study.training.sparsity * float(strength), start[where])
 
 
-NO_LASSO = Lasso(np.arange(0), 0.0)
+NO_LASSO = Lasso(np.arange(0), 0.0, np.zeros(0, np.float32))
 
 
 @dataclass
@@ -74,7 +77,7 @@ class Optimiser:
             move = self.mean * (training.server_learning_rate / (1 - MOMENTUM**self.steps)) / spread
             pull = training.server_learning_rate * lasso.strength / spread[lasso.where]
         self.weights = self.weights + move
-        self.weights[lasso.where] -= self.weights[lasso.where].clip(-pull, pull)
+        self.weights[lasso.where] -= (self.weights[lasso.where] - lasso.centre).clip(-pull, pull)
         if round >= (1 - AVERAGED_SHARE) * training.rounds:
             self.averaged += 1
             self.average += (self.weights - self.average) / self.averaged

@@ -5,7 +5,7 @@ from pathlib import Path
 from clinmm.database import StorageError
 from clinmm.errors import ClinmmError
 from clinmm.files import check_new_folder, new_folder
-from clinmm.models.saved import model_files, model_from_files
+from clinmm.models.saved import SavedModel, model_files, model_from_files
 from clinmm.service import log
 from clinmm.study.plan import plan_of
 from clinmm.study.roster import FrozenStudy
@@ -17,6 +17,7 @@ from clinmm_server.home import Home
 from clinmm_server.network_host import CancelledError, NetworkHost
 from clinmm_server.optimiser import Optimiser
 from clinmm_server.results import write_results
+from clinmm_server.submission import start_of
 
 
 def run_study(home: Home, grid: FleetGrid, study: str, patience: float, seed: int | None) -> None:
@@ -38,17 +39,21 @@ def run_study(home: Home, grid: FleetGrid, study: str, patience: float, seed: in
     log.info("Study %s %s. %s", study[:8], stage, note)
 
 
+def _stored_model(home: Home, key: str) -> SavedModel:
+    return model_from_files(home.database.pairs("SELECT name, content FROM model_files WHERE study = ?", key))
+
+
 def _run(home: Home, grid: FleetGrid, study: str, patience: float, seed: int | None) -> Path:
     row = home.study(study)
     frozen = FrozenStudy.model_validate_json(row["frozen"])
     plan = plan_of(frozen)
     host = NetworkHost(home, grid, study, plan, patience)
     progress, optimiser = host.load()
-    files = home.database.pairs("SELECT name, content FROM model_files WHERE study = ?", study)
-    if saved := model_from_files(files) if frozen.model_hash else None:
+    if saved := _stored_model(home, study) if frozen.model_hash else None:
         optimiser = Optimiser.start(saved.network.weights().numpy())
     log.info("Study %s (%s) %s", study[:8], frozen.study.name, "resumes" if progress else "waits for approval")
-    coordinator = Coordinator(frozen, plan, host, progress, optimiser, seed)
+    start = _stored_model(home, start_of(study)) if plan.trainings and frozen.study.training.start else None
+    coordinator = Coordinator(frozen, plan, host, progress, optimiser, seed, start)
     stopped = None
     try:
         server_app(coordinator, {site: grid.node_of(site) for site in plan.everyone})(grid, grid.context)

@@ -7,6 +7,7 @@ from clinmm.errors import ClinmmError, raise_problems
 from clinmm.files import check_new_folder
 from clinmm.models.network import Network
 from clinmm.models.saved import MANIFEST, load_model, model_files
+from clinmm.models.start import with_start
 from clinmm.privacy.self_test import require_self_test
 from clinmm.study.file import load_study
 from clinmm.study.plan import plan_of
@@ -17,12 +18,18 @@ from clinmm_server.home import Home
 
 
 def submit_file(
-    home: Home, source: str, out: Path, sites: Sequence[str], validators: Sequence[str], settings: Sequence[str]
+    home: Home,
+    source: str,
+    out: Path,
+    sites: Sequence[str],
+    validators: Sequence[str],
+    settings: Sequence[str],
+    start: Path | None = None,
 ) -> FrozenStudy:
     """`source` is a study, or the folder of a saved model to validate with no training."""
     if not any((Path(source) / inner / MANIFEST).is_file() for inner in (".", "model")):
-        return submit(home, load_study(source, settings), out, sites, validators)
-    if sites or not validators:
+        return submit(home, load_study(source, settings), out, sites, validators, start=start)
+    if sites or start or not validators:
         raise ClinmmError(
             f"{source} is a saved model, so it can only be validated. Name the sites with --validate alone."
         )
@@ -38,6 +45,7 @@ def submit(
     sites: Sequence[str] = (),
     validators: Sequence[str] = (),
     saved: Path | None = None,
+    start: Path | None = None,
 ) -> FrozenStudy:
     """With no `sites`, every enrolled site that is not a validator trains."""
     enrolled = {row["name"]: row for row in home.database.rows("SELECT * FROM sites WHERE NOT revoked")}
@@ -53,6 +61,8 @@ def submit(
         for name, row in enrolled.items()
         if name in named
     ]
+    if not saved:
+        study = with_start(study, load_model(start) if start else None, named)
     frozen = freeze(study, roster, load_model(saved).hash if saved else None)
     plan_of(frozen)
     require_self_test(study)
@@ -70,6 +80,12 @@ def submit(
         for member in roster:
             insert = "INSERT INTO members (study, site, signing_key) VALUES (?, ?, ?)"
             home.database.change(insert, frozen.hash, member.name, member.signing_key)
-        for name, content in model_files(saved).items() if saved else ():
-            home.database.change("INSERT INTO model_files VALUES (?, ?, ?)", frozen.hash, name, content)
+        for key, folder in ((frozen.hash, saved), (start_of(frozen.hash), start)):
+            for name, content in model_files(folder).items() if folder else ():
+                home.database.change("INSERT INTO model_files VALUES (?, ?, ?)", key, name, content)
     return frozen
+
+
+def start_of(study: str) -> str:
+    """The key of a study's starting model, among the stored ones."""
+    return f"start of {study}"

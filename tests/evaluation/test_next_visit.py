@@ -5,7 +5,8 @@ import torch
 from clinmm.evaluation.kind import Scored
 from clinmm.evaluation.kinds import kind_of
 from clinmm.evaluation.scoring import scored
-from clinmm.models.network import Network, starting_weights
+from clinmm.models.network import Network
+from clinmm.models.start import starting_weights
 from clinmm.study.vocabulary import MOST_NEXT
 from tests.support import MODELS, TASKS, random_inputs, study
 

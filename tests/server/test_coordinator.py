@@ -8,14 +8,17 @@ from flwr.app import Array, ArrayRecord, Error, Message
 
 from clinmm.errors import ClinmmError
 from clinmm.evaluation.statements import cautions
-from clinmm.models.network import Network, starting_weights
+from clinmm.models.network import Network
+from clinmm.models.start import starting_weights
 from clinmm.privacy.randomness import Randomness
+from clinmm.study.plan import make_plan
 from clinmm.transport.protocol import total_patients
+from clinmm_client.learner import Learner
 from clinmm_server.coordinator import Coordinator, Host
-from clinmm_server.optimiser import MOMENTUM, TAU, VARIANCE_DECAY, Optimiser
+from clinmm_server.optimiser import MOMENTUM, TAU, VARIANCE_DECAY, Lasso, Optimiser
 from clinmm_server.progress import Progress
 from clinmm_server.results import write_results
-from tests.support import federation, study
+from tests.support import federation, random_inputs, study
 
 SMALL = ("model.name=logistic", "training.rounds=4")
 
@@ -46,7 +49,7 @@ def test_masking_changes_no_bit_of_the_model(tmp_path):
 
 def test_fedavg_without_noise_is_gradient_descent_on_the_pooled_patients(tmp_path):
     settings = ("training.strategy=fedavg", "training.local_steps=1", "training.sampling_rate=1", "training.rounds=1")
-    chosen = study("model.name=logistic", "privacy.enabled=false", *settings)
+    chosen = study("model.name=logistic", "privacy.enabled=false", "training.sparsity=0", *settings)
     sites = federation(tmp_path, chosen)
     learners = [site.learner for site in sites.sites.values()]
     network = Network(chosen)
@@ -67,6 +70,34 @@ def test_fedprox_pulls_back_towards_the_starting_model(tmp_path):
     free = update("training.strategy=fedavg", "training.local_steps=2")
     pulled = update("training.strategy=fedprox", "training.local_steps=2", "training.proximal=2")
     assert pulled == pytest.approx(free - 0.2 * 2 * first, abs=1e-7)
+
+
+@pytest.mark.parametrize("strategy", ["fedadam", "fedavg"])
+def test_the_lasso_ends_at_the_minimum_of_the_penalised_loss(strategy):
+    training = study(f"training.strategy={strategy}", "training.rounds=1500", "training.local_steps=1").training
+    best, start = np.array([1.0, 0.05, -0.5, 0.45, 0.05]), np.array([0, 0, 0, 0.5, 0], np.float32)
+    ours, lasso = Optimiser.start(start), Lasso(np.arange(4), 0.1, start[:4])
+    for number in range(training.rounds):
+        ours.step(training.learning_rate * (best - ours.weights), number, training, lasso)
+    assert ours.model == pytest.approx([0.9, 0, -0.4, 0.5, 0.05], abs=2e-3)
+
+
+def test_the_lasso_spares_the_bias_and_the_codes_and_follows_the_plan():
+    def lasso(patients, *settings):
+        plan = make_plan(study("model.name=logistic", *settings), "abcd")
+        return Lasso.of(plan, plan.trainings[0], patients, Network(plan.study).weights().numpy())
+
+    assert lasso(1000).where.tolist() == list(range(9 * 42 + 4))
+    weaker = [lasso(1000, "privacy.epsilon=1"), lasso(1000), lasso(1000, "privacy.enabled=false"), lasso(100_000)]
+    assert [each.strength for each in weaker] == sorted({each.strength for each in weaker}, reverse=True)
+
+
+def test_the_plan_knows_the_noise_in_a_mean_gradient():
+    plan = make_plan(study("model.name=logistic", "training.rounds=10"), "abc")
+    nobody = Learner(plan, *random_inputs(plan.study, 0))
+    updates = [nobody.update(np.zeros(nobody.size, np.float32), 100.0, Randomness.seeded(n, "")) for n in range(30)]
+    measured = np.mean(updates, 0).std() / plan.study.training.learning_rate
+    assert measured == pytest.approx(plan.gradient_noise(plan.trainings[-1], 300), rel=0.1)
 
 
 def test_fedadam_is_adam_and_the_model_is_the_mean_of_the_last_rounds():

@@ -39,7 +39,11 @@ def test_the_evaluation_gets_a_fifth_of_the_precision():
 
 def test_the_patients_graph_doubles_the_sensitivity():
     plans = [make_plan(study("model.name=mstgca", f"model.graph={g}"), "abc") for g in ("prototypes", "patients")]
-    assert [plan.update.sensitivity for plan in plans] == [4, 8]
+    assert [plan.update.sensitivity for plan in plans] == [5.8, 11.6]
+
+
+def test_the_default_clip_grows_with_the_features_and_a_given_one_stays():
+    assert [study(*each).privacy.clip for each in ([], ["model.without=labs"], ["privacy.clip=4"])] == [5.8, 4, 4]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,54 @@
+"""Training on open data, on one machine and with no privacy, to give a private study a better start."""
+
+from dataclasses import replace
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+
+from clinmm.data.store import find_sites
+from clinmm.evaluation.kinds import describe_task
+from clinmm.evaluation.statements import DISCLAIMER, SYNTHETIC
+from clinmm.files import new_folder
+from clinmm.models.saved import FILES, SavedModel, load_model, write_model
+from clinmm.models.start import with_start
+from clinmm.pretrained.store import with_encoders
+from clinmm.simulate.arithmetic import pooled_learner, trained
+from clinmm.simulate.cohorts import checked_cohorts
+from clinmm.simulate.stages import Report
+from clinmm.study.plan import make_plan
+from clinmm.study.schema import Aggregation, Study
+
+NO_PRIVACY = "It was trained with no privacy, and can reveal individual patients. Share it only if its data are open."
+
+
+def pretrain(
+    study: Study,
+    data: Path,
+    out: Path,
+    *,
+    seed: int | None = None,
+    overwrite: bool = False,
+    progress: Report = lambda stage, done, total: None,
+) -> SavedModel:
+    """Train the study's model on the pooled patients of one site or several, and save it. Nothing is held out."""
+    with new_folder(out, overwrite=overwrite, is_ours=_is_model) as draft:
+        exact = study.privacy.model_copy(update={"enabled": False})
+        study = with_start(with_encoders(study), None, ()).model_copy(update={"privacy": exact})
+        progress("Reading the sites", 0, 0)
+        cohorts = checked_cohorts(find_sites(data), study)
+        plan, done = make_plan(study.model_copy(update={"aggregation": Aggregation()}), ("one", "other")), count(1)
+        learner = pooled_learner(plan, [cohort.labelled() for cohort in cohorts.values()])
+        alone = replace(plan.trainings[-1], sites=("one",))
+        weights = trained(
+            plan, 0, alone, {"one": learner}, seed, lambda: progress("Training", next(done), study.training.rounds)
+        )
+        synthetic = any(cohort.folder.origin == "synthetic" for cohort in cohorts.values())
+        facts = {"clinmm": version("clinmm"), "synthetic": synthetic, "seeded": seed is not None, "privacy": None}
+        card = [describe_task(study.model_dump()), f"Pretrained at {', '.join(cohorts)}, and not validated."]
+        card += [NO_PRIVACY, *[SYNTHETIC] * synthetic, DISCLAIMER]
+        write_model(draft, study, weights, facts | {"trained_at": list(cohorts)}, card)
+    return load_model(out)
+
+
+def _is_model(folder: Path) -> bool:
+    return {path.name for path in folder.glob("[!.]*")} == set(FILES)
