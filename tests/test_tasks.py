@@ -67,6 +67,7 @@ def test_each_phenotype_has_its_column_and_its_row_in_the_reports(coded, tmp_pat
         assert (metrics["counted"], metrics["having"]["never"]) == ([HOSTILE, "sepsis"], 0)
         assert metrics["macro_auroc"]["low"] > 0.55
     assert coded.exact["synthetic-general"]["joining"]["alone"]["auroc_of_sepsis"]["estimate"] > 0.65
+    assert "cover only 2 of the 3 phenotypes" in (coded.folder / "report.html").read_text()
     assert len(rebuild_reports(coded.folder)) == 3
     for page in (*coded.folder.rglob("report.html"), tmp_path / "why.html"):
         assert HOSTILE not in page.read_text()

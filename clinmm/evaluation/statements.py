@@ -73,9 +73,10 @@ def cautions(results: Mapping[str, Any]) -> list[str]:
         notes.append("Without noise, masking does not stop a coordinator from comparing sums to isolate a site.")
     if any(training["masked"] and len(training["sites"]) == 2 for training in trainings):
         notes.append("In a sum of two sites, each can work out the other's update.")
-    reasons = {site: why for site, metrics in results["held_out"].items() if (why := metrics.get("not_estimated"))}
-    for reason in dict.fromkeys(reasons.values()):
-        notes.append(f"No estimate for {', '.join(site for site in reasons if reasons[site] == reason)}: {reason}.")
+    for key, form in (("not_estimated", "No estimate for {}: {}."), ("caution", "At {}, {}.")):
+        reasons = {site: why for site, metrics in results["held_out"].items() if (why := metrics.get(key))}
+        for reason in dict.fromkeys(reasons.values()):
+            notes.append(form.format(", ".join(site for site in reasons if reasons[site] == reason), reason))
     for training in trainings:
         which = f"the fold without {', '.join(training['held_out'])}" if training["held_out"] else "the final training"
         if training["given_up"]:

@@ -85,10 +85,10 @@ def test_nothing_that_means_a_phenotype_reaches_the_inputs(tmp_path, small_knowl
     study = load_study("phenotypes", [groups, f"features={{{', '.join(settings)}}}"])
     study = study.model_copy(update={"knowledge": small_knowledge})
     assert "wide" not in study.features
-    rows = [(who, *row) for who in (1, 2) for row in ((0, IN), (1, "ICD9CM/4280"), (99, OUT))]
+    rows = [(who, *row) for who in (1, 2) for row in ((0, IN), (1, "ICD9CM/4280"))] + [(1, 99, "END"), (2, 99, OUT)]
     rows += [(1, -500, KIDNEY), (1, 2, KIDNEY), (1, 2, "ICD10CM/I509"), (1, 3, "AKI")]
     folder = cohort_of(tmp_path, study, rows).folder
-    (folder.path / "mapping.toml").write_text('AKI = ["SNOMED/1", "ICD10CM/N17.9"]\n')
+    (folder.path / "mapping.toml").write_text(f'AKI = ["SNOMED/1", "{KIDNEY}"]\nEND = ["{OUT}", "{KIDNEY}"]\n')
     cohort = load_cohort(folder, study)
     assert cohort.labels.tolist() == [[1, 1], [0, 0]]
     assert cohort.inputs.codes.any()

@@ -1,13 +1,17 @@
 import numpy as np
 import pytest
-from known_truth import binary, coverage, multiclass
+from known_truth import binary, coverage, multiclass, multilabel, regression
+from sklearn.metrics import roc_auc_score
 
 from clinmm.evaluation.kinds import kind_of
 from clinmm.evaluation.multiclass import Multiclass
+from clinmm.evaluation.multilabel import Multilabel
+from clinmm.study.file import load_study
 from clinmm.study.plan import make_plan
 from tests.support import study
 
 pytestmark = pytest.mark.slow
+DAYS = kind_of(load_study("length-of-stay"))
 KINDS = {"binary": (kind_of(study()), binary), "multiclass": (Multiclass("abcd"), multiclass)}
 
 
@@ -18,3 +22,22 @@ def test_the_95_percent_intervals_hold_the_truth_93_to_97_times_in_100(name, siz
     noise = make_plan(study(), "abcd").evaluations["evaluation"].noise * noised
     shares = {key: np.mean(held) for key, held in coverage(*KINDS[name], size, noise, 2000).items()}
     assert not {key: share for key, share in shares.items() if not 0.93 <= share <= 0.97}
+
+
+@pytest.mark.parametrize("noise", [0, 1.5])
+@pytest.mark.parametrize("size", [500, 5000])
+def test_so_do_those_of_a_regression_and_that_of_the_mae_saved_is_wider(size, noise):
+    shares = {key: np.mean(held) for key, held in coverage(DAYS, regression, size, noise, 2000).items()}
+    assert 0.95 <= shares.pop("mae_saved") <= 0.99
+    assert not {key: share for key, share in shares.items() if not 0.93 <= share <= 0.97}
+
+
+def test_so_does_that_of_a_noised_macro_auroc():
+    kind, random, held = Multilabel("abcdef"), np.random.default_rng(0), []
+    everyone = multilabel(random, 200_000)
+    truths = dict(zip(kind.names, roc_auc_score(everyone.labels, everyone.outputs, average=None), strict=True))
+    for _ in range(500):
+        found = kind.released(kind.summary(multilabel(random, 500)) + random.normal(0, 1.5, kind.cells), 1.5)
+        truth = np.mean([truths[name] for name in found["counted"]])
+        held.append(found["macro_auroc"]["low"] <= truth <= found["macro_auroc"]["high"])
+    assert 0.93 <= np.mean(held) <= 0.98

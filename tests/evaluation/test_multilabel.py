@@ -37,7 +37,7 @@ def test_a_rare_phenotype_is_left_out_of_the_mean_and_the_report_says_so():
         assert (found["auroc_of_a"], found["counted"]) == (None, list("bcdef"))
         others = [found[f"auroc_of_{name}"]["estimate"] for name in "bcdef"]
         assert found["macro_auroc"]["estimate"] == pytest.approx(np.mean(others))
-        assert "covers 5 of the 6 phenotypes" in KIND.findings({"site": found})[0]
+        assert "cover only 5 of the 6 phenotypes" in found["caution"]
 
 
 def test_noise_alone_gives_no_estimate():

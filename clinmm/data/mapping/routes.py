@@ -54,7 +54,10 @@ class Router:
         self.study, self.mapping, self._parents = study, mapping, parents
         self.features = Patterns((code, name) for name, feature in study.features.items() for code in feature.codes)
         self.task = Patterns((code, code) for code in task_codes(study))
-        self._hidden = Patterns((code, code) for code in (study.task.phenotypes.codes if study.task.phenotypes else ()))
+        hidden = study.task.phenotypes.codes if study.task.phenotypes else []
+        self._hidden = Patterns((code, code) for code in hidden)
+        bounds = (study.task.index or "", study.task.discharge, "MEDS_DEATH")
+        self._labelling = Patterns((code, code) for code in (*hidden, *bounds))
         self._entries = Patterns((code, code) for code in mapping.entries)
         written = [
             *mapping.entries,
@@ -119,8 +122,9 @@ class Router:
         own = [self._to(start, code, "code") for code in dict.fromkeys((canonical(start.code), start.code))]
         own += [self._to(start, canonical(code), "parent") for code in self._parents.get(start.code, ())]
         candidates = self._redirected(start, own, where) if where else own
-        # An event that means a phenotype must not reach the model under another of its codes.
-        candidates = [route for route in candidates if self._hidden.find(route.to or "")] or candidates
+        if any(self._hidden.find(route.to or "") for route in candidates):
+            # What means a phenotype must not reach the model under another code. It may still begin or end a stay.
+            candidates = [route for route in candidates if self._labelling.find(route.to or "")]
         chosen: list[Route] = []
         served: set[str] = set()
         for route in candidates:

@@ -136,17 +136,6 @@ class Multilabel(Kind):
             "for phenotypes that come together."
         )
 
-    def findings(self, by_site: Mapping[str, Metrics]) -> list[str]:
-        counts = sorted(len(metrics["counted"]) for metrics in by_site.values())
-        if counts[0] == len(self.names):
-            return []
-        some = f"{counts[0]}" if counts[0] == counts[-1] else f"from {counts[0]} to {counts[-1]}"
-        unlike = len({tuple(metrics["counted"]) for metrics in by_site.values()}) > 1
-        return [
-            f"A site's macro AUROC covers {some} of the {len(self.names)} phenotypes, as the others had too few "
-            f"patients there.{' Compare sites phenotype by phenotype.' * unlike}"
-        ]
-
     def _by_phenotype(self, each: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         return {
             own.key: found.get(measure.key)
@@ -155,8 +144,12 @@ class Multilabel(Kind):
         }
 
     def _described(self, having: Floats, counted: NDArray[np.bool_]) -> Metrics:
-        names = np.array(self.names)
-        return {"having": dict(zip(self.names, whole_numbers(having), strict=True)), "counted": names[counted].tolist()}
+        found: Metrics = {"having": dict(zip(self.names, whole_numbers(having), strict=True))}
+        found["counted"] = np.array(self.names)[counted].tolist()
+        if 0 < counted.sum() < len(counted):
+            covered = f"only {counted.sum()} of the {len(counted)} phenotypes"
+            found["caution"] = f"the macro measures cover {covered}, as too few patients have the others"
+        return found
 
 
 def _of(measure: Measure, name: str) -> Measure:

@@ -17,9 +17,10 @@ def sections(kind: Multilabel, by_site: Mapping[str, Metrics], pooled: Metrics |
         ),
         measures_table("performance", "Performance, with 95% intervals.", kind.brief, by_site, pooled),
         Text(
-            "A macro measure is the mean over the phenotypes that have an estimate at that site. AUPRC is the area "
-            "under the precision-recall curve, where guessing gives the share of patients who have the phenotype. "
-            "O:E is the number who have it over the number that the model expected, and should be 1.",
+            "A macro measure is the mean over the phenotypes that have an estimate at that site. Where those differ, "
+            "compare sites phenotype by phenotype. AUPRC is the area under the precision-recall curve, where guessing "
+            "gives the share of patients who have the phenotype. O:E is the number who have it over the number that "
+            "the model expected, and should be 1.",
             "small",
         ),
     ]
