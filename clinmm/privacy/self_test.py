@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from clinmm.compute import device, padded
 from clinmm.errors import ClinmmError
-from clinmm.models.encoder import ALONE, Mode
+from clinmm.models.encoder import ALONE, Encoder, Mode
 from clinmm.models.inputs import Inputs
 from clinmm.models.made_up import emptied, made_up_inputs, made_up_network
 from clinmm.models.own import own_faults, title_of
@@ -59,6 +59,8 @@ class _Trial:
         """Each check takes it that those before it have passed."""
         if self.encoder.links_patients:
             yield "It sets links_patients, which only clinmm's own patient graph may."
+        if type(self.encoder).forward is not Encoder.forward:
+            yield "It defines forward, which scoring does not call. Define trunk, and perhaps top."
         before = self._attributes()
         if (shape := self.encoder(self._stays(3)).shape) != (3, self.encoder.width):
             yield f"For 3 stays its output has the shape {list(shape)}, and not [3, {self.encoder.width}]."
@@ -69,6 +71,7 @@ class _Trial:
                     yield f"Running it changes {name}. Threads share an encoder, so it may keep nothing of a batch."
             yield from self._company(mode)
             yield from self._gradients(mode)
+        yield from self._copies()
         yield from self._empty_records()
         yield from self._removals()
 
@@ -141,6 +144,13 @@ class _Trial:
                 f"The recorded gradient of {max(errors, key=errors.__getitem__)} differs from plain autograd's. "
                 "Use a weight only by calling its layer, and do not change a layer's input or output in place."
             )
+
+    def _copies(self) -> Iterator[str]:
+        """Each site builds its own copy, and is sent only the weights."""
+        copy, stays = made_up_network(self.study, seed=1).to(device()), self._stays(PATIENTS)
+        copy.set_weights(self.network.weights())
+        if not torch.allclose(copy.encoder(stays), self.encoder(stays), rtol=1e-3, atol=1e-4):
+            yield "Two copies with the same weights differ, as the sites' would. Draw nothing at random but weights."
 
     def _empty_records(self) -> Iterator[str]:
         """These raise or pass. After approval, no record and no size of cohort may make a site fail."""

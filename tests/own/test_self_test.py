@@ -111,11 +111,27 @@ def test_a_layer_that_cannot_be_clipped_is_named(install, monkeypatch, layer):
         require_self_test(study("model.name=trial", "privacy.enabled=false"))
 
 
+def test_a_random_constant_and_a_forward_of_its_own_are_refused(install, monkeypatch):
+    def with_constant():
+        (layer := nn.Identity()).register_buffer("scale", torch.rand(16))
+        return layer
+
+    install()
+    monkeypatch.setattr(Trial, "extra", with_constant)
+    monkeypatch.setattr(Trial, "body", lambda self, x, mode: sound(self, x) * self.other.scale)
+    assert "Two copies" in first_problem(study("model.name=trial"))
+    monkeypatch.setattr(Trial, "forward", Trial.trunk)
+    assert "Define trunk" in first_problem(study("model.name=trial"))
+
+
 def test_sound_encoders_pass_and_the_patients_graph_does_not(install):
     install()
     assert first_problem(study("model.name=trial")) is None
     assert first_problem(study(*MODELS["logistic"])) is None  # It has no weights.
     assert first_problem(study(*MODELS["timegraph"], *EVERY_MODALITY)) is None
+    narrow = 'features.third={modality = "labs", codes = ["C"], range = [0, 9], centre = 1, scale = 1}'
+    settings = (*EVERY_MODALITY, narrow, "model.without=[vitals,scales]", "model.steps=3")
+    assert first_problem(study(*MODELS["timegraph"], *settings)) is None
     assert "links_patients" in first_problem(study(*MODELS["mstgca-patients"]))
 
 
