@@ -14,7 +14,7 @@ from scipy.special import expit
 from clinmm.evaluation.binary import Binary
 from clinmm.evaluation.binary.measures import AUPRC, AUROC, OE_RATIO
 from clinmm.evaluation.estimates import Estimate, Floats, Measure, Statistic, interval
-from clinmm.evaluation.kind import FEWEST_PER_CLASS, Columns, Kind, Labels, Metrics, Scored, whole_numbers
+from clinmm.evaluation.kind import FEWEST_PER_CLASS, Columns, Kind, Labels, Metrics, Scored, too_few, whole_numbers
 from clinmm.evaluation.means import Bounded, Mean, Means
 
 if TYPE_CHECKING:
@@ -97,15 +97,20 @@ class Multilabel(Kind):
             self._number.released(sums, noise / self._gains[1])["number"],
             histograms.reshape(len(self.names), 2, -1),
         )
-        each = [self._binary.released(table.ravel(), noise / self._gains[0]) for table in tables]
         patients = max(0.0, tables.sum() / len(tables))
         having = ((patients + tables[:, 1].sum(1) - tables[:, 0].sum(1)) / 2).clip(0, patients)
-        counted = np.array([bool(own[AUROC.key]) for own in each])
+        # A wider margin than a binary task's: of many rare phenotypes, noise would lift some over that one.
+        enough = np.minimum(having, patients - having) >= too_few(noise / self._gains[0], self._binary.cells)
+        each = [
+            self._binary.released(table.ravel(), noise / self._gains[0]) if is_enough else {}
+            for table, is_enough in zip(tables, enough, strict=True)
+        ]
+        counted = np.array([bool(own.get(AUROC.key)) for own in each])
         stored: Metrics = {"patients": round(patients), "noise": noise, **self._described(having, counted)}
         if not counted.any():
             return self.unestimated("too few patients with any phenotype, by the released count") | stored
         together = _correlation(having / max(patients, 1), number)
-        macros = {one.key: _macro([own[key] for own in each if own[key]], together) for key, one in MACROS.items()}
+        macros = {one.key: _macro([own[key] for own in each if own.get(key)], together) for key, one in MACROS.items()}
         return stored | macros | self._by_phenotype(each)
 
     def statistics(self, scored: Scored) -> dict[str, Statistic | None]:
