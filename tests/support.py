@@ -12,6 +12,7 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from clinmm.data.store import EVENTS
+from clinmm.models.forecast import MOST_MEASUREMENTS
 from clinmm.models.made_up import made_up_inputs, made_up_network
 from clinmm.models.scoring import among, run
 from clinmm.study.features import CODED, EMBEDDED, MEASURED
@@ -34,6 +35,7 @@ MODELS = {
     "mstgca-patients": ["model.name=mstgca", "model.graph=patients"],
     "timegraph": ["model.name=timegraph"],
     "dhg4dp": ["model.name=dhg4dp"],
+    "mskt": ["model.name=mskt"],
 }
 _NUMBER = "range = [0, 9], centre = 1, scale = 1"
 _FEATURES = [
@@ -68,6 +70,11 @@ TASKS["next-visit"] = [
     'task={kind = "next-visit", index = "VISIT", observe = "1d"}',
     'task.visits={codes = ["ICD10CM/I00-I59"], codes_per_visit = 4}',
     "model.steps=5",
+]
+TASKS["trajectory"] = [
+    *EVERY_MODALITY[:3],
+    'task={kind = "trajectory", index = "ICU_ADMISSION", observe = "24h", horizon = "48h"}',
+    'task.trajectory={feature = "labs1", at = ["12h", "24h", "48h"], rise = 1.5}',
 ]
 QUICK = ["--set", "model.name=logistic", "--set", "training.rounds=5"]
 START = datetime(2020, 1, 1)
@@ -119,6 +126,12 @@ def random_inputs(of_study, count, seed=0):
     if rules := of_study.task.plan:
         actions = normal(len(rules.actions)).argsort(1)[:, : rules.length] + 1
         labels = torch.column_stack([labels, actions * (normal(rules.length) > -0.7).cumprod(1)])
+    if of_study.task.trajectory:
+        # The first vital sign decides whether the values rise. Each stay has from one to all places filled.
+        filled = torch.arange(MOST_MEASUREMENTS) <= normal(1).abs() * 5
+        times = torch.rand(count, MOST_MEASUREMENTS, generator=random).sort().values * filled
+        values = inputs.summaries[:, 2, 2:3] + labels[:, None] * times + 0.3 * normal(MOST_MEASUREMENTS)
+        labels = torch.column_stack([labels, times, values * filled])
     if of_study.task.visits:
         # The first vital sign decides how many of the patient's codes come back. Two new ones follow them.
         back = inputs.earlier[:, :3] * (torch.arange(3) < 1 + 2 * labels[:, None])

@@ -14,9 +14,9 @@ from clinmm.data.codes import Patterns, matches
 from clinmm.data.concepts import link_concepts
 from clinmm.data.embedded import embedded, recorded
 from clinmm.data.windows import TIME, Windows
-from clinmm.models.inputs import BOUND, MOST_MEASUREMENTS, SLOTS, SUMMARIES, Inputs, Layout
+from clinmm.models.inputs import MOST_MEASUREMENTS, SLOTS, SUMMARIES, Inputs, Layout
 from clinmm.study.encoders import reads_measurements
-from clinmm.study.features import CODED, HOURS_IN, MEASURED, Feature, names
+from clinmm.study.features import BOUND, CODED, HOURS_IN, MEASURED, Feature, names
 from clinmm.study.schema import Study
 
 _MICROSECONDS_IN_HOUR = 3600e6

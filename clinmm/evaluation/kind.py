@@ -34,6 +34,8 @@ class Scored:
     """[B]: whether the proposed plan keeps to the study's rules."""
     plan_agreement: Floats | None = None
     """[B]: from 0 to 1, how well it agrees with the real plan."""
+    disturbed: Floats | None = None
+    """The outputs again, with the kind's `input_noise`."""
 
     def __getitem__(self, rows: NDArray[Any]) -> Self:
         return replace(self, **{name: value[rows] for name, value in vars(self).items() if value is not None})
@@ -58,6 +60,8 @@ class Kind(ABC):
     own_model_text: str
     enough_text: str
     """`own_model` and `is_enough`, in words."""
+    input_noise = 0.0
+    """If it measures robustness: the noise to put on measurements, in each feature's scale."""
     main_column = "risk"
     """Of `columns`. Stays are explained from its highest value down."""
     explains = True

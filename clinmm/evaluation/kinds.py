@@ -9,6 +9,7 @@ from clinmm.evaluation.multiclass import Multiclass
 from clinmm.evaluation.multilabel import Multilabel
 from clinmm.evaluation.next_visit import NextVisit
 from clinmm.evaluation.regression import Regression
+from clinmm.evaluation.trajectory import Trajectory
 from clinmm.evaluation.words import task_in_words
 from clinmm.study.quantity import Quantity
 from clinmm.study.schema import Study
@@ -16,7 +17,7 @@ from clinmm.study.schema import Study
 
 def kind_of(study: Study | Mapping[str, Any]) -> Kind:
     """From a study, or from its settings as results hold them."""
-    settings = study.model_dump(include={"task", "evaluation"}) if isinstance(study, Study) else study
+    settings = study.settings() if isinstance(study, Study) else study
     task = settings["task"]
     if task["kind"] == "multiclass":
         return Multiclass(task["classes"], plans=bool(task.get("plan")))
@@ -26,6 +27,8 @@ def kind_of(study: Study | Mapping[str, Any]) -> Kind:
         return Multilabel(sorted(task["phenotypes"]["groups"]))
     if task["kind"] == "regression":
         return Regression(Quantity(**task["quantity"]))
+    if task["kind"] == "trajectory":
+        return Trajectory(settings)
     return Binary(settings["evaluation"]["thresholds"])
 
 

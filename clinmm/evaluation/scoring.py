@@ -4,6 +4,7 @@ from torch import Tensor
 
 from clinmm.evaluation.kind import Scored
 from clinmm.evaluation.kinds import kind_of
+from clinmm.models.disturbance import disturbed
 from clinmm.models.inputs import Inputs
 from clinmm.models.network import Network
 from clinmm.models.scoring import among, run
@@ -11,8 +12,10 @@ from clinmm.models.scoring import among, run
 
 def scored(network: Network, inputs: Inputs, labels: Tensor, *, alone: bool = False) -> Scored:
     """With `alone`, as for every release, no stay's result depends on another patient."""
-    outputs, plans, _ = run(network, inputs, None if alone else among(network, inputs))
-    truth = kind_of(network.study).truth(labels.numpy())
+    kind, mode = kind_of(network.study), None if alone else among(network, inputs)
+    (outputs, plans, _), truth = run(network, inputs, mode), kind.truth(labels.numpy())
+    if kind.input_noise:
+        return Scored(outputs, truth, disturbed=run(network, disturbed(inputs, kind.input_noise), mode).outputs)
     if not (planner := network.planner):
         return Scored(outputs, truth)
     agreement = planner.agreement(plans, labels[:, 1:].long())

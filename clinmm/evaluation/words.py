@@ -21,9 +21,14 @@ def task_in_words(task: Mapping[str, Any]) -> dict[str, Any]:
             words = task[key].removeprefix("MEDS_").split("_")
             changed[key] = " ".join(word if word in ("ICU", "ED") else word.lower() for word in words)
     for key in ("observe", "horizon"):
-        if found := re.fullmatch(r"([\d.]+) ?([mhd])", task.get(key) or ""):
-            changed[key] = f"{found[1]} {_PERIODS[found[2]]}{'s' * (found[1] != '1')}"
+        if task.get(key):
+            changed[key] = duration_in_words(task[key])
     return changed
+
+
+def duration_in_words(text: str) -> str:
+    found = re.fullmatch(r"([\d.]+) ?([mhd])", text)
+    return f"{found[1]} {_PERIODS[found[2]]}{'s' * (found[1] != '1')}" if found else text
 
 
 def unit_in_words(unit: str | None) -> str:

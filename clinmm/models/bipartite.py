@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from clinmm.models.inputs import BOUND, Inputs
+from clinmm.models.inputs import Inputs
+from clinmm.study.features import BOUND
 
 BINS = 17
 """Of a feature's distribution, from -BOUND to BOUND."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from clinmm.models.head import Head
 from clinmm.models.next_visit import NextVisitHead
+from clinmm.models.process_head import ProcessHead
 from clinmm.study.quantity import GAIN
 from clinmm.study.schema import Study
 
@@ -94,4 +95,5 @@ HEADS: dict[str, Callable[[int, Study], Head]] = {
     "next-visit": NextVisitHead,
     "multilabel": LabelsHead,
     "regression": MedianHead,
+    "trajectory": ProcessHead,
 }

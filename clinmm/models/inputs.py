@@ -17,8 +17,6 @@ CHARTING = ("often", "latest", "measured")
 SUMMARIES = ("mean", "first", "last", "lowest", "highest", *CHARTING)
 SLOTS = 48
 """Readings are counted by equal parts of the window, so that a monitor's stream counts like a nurse's chart."""
-BOUND = 4.0
-"""No normalised value is further from zero."""
 MOST_MEASUREMENTS = 50_000
 """Of one stay, for an encoder that reads them one by one. Past this its most frequent features are thinned."""
 

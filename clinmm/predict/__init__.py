@@ -122,7 +122,7 @@ def evaluate(model: Path, sites: Path, out: Path, *, overwrite: bool = False) ->
         raise_problems(problems)
         synthetic = saved.synthetic or any(folder.origin == "synthetic" for folder in folders)
         results = {
-            "study": saved.study.model_dump(exclude={"features", "format"}),
+            "study": saved.study.settings(),
             "private": False,
             "synthetic": synthetic,
             "sites": by_site,

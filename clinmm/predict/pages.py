@@ -15,7 +15,7 @@ def explanation_pages(predictor: Predictor, found: Sequence[Explanation], stays:
         "explanations.html",
         {"minute": "{:%Y-%m-%d %H:%M}".format},
         study=predictor.study,
-        task=describe_task(predictor.study.model_dump(exclude={"features"})),
+        task=describe_task(predictor.study.settings()),
         kind=kind_of(predictor.study),
         recalibrated=predictor.recalibration is not None,
         explanations=found,

@@ -34,6 +34,7 @@ ENCODERS = {
         "clinmm.models.dhg4dp:DHG4DP",
         "DHG4DP (hypergraph convolution over each visit's codes, transition attention, and a GRU across visits)",
     ),
+    "mskt": Entry("clinmm.models.mskt:MSKT", "MSKT (four kernels across time steps, and a Transformer encoder)"),
 }
 
 

@@ -14,6 +14,8 @@ MEASURED: tuple[Modality, ...] = ("vitals", "labs", "scales")
 CODED: tuple[Modality, ...] = ("codes", "medication")
 EMBEDDED: tuple[Modality, ...] = ("notes", "images")
 MOST_EMBEDDED = 8
+BOUND = 4.0
+"""No normalised value is further from zero."""
 HOURS_IN = {"h": 1.0, "d": 24.0, "a": 24 * 365.25}
 
 

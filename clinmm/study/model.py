@@ -15,6 +15,7 @@ AnyModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 Part = Literal["knowledge", "cross_modal", "temporal_attention", "graph", "dynamic_graph"]
 TimeGraphPart = Literal["nodes", "edges", "learned_fusion", "multi_head", "deep_graph"]
 HypergraphPart = Literal["hypergraph", "transition", "symptoms"]
+KernelPart = Literal["kernels", "linear_kernel", "polynomial_kernel", "rbf_kernel", "matern_kernel", "non_stationary"]
 
 
 class Model(Table):
@@ -30,7 +31,7 @@ class Model(Table):
     )
     direct: bool = Field(True, description="Give the head the per-feature summaries beside the encoder's output.")
     dropout: float = Field(0.2, ge=0, le=0.9, description="The share of hidden units dropped in training.")
-    without: list[Literal[Part, TimeGraphPart, HypergraphPart, Modality]] = Field(
+    without: list[Literal[Part, TimeGraphPart, HypergraphPart, KernelPart, Modality]] = Field(
         [],
         max_length=100,
         description="Switch off modalities, knowledge, or parts of the encoder, such as cross_modal, graph or nodes.",

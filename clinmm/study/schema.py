@@ -56,8 +56,8 @@ class Aggregation(Table):
 
 
 class Synthetic(Table):
-    scenario: Literal["icu", "pneumonia", "rehabilitation", "visits"] = Field(
-        "icu", description="icu, pneumonia, rehabilitation or visits."
+    scenario: Literal["icu", "pneumonia", "rehabilitation", "visits", "hematoma"] = Field(
+        "icu", description="icu, pneumonia, rehabilitation, visits or hematoma."
     )
     sites: int = Field(4, ge=2, le=MOST_SITES, description="Synthetic hospitals to make when no data is given.")
     patients: int = Field(1000, ge=50, le=200_000, description="Patients at a hospital, on average.")
@@ -79,6 +79,11 @@ class Study(Table):
     evaluation: Evaluation = Evaluation()
     synthetic: Synthetic | None = None
 
+    def settings(self) -> dict[str, Any]:
+        """What results record of the study. Of its features, that is only one that the task names."""
+        found, course = self.model_dump(exclude={"features", "format"}), self.task.trajectory
+        return found | ({"features": {course.feature: self.features[course.feature].model_dump()}} if course else {})
+
     @field_validator("features", mode="before")
     @classmethod
     def _expand_dictionary(cls, features: Any) -> Any:
@@ -93,7 +98,8 @@ class Study(Table):
             raise ValueError("model.without leaves no feature")
         if len(names(kept, *EMBEDDED)) > MOST_EMBEDDED:
             raise ValueError(f"at most {MOST_EMBEDDED} may be notes or images. Give one feature several codes")
-        return kept
+        course = (task := info.data.get("task")) and task.trajectory
+        return course.with_room(kept) if course else kept
 
     @field_validator("features")
     @classmethod

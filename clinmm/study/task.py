@@ -10,6 +10,7 @@ from clinmm.study.features import HOURS_IN
 from clinmm.study.phenotypes import Phenotypes
 from clinmm.study.quantity import Quantity
 from clinmm.study.table import Code, Duration, Table, duration
+from clinmm.study.trajectory import Course
 from clinmm.study.vocabulary import Visits, Vocabulary, vocabulary_of
 
 MOST_CLASSES = 50
@@ -47,8 +48,8 @@ class Interventions(Table):
 
 
 class Task(Table):
-    kind: Literal["binary", "multiclass", "multilabel", "regression", "next-visit"] = Field(
-        "binary", description="binary, multiclass, multilabel, regression or next-visit."
+    kind: Literal["binary", "multiclass", "multilabel", "regression", "next-visit", "trajectory"] = Field(
+        "binary", description="binary, multiclass, multilabel, regression, next-visit or trajectory."
     )
     labels: str | None = Field(
         None, description="The name of each site's label files, in place of index, outcome and horizon."
@@ -77,10 +78,11 @@ class Task(Table):
     visits: Visits | None = Field(None, description="For next-visit: a [task.visits] table lists the codes.")
     phenotypes: Phenotypes | None = Field(None, description="For multilabel: a [task.phenotypes] table names them.")
     quantity: Quantity | None = Field(None, description="For regression: a [task.quantity] table describes it.")
+    trajectory: Course | None = Field(None, description="For trajectory: a [task.trajectory] table describes it.")
 
     @model_validator(mode="after")
     def _has_its_table(self) -> Self:
-        for kind, key in (("multilabel", "phenotypes"), ("regression", "quantity")):
+        for kind, key in (("multilabel", "phenotypes"), ("regression", "quantity"), ("trajectory", "trajectory")):
             if (self.kind == kind) != bool(getattr(self, key)):
                 raise ValueError(f'kind = "{kind}" and a [task.{key}] table go together. Add one or remove the other')
         if self.phenotypes and (self.outcome or not self.index):
@@ -120,6 +122,11 @@ class Task(Table):
 
     @model_validator(mode="after")
     def _has_one_cohort(self) -> Self:
+        if self.trajectory:
+            self.trajectory.check_horizon(self.horizon)
+            if self.outcome or bool(self.index) == bool(self.labels) or (self.labels and self.data_until):
+                raise ValueError("a trajectory takes no outcome, and either index or labels. data_until needs index")
+            return self
         if self.labels is None and not (
             self.index and (self.outcome or self.visits or self.phenotypes or self.quantity)
         ):

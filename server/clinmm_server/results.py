@@ -37,7 +37,7 @@ def write_results(
         "study": {
             "hash": frozen.hash,
             "model_hash": frozen.model_hash,
-            **study.model_dump(exclude={"features", "format"}),
+            **study.settings(),
         },
         "features": dict(sorted(Counter(feature.modality for feature in study.features.values()).items())),
         "weights": len(Network(study).weights()),

@@ -71,6 +71,7 @@ VARIANTS = [
         "kstamm": ["[]", "knowledge", "cross_modal", "temporal_attention"],
         "mstgca-prototypes": ["[]", "graph", "dynamic_graph", "cross_modal", "temporal_attention"],
         "mstgca-patients": ["[]", "dynamic_graph"],
+        "mskt": ["[]", "kernels", "linear_kernel", "matern_kernel", "temporal_attention"],
     }.items()
     for without in parts
 ]
@@ -85,7 +86,8 @@ def variant(model, without, count=9):
 def test_a_switch_changes_the_output_and_leaves_no_idle_weight(model, without):
     (full, inputs), (reduced, _) = variant(model, "model.without=[]"), variant(model, without)
     reduced.load_state_dict(
-        {name: value for name, value in full.state_dict().items() if "fuse" not in name}, strict=False
+        {name: value for name, value in full.state_dict().items() if not name.startswith(("fuse", "kernels"))},
+        strict=False,
     )
     output = reduced(inputs, Mode(linked=True))
     assert (output - full(inputs, Mode(linked=True))).abs().max() > 1e-3
@@ -93,7 +95,7 @@ def test_a_switch_changes_the_output_and_leaves_no_idle_weight(model, without):
     assert [name for name, weight in reduced.named_parameters() if not weight.grad.abs().max() > 1e-7] == []
 
 
-@pytest.mark.parametrize(("model", "without"), [pair for pair in VARIANTS if pair[0] != "kstamm"])
+@pytest.mark.parametrize(("model", "without"), [pair for pair in VARIANTS if pair[0].startswith("mstgca")])
 def test_each_step_knows_nothing_of_later_steps_and_the_last_is_the_output(model, without):
     (encoder, inputs), mode = variant(model, without), Mode(linked=True)
     steps, others = encoder.each_step(inputs, mode), inputs[torch.arange(9).roll(1)]

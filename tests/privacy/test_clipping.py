@@ -9,7 +9,7 @@ from clinmm.compute import device
 from clinmm.models.layers import Lookup
 from clinmm.privacy.clipping import MARGIN, Clipper, UncoveredLayerError
 from clinmm.privacy.probes import looped_clipped_sum
-from tests.support import EVERY_MODALITY, MODELS, random_inputs, random_network, study
+from tests.support import EVERY_MODALITY, MODELS, TASKS, random_inputs, random_network, study
 
 
 @pytest.mark.parametrize("clip", [0.01, 4.0, 1000.0])
@@ -23,6 +23,16 @@ def test_the_clipped_sum_equals_a_loop_over_patients(model, size, clip):
     slow = looped_clipped_sum(network, lambda rows: network.losses(inputs[rows], labels[rows]), 7, clip)
     assert slow.norm() > 0
     assert (fast - slow).norm() <= 1e-3 * slow.norm()
+
+
+@pytest.mark.parametrize("clip", [0.01, 1000.0])
+def test_so_does_that_of_a_gaussian_process(clip):
+    chosen = study(*MODELS["mskt"], *TASKS["trajectory"])
+    network = random_network(chosen).to(device())
+    inputs, labels = (part.to(device()) for part in random_inputs(chosen, 7))
+    fast = Clipper(network, clip).clipped_sum(lambda: network.losses(inputs, labels), 7)
+    slow = looped_clipped_sum(network, lambda rows: network.losses(inputs[rows], labels[rows]), 7, clip)
+    assert (fast - slow).norm() < 1e-3 * slow.norm()
 
 
 def test_a_norm_that_cancels_in_float32_still_bounds_the_gradient():

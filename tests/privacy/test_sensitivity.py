@@ -54,7 +54,8 @@ def test_every_model_and_task_is_covered_here():
 @pytest.mark.parametrize(
     ("model", "damage", "variant"),
     [(model, damage, "size=compact") for model in MODELS for damage in DAMAGE]
-    + [(model, "extreme", "size=paper") for model in MODELS if model != "logistic"]
+    + [(model, "extreme", "size=paper") for model in MODELS if model not in ("logistic", "mskt")]
+    + [pytest.param("mskt", "extreme", "size=paper", marks=pytest.mark.slow)]
     + [(model, "extreme", f"without={parts}") for model in MODELS if model != "logistic" for parts in SWITCHES],
 )
 def test_gradients(model, damage, variant):
@@ -71,6 +72,7 @@ def test_gradients(model, damage, variant):
         for model in ("kstamm", "timegraph")
         for task in ("regression", "multilabel")
     ]
+    + [("mskt", "trajectory", damage, "compact") for damage in DAMAGE]
     + [("mstgca-prototypes", "plan", "extreme", "paper")],
 )
 def test_gradients_of_the_other_heads(model, task, damage, size):
@@ -134,10 +136,10 @@ def test_gradients_under_weights_that_overflow(model):
 
 
 @pytest.mark.parametrize("size", [32, 96, 352])
-@pytest.mark.parametrize("model", ["logistic", "kstamm", "mstgca-prototypes", "timegraph"])
+@pytest.mark.parametrize("model", ["logistic", "kstamm", "mstgca-prototypes", "timegraph", "mskt"])
 def test_a_patients_gradient_and_score_are_the_same_bits_wherever_they_stand(model, size):
     """Otherwise weights that cancel could turn the rounding of many rows into one patient's signal."""
-    plan, _, _, weights = setting(model)
+    plan, _, _, weights = setting(model, None, *TASKS["trajectory"] * (model == "mskt"))
     inputs, labels = random_inputs(plan.study, size)
     network = Learner(plan, inputs, labels).network
     network.set_weights(weights)
@@ -212,6 +214,27 @@ def test_counts_and_evaluation_of_numbers_and_phenotypes(task, damage):
     for whole, others, mechanism in zip(releases(everyone), fewer, mechanisms.values(), strict=True):
         assert 0.9 < np.linalg.norm(whole - others, axis=1).max() / mechanism.sensitivity <= 1 + 1e-12
     assert not np.concatenate(releases(everyone[:0])).any()
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_counts_and_evaluation_of_a_trajectory(damage):
+    plan, inputs, labels, weights = setting("mskt", DAMAGE[damage], *TASKS["trajectory"], *BY_SEX_AND_AGE)
+    labels[7, 1:], labels[8, -12:], labels[9, 1:] = 0, DAMAGE[damage] or -9, DAMAGE[damage] or 1
+    mechanisms = {"count": plan.count, **{name: plan.evaluations[name] for name in ("evaluation", "subgroups")}}
+
+    def releases(rows):
+        learner = Learner(replace(plan, count=quiet(plan.count)), inputs[rows], labels[rows])
+        learner.network.chunk_size = 32
+        return [learner.count(Randomness())] + [
+            learner.evaluate(name, 5 * weights.numpy(), quiet(mechanisms[name]), Randomness())
+            for name in ("evaluation", "subgroups")
+        ]
+
+    stays = torch.tensor([*range(PATIENTS), 0, 0, 5])
+    fewer = zip(*(releases(stays[stays != gone]) for gone in range(PATIENTS)), strict=True)
+    for whole, others, mechanism in zip(releases(stays), fewer, mechanisms.values(), strict=True):
+        assert 0.9 < np.linalg.norm(whole - others, axis=1).max() / mechanism.sensitivity <= 1 + 1e-12
+    assert not np.concatenate(releases(stays[:0])).any()
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

@@ -60,7 +60,7 @@ def test_settings_override_the_file(load):
         (TASK, ["model.name=gpt"], "one of logistic, kstamm, mstgca"),
         (TASK, ["model.graph=patients"], "only to"),
         (TASK, ["task.horizon=soon"], '"30d", or "discharge"'),
-        (TASK, ["features=ward"], "built-in dictionary: icu"),
+        (TASK, ["features=ward"], "built-in dictionary: .*icu"),
         (TASK, ["privacy.noise=shared", "training.strategy=fedavg"], "one local step"),
         (TASK, ["epsilon"], "KEY=VALUE"),
         (TASK, ["name.first=x"], "not a table"),

@@ -7,11 +7,17 @@ import numpy as np
 import polars as pl
 
 from clinmm.data.store import write_sites
-from clinmm.data.synthetic import icu, pneumonia, rehabilitation, visits
+from clinmm.data.synthetic import hematoma, icu, pneumonia, rehabilitation, visits
 from clinmm.data.synthetic.chart import Chart
 from clinmm.study.schema import Synthetic
 
-_SCENARIOS = {"icu": icu, "pneumonia": pneumonia, "rehabilitation": rehabilitation, "visits": visits}
+_SCENARIOS = {
+    "icu": icu,
+    "pneumonia": pneumonia,
+    "rehabilitation": rehabilitation,
+    "visits": visits,
+    "hematoma": hematoma,
+}
 _PATIENTS_IN_A_SHARD = 2000
 
 

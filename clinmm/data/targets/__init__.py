@@ -6,6 +6,7 @@ from clinmm.data.targets.multilabel import PhenotypeTarget
 from clinmm.data.targets.next_visit import NextVisitTarget
 from clinmm.data.targets.regression import NumberTarget
 from clinmm.data.targets.target import Target
+from clinmm.data.targets.trajectory import TrajectoryTarget
 from clinmm.study.schema import Study
 
 TARGETS: dict[str, type[Target]] = {
@@ -14,6 +15,7 @@ TARGETS: dict[str, type[Target]] = {
     "next-visit": NextVisitTarget,
     "multilabel": PhenotypeTarget,
     "regression": NumberTarget,
+    "trajectory": TrajectoryTarget,
 }
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 class Binary(Classifier):
     classes = ("without the outcome", "with the outcome")
     brief = (measures.AUROC, measures.OE_RATIO, measures.SLOPE)
+    remedy = "Recalibrate it before relying on them."
     count_text = "how many patients have the outcome and how many do not"
 
     def __init__(self, thresholds: Sequence[float]) -> None:
@@ -112,9 +113,7 @@ class Binary(Classifier):
         wrong = [f"too {way} at {named(sites)}" for way, sites in (("low", low), ("high", high)) if sites]
         if not wrong:
             return ["There is no clear sign that the model's risks were too high or too low on average."]
-        return [
-            f"The study's model gave risks that were {', and '.join(wrong)}. Recalibrate it before relying on them."
-        ]
+        return [f"The study's model gave risks that were {', and '.join(wrong)}. {self.remedy}"]
 
 
 def _tabulated(scored: Scored) -> tuple[Floats, Floats, NDArray[np.intp]]:

@@ -81,7 +81,7 @@ def write_site_results(
         return None
     found, before = scored_cohort(unseen, cohort), kind.exact(by_final, patients)
     metrics = {
-        "study": {"hash": frozen.hash, **study.model_dump(exclude={"features", "format"})},
+        "study": {"hash": frozen.hash, **study.settings()},
         "site": site,
         "seen": bool(frozen.model_hash) and site in final.trained_at,
         "private": False,

@@ -1,0 +1,124 @@
+"""MSKT: an embedding of each time step, kernel matrices across the steps, and a Transformer encoder."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from clinmm.models.encoder import ALONE, Attended, Encoder, Mode
+from clinmm.models.inputs import Inputs, Layout
+from clinmm.models.layers import Attention, Keep, Shared, dropout, masked, norm, shares, weighted_mean
+from clinmm.models.modalities import ModalityEncoder, channel_widths, channels
+from clinmm.study.model import Model
+
+KERNELS = ("linear", "polynomial", "rbf", "matern")
+
+
+class Size(NamedTuple):
+    width: int
+    heads: int
+    layers: int
+    hidden: int
+
+
+SIZES = {"compact": Size(16, 2, 1, 16), "paper": Size(512, 8, 6, 2048)}
+
+
+def kernel_matrix(name: str, x: Tensor, scale: Tensor) -> Tensor:
+    """k(x_s, x_t) [B, T, T] of x [B, T, d], whose rows are no longer than 1, at a length scale [B, 1, 1]."""
+    inner = x @ x.mT / scale.square()
+    if name == "linear":
+        return inner
+    if name == "polynomial":
+        return ((1 + inner) / 2) ** 3
+    own = inner.diagonal(dim1=1, dim2=2)
+    squared = (own[:, :, None] + own[:, None] - 2 * inner).clamp(min=0)
+    if name == "rbf":
+        return torch.exp(-squared / 2)
+    distance = (3 * squared + 1e-4).sqrt()  # Matern 3/2. The root has no slope at zero.
+    return (1 + distance) * torch.exp(-distance)
+
+
+class MultiScaleKernels(nn.Module):
+    """z_t = W [K_1(t, .), ..., K_N(t, .)]: how like each other step a step is. [B, T, d] and [B, T] to [B, T, d]."""
+
+    def __init__(self, names: list[str], steps: int, width: int) -> None:
+        super().__init__()
+        self.names = names
+        self.scales = Shared(len(names))
+        self.transform = nn.Linear(len(names) * steps, width, bias=False)
+
+    def forward(self, x: Tensor, present: Tensor) -> Tensor:
+        unit, scales = norm(x) / x.shape[-1] ** 0.5, self.scales(len(x))[..., None, None].tanh().exp()
+        rows = [kernel_matrix(name, unit, scales[:, n]) * present[:, None] for n, name in enumerate(self.names)]
+        out: Tensor = self.transform(torch.cat(rows, -1))
+        return out
+
+
+class TransformerLayer(nn.Module):
+    """Self-attention across steps and then a feed-forward network, each with a residual. [B, T, d] to the same."""
+
+    def __init__(self, size: Size, *, attends: bool) -> None:
+        super().__init__()
+        self.attention = Attention(size.width, size.heads) if attends else None
+        self.widen, self.narrow = nn.Linear(size.width, size.hidden), nn.Linear(size.hidden, size.width)
+
+    def forward(self, x: Tensor, bias: Tensor) -> Tensor:
+        if self.attention:
+            x = self.attention(x, bias)
+        out: Tensor = x + self.narrow(F.gelu(self.widen(norm(x))))
+        return out
+
+
+class _Steps(NamedTuple):
+    tokens: Tensor  # [B, T, d]
+    present: Tensor  # [B, T] bool: something was recorded in the step, or it is the last
+    modalities: Tensor  # [B, M] how long each modality's embedding is, summed over the steps
+
+
+class MSKT(Encoder):
+    """E = Transformer(X' + Transform(K(X')) + position), read at the last step and on average."""
+
+    def __init__(self, layout: Layout, options: Model) -> None:
+        super().__init__()
+        size, without = SIZES[options.size], options.without
+        self.layout, self.width, self.dropout = layout, size.width, options.dropout
+        widths = channel_widths(layout)
+        self.embed = nn.ModuleDict({name: ModalityEncoder(width, size.width) for name, width in widths.items()})
+        names = [name for name in KERNELS if f"{name}_kernel" not in without and "kernels" not in without]
+        self.kernels = MultiScaleKernels(names, layout.steps, size.width) if names else None
+        self.position = Shared(layout.steps, size.width, std=0.1)
+        attends = "temporal_attention" not in without
+        self.layers = nn.ModuleList(TransformerLayer(size, attends=attends) for _ in range(size.layers))
+        self.output = nn.Linear(2 * size.width, size.width)
+
+    def trunk(self, inputs: Inputs, mode: Mode = ALONE) -> Tensor:
+        x, present, _ = self._steps(inputs)
+        for layer in self.layers:
+            x = layer(x, masked(present)[:, None, None])
+        return torch.cat([x[:, -1], weighted_mean(x, present)], -1)
+
+    def top(self, trunk: Tensor, keep: Keep | None = None) -> Tensor:
+        return norm(self.output(dropout(trunk, self.dropout, keep)))
+
+    def attention(self, inputs: Inputs, mode: Mode = ALONE) -> Attended:
+        """What the last step attends to in the first layer. Modalities have no attention, and go by their size."""
+        (x, present, modalities), first = self._steps(inputs), self.layers[0].attention
+        by_step = shares(present.to(x.dtype))
+        if isinstance(first, Attention):
+            by_step = first.weights(x, masked(present)[:, None, None])[:, -1]
+        return Attended(tuple(self.embed), shares(modalities), by_step, None)
+
+    def _steps(self, inputs: Inputs) -> _Steps:
+        given = channels(inputs, self.layout)
+        present = F.one_hot(torch.full_like(inputs.patient, self.layout.steps - 1), self.layout.steps).bool()
+        parts = []
+        for name, (x, recorded) in given.items():
+            parts.append((self.embed[name](x) * recorded.any(1)[:, None, None]).expand(-1, self.layout.steps, -1))
+            present = present if name == "static" else present | recorded
+        x = sum(parts[1:], parts[0])
+        if self.kernels:
+            x = x + self.kernels(x, present)
+        sizes = torch.stack([part.detach().flatten(1).norm(dim=1) for part in parts], 1)
+        return _Steps(x + self.position(len(inputs)), present, sizes)

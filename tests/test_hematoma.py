@@ -1,0 +1,65 @@
+"""The built-in study of a trajectory, through all that users call."""
+
+import json
+from pathlib import Path
+from statistics import fmean
+
+import polars as pl
+import pytest
+
+from clinmm.predict import evaluate, predict
+from clinmm.simulate import simulate
+from clinmm.study.file import load_study
+from tests.support import succeed
+
+SMALL = ["synthetic.sites=2", "synthetic.patients=120", "training.rounds=3", "model.steps=3"]
+
+
+def test_a_study_reports_predicts_explains_and_evaluates(tmp_path):
+    run = simulate(load_study("hematoma", SMALL), out=tmp_path / "run", seed=0, compare=True)
+    site = run.folder / "synthetic-data/synthetic-teaching"
+    assert "a rise of 12.5 mL or 33%" in (run.folder / "report.html").read_text()
+    assert "The mean change in hematoma volume" in (run.folder / "sites" / site.name / "report.html").read_text()
+    assert run.exact[site.name]["joining"]["difference"]["mse"]
+    assert run.comparison["models"]["logistic"]["mean"]["coverage"]
+
+    files = {"explain": tmp_path / "why.html", "trajectories": tmp_path / "steps.csv"}
+    predict(run.folder, site, tmp_path / "risks.csv", pages=2, **files)
+    table, events = pl.read_csv(tmp_path / "risks.csv"), pl.read_parquet(site / "data")
+    first = events.filter(code="HEMATOMA_VOLUME").sort("time").unique("subject_id", keep="first").sort("subject_id")
+    assert table.columns[:3] == ["subject_id", "prediction_time", "risk"]
+    assert table["latest"].to_list() == pytest.approx(first["numeric_value"].to_list(), rel=1e-5)
+    assert (table["low_24h"] < table["forecast_24h"]).all()
+    assert (table["forecast_24h"] < table["high_24h"]).all()
+    assert f"rises from {table.sort('risk')['latest'][-1]:.4g} to" in files["explain"].read_text()
+    assert pl.read_csv(files["trajectories"]).filter(step=3)["risk"].to_list() == pytest.approx(table["risk"], abs=1e-5)
+    assert evaluate(run.folder, site, tmp_path / "exact")["sites"][site.name]["mse"]["estimate"] > 0
+
+
+@pytest.mark.slow
+def test_the_commands_run_it_over_the_network(tmp_path):
+    settings = [f"--set={setting}" for setting in SMALL]
+    assert "forecasts of hematoma volume" in succeed("plan", "hematoma", "--sites", 2)
+    assert "Coverage" in succeed("simulate", "hematoma", "--network", "--out", tmp_path / "run", *settings)
+    assert "with expansion" in succeed("check", "hematoma", "--data", tmp_path / "run/synthetic-data")
+
+
+@pytest.mark.slow
+def test_real_bilirubin_is_covered_and_beats_carrying_the_last_value_forward(real_data, tmp_path):
+    succeed(
+        "import", "table", real_data / "pbcseq/pbcseq.csv", "--time", "day", "--deal", 3, "--out", tmp_path / "sites"
+    )
+    study = Path(__file__).parent.parent / "benchmarks/pbcseq.toml"
+    succeed(
+        "simulate",
+        study,
+        "--data",
+        tmp_path / "sites",
+        "--out",
+        tmp_path / "run",
+        "--set=privacy.enabled=false",
+        "--seed=0",
+    )
+    sites = [json.loads(path.read_text()) for path in tmp_path.glob("run/sites/*/metrics.json")]
+    assert 0.92 < fmean(site["coverage"]["estimate"] for site in sites) < 0.97
+    assert fmean(site["mse_saved"]["estimate"] for site in sites) > 0
