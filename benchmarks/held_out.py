@@ -1,35 +1,28 @@
 """Exact AUROC at held-out sites, with the time and memory of each command.
 
-python benchmarks/held_out.py [--seeds N] [demo] [icu] [variants] [sepsis]
+python benchmarks/held_out.py [icu] [models] [variants] [start] [sepsis] [unseen]
 """
 
-import argparse
 import json
-import tempfile
+import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
-from measure import clinmm, header, real_data, row
+import polars as pl
+from measure import clinmm, header, real_data, row, run_parts
 
-NO_DP = "privacy.enabled=false"
-MAIN = [[f"model.name={model}", *dp] for model in ("kstamm", "mstgca", "logistic") for dp in ([], [NO_DP])]
-VARIANTS = [
-    ["model.name=kstamm", "model.direct=false"],
-    ["model.name=mstgca", "model.direct=false"],
-    ["model.name=mstgca", "model.graph=patients"],
-    ["model.name=logistic", "training.strategy=fedavg"],
-    ["model.name=logistic", "training.strategy=fedprox"],
-]
+NO_DP, LOGISTIC = "privacy.enabled=false", "model.name=logistic"
+EPSILON_3, EPSILON_1 = "privacy.epsilon=3", "privacy.epsilon=1"
 
 
-def table(study: str, sites: Path, cases: list[list[str]], seeds: int, scratch: Path) -> None:
-    names = sorted(path.name for path in sites.iterdir())
-    header(study, "--set", *names, "mean (range over seeds)", "seconds", "peak MB")
+def table(study: str, sites: Path, cases: list[list[str]], seeds: int = 1, more: Sequence[object] = ()) -> None:
+    names, run = sorted(path.name for path in sites.iterdir()), sites.parent / "run"
+    header(f"{study} on {sites.name}", "--set", *names, "mean (range over seeds)", "seconds", "peak MB")
     for settings in cases:
         aurocs, costs = [], []
         for seed in range(seeds):
-            options = [part for setting in settings for part in ("--set", setting)]
-            run = scratch / "run"
+            options = [*more, *(part for setting in settings for part in ("--set", setting))]
             costs.append(
                 clinmm("simulate", study, "--data", sites, "--out", run, "--overwrite", "--seed", seed, *options)
             )
@@ -39,7 +32,7 @@ def table(study: str, sites: Path, cases: list[list[str]], seeds: int, scratch: 
         row(
             " ".join(settings),
             *(f"{fmean(site):.3f}" for site in zip(*aurocs, strict=True)),
-            f"{fmean(means):.3f}" + (f" ({min(means):.3f} to {max(means):.3f})" if seeds > 1 else ""),
+            f"{fmean(means):.4f}" + (f" ({min(means):.3f} to {max(means):.3f})" if seeds > 1 else ""),
             f"{max(cost.seconds for cost in costs):.0f}",
             f"{max(cost.megabytes for cost in costs):.0f}",
         )
@@ -47,30 +40,45 @@ def table(study: str, sites: Path, cases: list[list[str]], seeds: int, scratch: 
 
 def imported(name: str, scratch: Path) -> Path:
     if not (scratch / name).exists():
-        cost = clinmm("import", name, real_data() / name, "--out", scratch / name)
-        print(f"\nimport {name}: {cost.seconds:.1f} s, {cost.megabytes:.0f} MB")
+        clinmm("import", name, real_data() / name, "--out", scratch / name)
     return scratch / name
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["demo", "icu", "variants", "sepsis"])
-    parser.add_argument("--seeds", type=int, default=1)
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        if "demo" in options.parts:
-            cost = clinmm("simulate", "--out", scratch / "demo")
-            print(f"demo (synthetic): {cost.seconds:.0f} s, {cost.megabytes:.0f} MB")
-        if "icu" in options.parts:
-            table("icu-mortality", imported("physionet2012", scratch), MAIN, options.seeds, scratch)
-            cost = clinmm("predict", scratch / "run/model", scratch / "physionet2012", "--out", scratch / "risk.csv")
-            print(f"\npredict: {cost.seconds:.1f} s, {cost.megabytes:.0f} MB")
-        if "variants" in options.parts:
-            table("icu-mortality", imported("physionet2012", scratch), VARIANTS, options.seeds, scratch)
-        if "sepsis" in options.parts:
-            table("sepsis", imported("physionet2019", scratch), MAIN[:2] + MAIN[4:], options.seeds, scratch)
+def icu(scratch: Path) -> None:
+    table("icu-mortality", imported("physionet2012", scratch), [[NO_DP], [], [EPSILON_3]], seeds=3)
+
+
+def models(scratch: Path) -> None:
+    cases = [[LOGISTIC, NO_DP], [LOGISTIC], [LOGISTIC, EPSILON_3], ["model.name=mstgca", NO_DP], ["model.name=mstgca"]]
+    table("icu-mortality", imported("physionet2012", scratch), cases)
+
+
+def variants(scratch: Path) -> None:
+    changes = [[], ["privacy.noise=shared"], ["training.sparsity=0"], ["training.strategy=fedavg"]]
+    table("icu-mortality", imported("physionet2012", scratch), [[LOGISTIC, EPSILON_1, *each] for each in changes], 3)
+
+
+def start(scratch: Path) -> None:
+    """Hospital A of the 2019 data may share patients with the 2012 data, so only hospital B is used."""
+    model, open_data = scratch / "pretrained", imported("physionet2019", scratch) / "hospital-b"
+    clinmm("pretrain", "sepsis", open_data, "--out", model, "--seed", 0, "--set", LOGISTIC, "--set", "model.steps=12")
+    table("icu-mortality", imported("physionet2012", scratch), [[LOGISTIC, EPSILON_1]], 3, ["--start-from", model])
+
+
+def sepsis(scratch: Path) -> None:
+    table("sepsis", imported("physionet2019", scratch), [[NO_DP], []])
+
+
+def unseen(scratch: Path) -> None:
+    """Only the patients that played no part in choosing the defaults: set B, and the odd numbers of 2019."""
+    shutil.copytree(real_data() / "physionet2012", scratch / "b", ignore=shutil.ignore_patterns("*-a", "*-a.txt"))
+    clinmm("import", "physionet2012", scratch / "b", "--out", scratch / "set-b")
+    table("icu-mortality", scratch / "set-b", [[NO_DP], []])
+    shutil.copytree(imported("physionet2019", scratch), scratch / "odd")
+    for shard in (scratch / "odd").glob("*/data/**/*.parquet"):
+        pl.read_parquet(shard).filter(pl.col("subject_id") % 2 == 1).write_parquet(shard)
+    table("sepsis", scratch / "odd", [[NO_DP]])
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, {part.__name__: part for part in (icu, models, variants, start, sepsis, unseen)})
