@@ -27,7 +27,7 @@ STAYS = 384
 
 def accuracy(scratch: Path, *settings: str) -> None:
     cases = [[MODEL, *settings], [MODEL, *settings, NO_DP]]
-    table("icu-mortality", imported("physionet2012", scratch), cases, 1, scratch)
+    table("icu-mortality", imported("physionet2012", scratch), cases)
 
 
 def denser(events: pl.DataFrame, times: int) -> pl.DataFrame:
