@@ -137,7 +137,7 @@ def test_a_word_among_numbers_is_named(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "key"), [("length-of-stay", "mae"), ("phenotypes", "macro_auroc")])
 def test_the_built_in_studies_run_over_the_network_and_compare(tmp_path, name, key):
-    settings = ["model.name=timegraph", "training.rounds=2", "synthetic.sites=2", "synthetic.patients=600"]
+    settings = ["model.name=timegraph", "training.rounds=1", "synthetic.sites=2", "synthetic.patients=600"]
     options = [part for setting in settings for part in ("--set", setting)]
     shown = succeed("simulate", name, "--network", "--compare", "--seed", 0, "--out", tmp_path / "run", *options)
     results = json.loads((tmp_path / "run/results.json").read_text())

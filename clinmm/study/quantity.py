@@ -45,3 +45,12 @@ class Quantity(Table):
         distance = np.fmin(np.asarray(positions, np.float64), highest).clip(lowest) * self.scale / GAIN
         values = self.centre * np.exp(distance) if self.log else self.centre + distance
         return np.clip(values, self.range[0], self.range[1])
+
+    def marks(self, scales: ArrayLike) -> NDArray[np.float64]:
+        """The range's ends and, between them in order, the values so many scales from the centre.
+
+        One that all but meets an end is left out, so that rounding cannot make two sites count them differently.
+        """
+        (lowest, highest), positions = self.position(self.range), GAIN * np.sort(np.asarray(scales, np.float64))
+        inside = positions[(lowest + 1e-6 < positions) & (positions < highest - 1e-6)]
+        return np.concatenate([self.range[:1], self.value(inside), self.range[1:]])

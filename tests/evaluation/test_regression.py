@@ -62,3 +62,15 @@ def test_the_sites_own_model_is_as_good_as_a_median_regression():
     own = KIND.own_model(features, Scored(positions, KIND.truth(positions)), np.arange(600)).outputs
     best = QuantileRegressor(alpha=0).fit(features, positions).predict(features)
     assert np.abs(own - positions).mean() == pytest.approx(np.abs(best - positions).mean(), rel=0.02)
+
+
+SIZES = st.integers(-12, 12).map(lambda power: 10.0**power)
+
+
+@given(SIZES, SIZES, st.floats(1.001, 1e3), st.booleans(), st.floats(width=32), st.floats(width=32))
+def test_under_any_quantity_a_stay_adds_at_most_one(centre, scale, width, log, output, label):
+    kind = Regression(Quantity(range=[centre / width, centre * width], centre=centre, scale=scale, log=log))
+    summary = kind.summary(Scored(np.array([output]), kind.truth(np.float32([label]))))
+    assert summary.shape == (kind.cells,)
+    assert np.linalg.norm(summary) <= 1 + 1e-12
+    assert kind.released(100 * summary, 0)["patients"] == 100

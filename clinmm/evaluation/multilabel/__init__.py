@@ -93,10 +93,8 @@ class Multilabel(Kind):
 
     def released(self, summary: Floats, noise: float) -> Metrics:
         histograms, sums = map(np.divide, np.split(summary, [-self._number.cells]), self._gains)
-        number, tables = (
-            self._number.released(sums, noise / self._gains[1])["number"],
-            histograms.reshape(len(self.names), 2, -1),
-        )
+        number = self._number.released(sums, noise / self._gains[1])["number"]
+        tables = histograms.reshape(len(self.names), 2, -1)
         patients = max(0.0, tables.sum() / len(tables))
         having = ((patients + tables[:, 1].sum(1) - tables[:, 0].sum(1)) / 2).clip(0, patients)
         # A wider margin than a binary task's: of many rare phenotypes, noise would lift some over that one.

@@ -56,9 +56,7 @@ class Regression(Kind):
             Bounded("mae", 0, high - low, 8), Bounded("exceeded", 0, 1), Bounded("predicted", low, high)
         )
         self._knots = Knots(quantity)
-        self._predicted_ends, self._real_ends = (
-            np.unique([low, *quantity.value(GAIN * np.array(edges)), high]) for edges in (_PREDICTED_EDGES, _REAL_EDGES)
-        )
+        self._predicted_ends, self._real_ends = quantity.marks(_PREDICTED_EDGES), quantity.marks(_REAL_EDGES)
         self._shape = (len(self._predicted_ends) - 1, len(self._real_ends) - 1)
         self.cells = self._means.cells + len(self._knots) + self._shape[0] * self._shape[1]
 

@@ -26,7 +26,7 @@ class Median:
 
 class Knots:
     def __init__(self, quantity: Quantity) -> None:
-        self.values: Floats = np.unique([*quantity.value(GAIN * np.array([0, *_STEPS, *-_STEPS])), *quantity.range])
+        self.values = quantity.marks([0, *_STEPS, *-_STEPS])
         self._close = quantity.value(GAIN * np.array([-1.5, 1.5]))
 
     def __len__(self) -> int:
