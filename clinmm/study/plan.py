@@ -16,6 +16,8 @@ from clinmm.study.roster import FrozenStudy
 from clinmm.study.schema import MOST_SITES, Study
 
 COUNT_SHARE = 0.01
+TALLIES_SHARE = 0.07
+"""On top of that, where the count has tallies. There are thousands, and the largest noise must stay below the real."""
 MOST_STEPS = 200_000
 LEAST_NOISE_UNITS = 100
 _EXACT = Mechanism(0.0, 1.0)
@@ -143,7 +145,7 @@ def make_plan(study: Study, sites: Sequence[str]) -> Plan:
     def at(precision: float) -> Plan:
         return replace(
             plan,
-            count=Mechanism(sigma_for(COUNT_SHARE * precision), 2**0.5 if kind_of(study).tallies else 1.0),
+            count=Mechanism(sigma_for(shares(study)["count"] * precision), 2**0.5 if kind_of(study).tallies else 1.0),
             update=replace(update, sigma=sigma_for(shares(study)["training"] * precision, rate, steps)),
             evaluations=_evaluations(study, precision),
         )
@@ -154,7 +156,8 @@ def make_plan(study: Study, sites: Sequence[str]) -> Plan:
 def shares(study: Study) -> dict[str, float]:
     """Each release's part of a training site's budget, by noise precision."""
     evaluations = {str(name): release.share for name, release in evaluation_releases(study).items()}
-    return {"count": COUNT_SHARE, "training": 1 - COUNT_SHARE - sum(evaluations.values()), **evaluations}
+    count = COUNT_SHARE + TALLIES_SHARE * bool(kind_of(study).tallies)
+    return {"count": count, "training": 1 - count - sum(evaluations.values()), **evaluations}
 
 
 def _evaluations(study: Study, precision: float | None) -> dict[Name, Mechanism]:

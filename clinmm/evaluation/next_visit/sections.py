@@ -34,7 +34,7 @@ def sections(by_site: Mapping[str, Metrics], pooled: Metrics | None) -> list[Sec
     apart: list[Block] = [
         Text(
             "A code is new if no earlier visit of the patient had it. Each table is over the visits that had such a "
-            "code. The baseline finds nearly all recurring codes by design, so a model can gain only on new ones."
+            "code. The baseline finds nearly all recurring codes by design, so a model gains mostly on new ones."
         ),
         table("new-codes", "New codes.", "new_", RANKS),
         table("recurring-codes", "Recurring codes.", "recurring_", RANKS),
