@@ -8,6 +8,7 @@ import pytest
 
 from clinmm.check import check_sites
 from clinmm.data.store import find_sites
+from clinmm.drafting import draft_study
 from clinmm.errors import ClinmmError
 from clinmm.predict import evaluate, predict
 from clinmm.report import rebuild_reports
@@ -65,6 +66,8 @@ def test_a_check_names_diagnoses_that_the_task_misses(run):
         found = check_sites(load_study("next-visit", settings), find_sites(run.folder / "synthetic-data")[:1])
         return " ".join(each["text"] for each in found["findings"])
 
+    with pytest.raises(ClinmmError, match="Leave out --from"):
+        draft_study(run.folder / "synthetic-data", "draft", "next-visit")
     assert findings() == ""
     assert "ICD diagnoses are none of the task's codes: ICD10CM/" in findings('task.visits.codes=["ICD10CM/I00-I99"]')
     assert "No stay is left" in findings('task.visits.codes=["ICD9CM/001-999"]')

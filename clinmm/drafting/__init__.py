@@ -31,6 +31,10 @@ def draft_study(
     """The study's text, and what its author should be told. With `built_in`, the task is that study's."""
     folders = find_sites(sites)
     task = load_study(built_in).task.model_dump(exclude_defaults=True) if built_in else choose_task(folders, labels)
+    if "visits" in task:
+        raise ClinmmError(
+            f"{built_in} is not drafted from data, since its codes must be public. Leave out --from, and edit the file."
+        )
     sample = take_sample(folders, Task(**task))
     if sample.stays.is_empty():
         raise ClinmmError(f"{sites}: no stay has a known outcome for {task}. Start from `clinmm new` without --from.")

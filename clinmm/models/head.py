@@ -15,6 +15,8 @@ class Head(nn.Module):
     """Beside the direct path the encoder speaks softly, so that its many weights do not take the whole clip norm."""
     is_sparse = False
     """Whether training holds its weights on overlapping inputs towards zero. That suits a loss in log-odds."""
+    from_counts: tuple[str, ...] = ()
+    """The weights that `start_from` decides even where training starts from a saved model."""
 
     def __init__(self, width: int, outputs: int, *, bias: bool = True) -> None:
         super().__init__()

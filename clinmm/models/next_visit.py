@@ -26,6 +26,7 @@ class NextVisitHead(Head):
     """
 
     families: Tensor
+    from_counts = ("released.weight",)
 
     def __init__(self, width: int, study: Study) -> None:
         families = study.task.vocabulary.families

@@ -27,7 +27,8 @@ def starting_weights(
     if start:
         network.encoder.load_state_dict(start.network.encoder.state_dict())
         if _has_same_outputs(study, start.study):
-            network.load_state_dict(start.network.state_dict())
+            own = {f"head.{name}": network.head.get_parameter(name) for name in network.head.from_counts}
+            network.load_state_dict(start.network.state_dict() | own)
     return network.weights().numpy()
 
 

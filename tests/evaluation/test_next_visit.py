@@ -6,9 +6,10 @@ from clinmm.evaluation.kind import Scored
 from clinmm.evaluation.kinds import kind_of
 from clinmm.evaluation.scoring import scored
 from clinmm.models.network import Network
+from clinmm.models.saved import SavedModel
 from clinmm.models.start import starting_weights
 from clinmm.study.vocabulary import MOST_NEXT
-from tests.support import MODELS, TASKS, random_inputs, study
+from tests.support import MODELS, TASKS, random_inputs, random_network, study
 
 CHOSEN = study(*MODELS["logistic"], *TASKS["next-visit"])
 KIND = kind_of(CHOSEN)
@@ -44,6 +45,13 @@ def test_recall_and_the_baseline_equal_a_loop_over_stays(cohort):
             assert metrics[key]["estimate"] == pytest.approx(np.mean(values))
             assert metrics[key]["se"] == pytest.approx(np.std(values) / len(values) ** 0.5, abs=1e-7)
     assert released["classes"] == exact["classes"]
+
+
+def test_the_commonest_codes_are_the_studys_even_where_it_starts_from_a_saved_model():
+    start, network = SavedModel(CHOSEN, random_network(CHOSEN), False, []), Network(CHOSEN)
+    network.set_weights(torch.tensor(starting_weights(CHOSEN, RATES.tolist(), 0, start)))
+    assert network.head.released.weight.argsort().tolist() == RATES.argsort().tolist()
+    assert torch.equal(network.head.terms.weight, start.network.head.terms.weight)
 
 
 def test_released_intervals_cover_the_truth_under_noise(cohort):
