@@ -1,7 +1,10 @@
-"""Reusing freed memory, for processes that allocate the same large buffers at every step."""
+"""Keeping the allocator and the garbage collector from taking a large part of a command's time."""
 
 import ctypes
+import gc
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -2, -3, -8
 _SETTINGS = [
@@ -18,3 +21,14 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for setting in _SETTINGS:
             ctypes.CDLL(None).mallopt(*setting)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Around the import of torch, whose objects last as long as the process: the collector never looks at them."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

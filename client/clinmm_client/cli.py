@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from clinmm.commands.check import Accept, Unmapped, show_check
+from clinmm.memory import importing
 from clinmm.terminal import AsJson, Overwrite, command_line, run_command, run_service, say
 from clinmm_client import display
 
@@ -58,7 +59,8 @@ def enrol(
 def run(home: HomePath = DEFAULT_HOME) -> None:
     """Stay connected, and take part in the studies that this site has approved."""
     opened = _open(home)
-    from clinmm_client.serve import serve
+    with importing():
+        from clinmm_client.serve import serve
 
     run_service(lambda: serve(opened))
 

@@ -10,6 +10,7 @@ import typer
 from clinmm.commands.arguments import Data, StudyName
 from clinmm.commands.flows import show_flows
 from clinmm.evaluation.statements import cautions, count_text, estimate_text, point_text, privacy_statement
+from clinmm.memory import importing
 from clinmm.terminal import Overwrite, Settings, StartFrom, print_table, progress_bar, say
 
 
@@ -32,7 +33,8 @@ def simulate(
     loaded = load_study(study, settings or ())
     with progress_bar() as progress:
         progress("Starting", 0, 0)
-        from clinmm import simulate
+        with importing():
+            from clinmm import simulate
 
         run = simulate.simulate(
             loaded,

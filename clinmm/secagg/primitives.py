@@ -3,9 +3,12 @@
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache, reduce
+from operator import mul
+from typing import Any
 
 import numpy as np
-from Crypto.Protocol.SecretSharing import Shamir
+from Crypto.Protocol.SecretSharing import Shamir, _Element
 from cryptography.exceptions import InvalidSignature, InvalidTag
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
@@ -100,8 +103,25 @@ def split(secret: bytes, threshold: int, count: int) -> dict[int, bytes]:
 
 
 def combine(shares: Mapping[int, bytes]) -> bytes:
-    halves = ([(position, share[half]) for position, share in shares.items()] for half in (slice(16), slice(16, 32)))
-    return b"".join(Shamir.combine(half, False) for half in halves)
+    """What `Shamir.combine` gives for each half, in the library's own field, without its inversions each time."""
+    weighted = list(zip(_lagrange_weights(tuple(shares)), shares.values(), strict=True))
+    halves = (
+        sum((weight * _Element(share[half]) for weight, share in weighted), _Element(0))
+        for half in (slice(16), slice(16, 32))
+    )
+    return b"".join(half.encode() for half in halves)
+
+
+@lru_cache(maxsize=64)
+def _lagrange_weights(positions: tuple[int, ...]) -> tuple[Any, ...]:
+    """They depend only on which sites open, so they serve every secret of a sum, and most later sums."""
+
+    def weight(own: int) -> Any:  # The library's type hints leave out multiplication.
+        others = [_Element(each) for each in positions if each != own]
+        differences = (other + _Element(own) for other in others)
+        return reduce(mul, others, reduce(mul, differences, _Element(1)).inverse())
+
+    return tuple(map(weight, positions))
 
 
 def apply_mask(vector: NDArray[np.uint32], key: bytes, *, add: bool) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from clinmm.memory import importing
 from clinmm.terminal import (
     AsJson,
     Overwrite,
@@ -86,7 +87,8 @@ def run(
     """Serve the sites and run the studies, resuming any that were under way."""
     opened = _open(home)
     os.environ["GRPC_VERBOSITY"] = "INFO"  # See failed_handshakes_logged.
-    from clinmm_server.serve import serve
+    with importing():
+        from clinmm_server.serve import serve
 
     run_service(lambda: serve(opened, listen, silence, patience))
 

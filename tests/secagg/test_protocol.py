@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
+from Crypto.Protocol.SecretSharing import Shamir
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
@@ -159,3 +160,10 @@ def test_a_long_weighted_vector_is_rounded_once_and_cut_only_where_it_must_be(be
     total, cut = code.decode(code.encode(values, 0.25), 2.0)
     assert np.abs(total - 2 * (values / 4).clip(-2, 2)).max() <= 1.001 * code.bound / code.limit
     assert cut == (beyond is not None)
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(st.dictionaries(st.integers(1, 100), st.binary(min_size=32, max_size=32), min_size=2, max_size=6))
+def test_shares_combine_as_the_library_combines_them(shares):
+    low, high = ([(at, share[half]) for at, share in shares.items()] for half in (slice(16), slice(16, 32)))
+    assert primitives.combine(shares) == Shamir.combine(low, False) + Shamir.combine(high, False)
