@@ -4,7 +4,6 @@ python benchmarks/network.py [rounds] [sites] [memory]
 """
 
 import itertools
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from statistics import median
 
 import psutil
 from measure import clinmm, header, row, run_parts
+from peers.hosting import free_port
 
 from clinmm.data.store import find_sites
 from clinmm.data.synthetic import write_synthetic_sites
@@ -29,17 +29,17 @@ from clinmm_server.enrolment import invite
 from clinmm_server.home import Home
 from clinmm_server.submission import submit
 
-# The real commands, but for the model: a vector of a million weights whose gradient takes no time.
+# The real commands, but for the model: a vector of weights whose gradient takes no time.
 STAND_IN = """
 import sys, numpy as np
-side = sys.argv.pop(1)
+side, weights = sys.argv.pop(1), int(sys.argv.pop(1))
 if side == "server":
     from clinmm_server import coordinator
-    coordinator.starting_weights = lambda *ignored: np.zeros(1_000_000, np.float32)
+    coordinator.starting_weights = lambda *ignored: np.zeros(weights, np.float32)
 else:
     from clinmm.evaluation.releases import evaluation_releases
     from clinmm_client.learner import Learner
-    original, update = Learner.__init__, np.random.default_rng().normal(0, 1e-3, 1_000_000)
+    original, update = Learner.__init__, np.random.default_rng().normal(0, 1e-3, weights)
     def __init__(self, *given):
         original(self, *given)
         self.size = len(update)
@@ -50,12 +50,15 @@ __import__(f"clinmm_{side}.cli", fromlist=["main"]).main()
 
 
 @contextmanager
-def federation(scratch: Path, settings: list[str], stand_in: bool = False) -> Iterator[tuple[Callable[[], int], int]]:
-    """Starts a study at three sites. Yields the count of rounds done, and the coordinator's process."""
+def federation(scratch: Path, settings: list[str], stand_in: int = 0) -> Iterator[tuple[Callable[[], int], int]]:
+    """Starts a study at three sites. Yields the count of rounds done, and the coordinator's process.
+
+    With `stand_in`, the model is a vector of so many weights.
+    """
 
     def start(side: str, home: Path) -> subprocess.Popen[bytes]:
         real = [str(Path(sys.executable).with_name(f"clinmm-{side}"))]
-        command = [sys.executable, "-c", STAND_IN, side] if stand_in else real
+        command = [sys.executable, "-c", STAND_IN, side, str(stand_in)] if stand_in else real
         process = stack.enter_context(subprocess.Popen([*command, "run", "--home", home], stdout=subprocess.DEVNULL))
         stack.callback(process.kill)
         return process
@@ -63,9 +66,7 @@ def federation(scratch: Path, settings: list[str], stand_in: bool = False) -> It
     with tempfile.TemporaryDirectory(dir=scratch) as name, ExitStack() as stack:
         folder = Path(name)
         write_synthetic_sites(folder / "data", Synthetic(sites=3, patients=100))
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        home = Home.create(folder / "server", f"127.0.0.1:{port}")
+        home = Home.create(folder / "server", f"127.0.0.1:{free_port()}")
         server = start("server", home.path)
         while not any(link.status == "LISTEN" for link in psutil.Process(server.pid).net_connections()):
             time.sleep(0.2)
@@ -92,18 +93,11 @@ def seconds_a_round(done: Callable[[], int], first: int, last: int) -> list[floa
 
 
 def rounds(scratch: Path) -> None:
-    header("Seconds a round, 3 sites, from one checkpoint to the next", "round", "weights", "median", "slowest")
-    paper = ["model.name=mstgca", "model.size=paper", "training.sampling_rate=0.05"]
-    cases = [
-        ("plain, no training", ["aggregation.secure=false", "training.strategy=fedavg"], True),
-        ("secure, no training", [], True),
-        ("secure, with a DP step", paper, False),
-    ]
-    for title, settings, stand_in in cases:
-        weights = 1_000_000 if stand_in else len(Network(load_study("demo", settings)).weights())
-        with federation(scratch, [*settings, "training.rounds=24"], stand_in) as (done, _):
-            times = seconds_a_round(done, 3 * 24 + 2, 4 * 24 - 1)  # The final training is the one with all three.
-        row(title, f"{weights:,}", f"{median(times):.3f}", f"{max(times):.3f}")
+    header("Seconds a secure round with a DP step, 3 sites", "weights", "median", "slowest")
+    settings = ["model.name=mstgca", "model.size=paper", "training.sampling_rate=0.05", "training.rounds=24"]
+    with federation(scratch, settings) as (done, _):
+        times = seconds_a_round(done, 3 * 24 + 2, 4 * 24 - 1)  # The final training is the one with all three.
+    row(f"{len(Network(load_study('demo', settings)).weights()):,}", f"{median(times):.3f}", f"{max(times):.3f}")
 
 
 def memory(scratch: Path) -> None:
