@@ -7,6 +7,11 @@ from statistics import fmean
 import polars as pl
 import pytest
 
+from clinmm.check import check_sites
+from clinmm.data.store import find_sites
+from clinmm.data.synthetic import write_synthetic_sites
+from clinmm.drafting import draft_study
+from clinmm.errors import ClinmmError
 from clinmm.predict import evaluate, predict
 from clinmm.simulate import simulate
 from clinmm.study.file import load_study
@@ -36,12 +41,32 @@ def test_a_study_reports_predicts_explains_and_evaluates(tmp_path):
     assert evaluate(run.folder, site, tmp_path / "exact")["sites"][site.name]["mse"]["estimate"] > 0
 
 
+def test_a_site_with_little_follow_up_and_no_expansion_is_warned_and_evaluated(tmp_path):
+    study = load_study("hematoma", SMALL)
+    write_synthetic_sites(tmp_path / "sites", study.synthetic)
+    shard = tmp_path / "sites/synthetic-teaching/data/0.parquet"
+    is_scan, is_late = pl.col("code") == "HEMATOMA_VOLUME", pl.col("time").dt.day() > 1
+    events = pl.read_parquet(shard).filter(
+        ~is_scan | (pl.col("subject_id") % 3 > 0) | (pl.col("time").dt.hour() < 1) & ~is_late
+    )
+    events.with_columns(pl.when(is_scan).then(10).otherwise("numeric_value").alias("numeric_value")).write_parquet(
+        shard
+    )
+    run = simulate(load_study("hematoma", [*SMALL, "privacy.enabled=false"]), tmp_path / "sites", tmp_path / "run")
+    for found in (run.exact["synthetic-teaching"], run.results["held_out"]["synthetic-teaching"]):
+        assert found["auroc"] is None
+        assert found["mse_saved"]["estimate"] == pytest.approx(-found["mse"]["estimate"], rel=1e-3)
+    assert "lack hematoma_volume before or after" in str(check_sites(study, find_sites(tmp_path / "sites")))
+    with pytest.raises(ClinmmError, match="clinmm new hematoma"):
+        draft_study(tmp_path / "sites", "mine", "hematoma")
+
+
 @pytest.mark.slow
 def test_the_commands_run_it_over_the_network(tmp_path):
     settings = [f"--set={setting}" for setting in SMALL]
-    assert "forecasts of hematoma volume" in succeed("plan", "hematoma", "--sites", 2)
+    assert "mskt with" in succeed("plan", "hematoma", "--sites", 2)
     assert "Coverage" in succeed("simulate", "hematoma", "--network", "--out", tmp_path / "run", *settings)
-    assert "with expansion" in succeed("check", "hematoma", "--data", tmp_path / "run/synthetic-data")
+    assert "hematoma_volume (mL)" in succeed("check", "hematoma", "--data", tmp_path / "run/synthetic-data")
 
 
 @pytest.mark.slow

@@ -70,6 +70,11 @@ def _outcomes(survey: Survey, flow: _Summary) -> Iterator[Finding]:
     if lost > MOST_UNKNOWN * flow["stays_found"]:
         text = f"{lost:,} of {flow['stays_found']:,} stays have no known outcome, which may bias the rest."
         yield Finding("outcome", text, f"Check that every stay has a {task.discharge} event, and task.data_until.")
+    lost = sum(count for why, count in flow["excluded"].items() if task.trajectory and task.trajectory.feature in why)
+    if task.trajectory and lost > MOST_UNKNOWN * flow["stays_found"]:
+        name = task.trajectory.feature
+        text = f"{lost:,} of {flow['stays_found']:,} stays lack {name} before or after the prediction."
+        yield Finding("outcome", text, "That may bias the rest. Check its codes, task.observe and task.horizon.")
     if survey.late_outcomes > max(1, MOST_LATE * (flow["outcomes"] or 0)):
         text = f"{survey.late_outcomes:,} stays have {task.outcome} just after {task.discharge}, and so lack it."
         remedy = f"If it happened in the stay but is dated up to a day late, map an event with its true time in {NAME}."

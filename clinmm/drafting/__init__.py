@@ -35,6 +35,8 @@ def draft_study(
         raise ClinmmError(
             f"{built_in} is not drafted from data, since its codes must be public. Leave out --from, and edit the file."
         )
+    if "trajectory" in task:
+        raise ClinmmError(f"A trajectory cannot be drafted from data. Edit the file from `clinmm new {built_in}`.")
     sample = take_sample(folders, Task(**task))
     if sample.stays.is_empty():
         raise ClinmmError(f"{sites}: no stay has a known outcome for {task}. Start from `clinmm new` without --from.")

@@ -68,7 +68,8 @@ def at_step(network: Network, so_far: Inputs, step: int, mode: Mode) -> NDArray[
 def _by_chunk(
     network: Network, inputs: Inputs, work: Callable[[Inputs], tuple[Tensor, ...]], *, pad: bool
 ) -> list[Tensor]:
-    network.to(device())
+    if next(network.parameters()).device.type != device().type:  # Even a move to the same place visits every layer.
+        network.to(device())
     size = network.chunk_size
 
     def one(rows: Tensor) -> list[Tensor]:

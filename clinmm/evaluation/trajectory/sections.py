@@ -42,7 +42,7 @@ def sections(kind: Trajectory, by_site: Mapping[str, Metrics], pooled: Metrics |
             "course",
             f"The mean change in {kind.name} from its latest value, in {kind.unit}: forecast (dashed) and observed "
             "(dots, with the 95% margin of their difference). Each measurement counts at the nearest of the study's "
-            "times.",
+            "times. Under DP the dashed line holds noise too.",
             drawn,
             partial(_course, unit=unit, last=horizon / unit, span=(min([0, *ends]), max([0, *ends]))),
             f"{name} after the prediction",
