@@ -32,7 +32,7 @@ def pool(estimates: Sequence[Estimate], scale: Scale) -> Estimate | None:
             values, errors, back = logit(values), errors / (values * (1 - values)), expit
         elif scale == "log":
             values, errors, back = np.log(values), errors / values, lambda value: np.exp(value.clip(max=100))
-    if (count := len(values)) < FEWEST_SITES or not (np.isfinite(values + errors).all() and errors.min() > 1e-9):
+    if (count := len(values)) < FEWEST_SITES or not (np.isfinite([values, errors]).all() and errors.min() > 1e-9):
         return None
     variances = np.square(errors)
     between = _reml(values, variances)
