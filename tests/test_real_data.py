@@ -81,9 +81,3 @@ def test_sepsis(hospitals, tmp_path):
     assert [site["stays"] + sum(site["excluded"].values()) for site in sites.values()] == [15252, 15000]
     assert all(0.55 < site["auroc"]["estimate"] < 0.85 for site in sites.values())  # Higher would mean a leak.
     assert sites["hospital-b"]["impossible_values"]["calcium"] > 1000
-
-
-def test_length_of_stay_beats_the_median(units, tmp_path):
-    settings = ["--set", "model.name=logistic", "--set", "privacy.enabled=false", "--seed", 1]
-    succeed("simulate", "length-of-stay", "--data", units, "--out", tmp_path / "run", *settings)
-    assert fmean(site["mae_saved"]["estimate"] for site in exact(tmp_path / "run").values()) > 0.15

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import polars as pl
 import pytest
+import torch
 from scipy.special import logit
 
 from clinmm.check import check_sites
@@ -13,9 +14,13 @@ from clinmm.data.site import load_cohort
 from clinmm.data.store import find_sites
 from clinmm.drafting import draft_study
 from clinmm.errors import ClinmmError
+from clinmm.evaluation.kinds import kind_of
+from clinmm.evaluation.local import scored_cohort
+from clinmm.models.network import Network
 from clinmm.predict import Predictor, evaluate, predict
 from clinmm.report import rebuild_reports
 from clinmm.simulate import simulate
+from clinmm.simulate.alternatives import Alternative, held_out_models
 from clinmm.study.file import load_study, parse_study
 from tests.support import succeed
 
@@ -136,11 +141,30 @@ def test_a_word_among_numbers_is_named(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "key"), [("length-of-stay", "mae"), ("phenotypes", "macro_auroc")])
-def test_the_built_in_studies_run_over_the_network_and_compare(tmp_path, name, key):
-    settings = ["model.name=timegraph", "training.rounds=1", "synthetic.sites=2", "synthetic.patients=600"]
+def test_a_private_timegraph_is_compared_with_its_alternatives(sites, tmp_path, name, key):
+    study = load_study(name, ["model.name=timegraph", "training.rounds=1", "evaluation.folds=2", "model.steps=2"])
+    models = simulate(study, sites, tmp_path / "run", seed=0, compare=True).comparison["models"]
+    assert list(models) == ["study", "without_dp", "pooled", "logistic"]
+    assert all(model["mean"][key]["low"] < model["mean"][key]["high"] for model in models.values())
+
+
+@pytest.mark.slow
+def test_phenotypes_over_the_network(tmp_path):
+    settings = ["model.name=logistic", "training.rounds=2", "synthetic.sites=2", "synthetic.patients=600"]
     options = [part for setting in settings for part in ("--set", setting)]
-    shown = succeed("simulate", name, "--network", "--compare", "--seed", 0, "--out", tmp_path / "run", *options)
+    succeed("simulate", "phenotypes", "--network", "--seed", 0, "--out", tmp_path / "run", *options)
     results = json.loads((tmp_path / "run/results.json").read_text())
-    assert all(site[key]["low"] < site[key]["high"] for site in results["held_out"].values())
-    assert max(results["privacy"]["spent"].values()) <= 8
-    assert "Without the noise it was" in shown
+    assert all(site["macro_auroc"]["estimate"] > 0.5 for site in results["held_out"].values())
+    assert 7.9 < max(results["privacy"]["spent"].values()) <= 8
+
+
+@pytest.mark.slow
+def test_length_of_stay_beats_the_median_on_real_data(real_data, tmp_path):
+    import_sites("physionet2012", [real_data / "physionet2012"], tmp_path / "sites")
+    study = load_study("length-of-stay", ["model.name=logistic", "privacy.enabled=false"])
+    cohorts = {site.name: load_cohort(site, study) for site in find_sites(tmp_path / "sites")}
+    network, saved = Network(study), []
+    for site, weights in held_out_models(Alternative("", study), cohorts, 1, lambda: None).items():
+        network.set_weights(torch.tensor(weights))
+        saved.append(kind_of(study).statistics(scored_cohort(network, cohorts[site]))["mae_saved"].value)
+    assert np.mean(saved) > 0.15
