@@ -1,6 +1,6 @@
 """Length of stay on PhysioNet 2012 against the median, and phenotypes on the eICU demo, with DP and without.
 
-python benchmarks/tasks.py [stay-timegraph] [stay-timegraph-dp] [phenotypes-timegraph] ...
+python benchmarks/tasks.py [stay] [stay-dp] [phenotypes] [phenotypes-dp]
 """
 
 import json
@@ -20,12 +20,12 @@ STUDIES = {
 }
 
 
-def part(name: str, model: str, private: bool, scratch: Path) -> None:
+def part(name: str, private: bool, scratch: Path) -> None:
     study, form, source, options, keys = STUDIES[name]
     sites, run = scratch / source, scratch / "run"
     if not sites.exists():
         clinmm("import", form, real_data() / source, "--out", sites, *options)
-    settings = ["--set", f"model.name={model}", "--set", f"privacy.enabled={private}"]
+    settings = ["--set", "model.name=timegraph", "--set", f"privacy.enabled={private}"]
     cost = clinmm("simulate", study, "--data", sites, "--out", run, "--overwrite", "--seed", 0, *settings)
     released = json.loads((run / "results.json").read_text())["held_out"]
     exact = {site: json.loads((run / "sites" / site / "metrics.json").read_text()) for site in released}
@@ -33,7 +33,7 @@ def part(name: str, model: str, private: bool, scratch: Path) -> None:
     def line(title: str, estimates: list[dict[str, float] | None]) -> None:
         row(title, *map(estimate_text, estimates), estimate_text(mean_over_sites(estimates)))
 
-    title = f"{study}, {model}, {'epsilon 8' if private else 'no DP'}: {cost.seconds:.0f} s, {cost.megabytes:.0f} MB"
+    title = f"{study}, {'epsilon 8' if private else 'no DP'}: {cost.seconds:.0f} s, {cost.megabytes:.0f} MB"
     header(title, "", *exact, "mean")
     row("stays", *(site["stays"] for site in exact.values()), "")
     for key in keys:
@@ -50,5 +50,5 @@ def part(name: str, model: str, private: bool, scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    cases = product(STUDIES, ("timegraph", "logistic"), (False, True))
-    run_parts(__doc__, {f"{name}-{model}{'-dp' * dp}": partial(part, name, model, dp) for name, model, dp in cases})
+    cases = product(STUDIES, (False, True))
+    run_parts(__doc__, {name + "-dp" * dp: partial(part, name, dp) for name, dp in cases})
