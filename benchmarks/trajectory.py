@@ -10,6 +10,7 @@ import tempfile
 import time
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import median
@@ -34,6 +35,7 @@ from clinmm.models.forecast import FollowUp, Forecast
 from clinmm.models.logistic import summarise
 from clinmm.models.network import Network
 from clinmm.predict import Predictor
+from clinmm.simulate.alternatives import Alternative, held_out_models
 from clinmm.simulate.in_process import run_in_process
 from clinmm.study.features import MEASURED, names
 from clinmm.study.file import load_study
@@ -42,10 +44,19 @@ from clinmm.study.schema import Study
 from clinmm.study.table import duration
 
 STUDY = Path(__file__).with_name("pbcseq.toml")
-RUNS = {"mskt, DP off": ["privacy.enabled=false"], "mskt, epsilon 8": []}
+NO_DP = "privacy.enabled=false"
+RUNS = {"mskt, DP off": [NO_DP], "mskt, epsilon 8": []}
 INDUCING = 48
 RIVALS = [*product([("latest", True)], [1, 3, 8]), *product([("latest", False), ("summaries", False)], [3])]
 """The GP's inputs, whether each has its own length scale, and how many independent rows a patient is worth."""
+CHOICES = [
+    [f"training.rounds={rounds}", f"training.sparsity={sparsity}", *more]
+    for rounds, sparsity, *more in [
+        *((80, 1), (80, 4), (80, 12), (80, 1, "model.direct=false"), (40, 1), (40, 0.3), (25, 0)),
+        (25, 0.5, "training.server_learning_rate=0.05"),
+    ]
+]
+"""What `mskt` may choose among without DP, in the same way as the GP."""
 
 
 class Visits:
@@ -110,6 +121,29 @@ def held_out_outputs(study: Study, cohorts: dict[str, Cohort], run: Path, seed: 
         network.set_weights(torch.tensor(weights[site]))
         outputs.append(torch.tensor(scored_cohort(network, cohort).outputs))
     return torch.cat(outputs)
+
+
+def tuned(settings: list[str], cohorts: dict[str, Cohort], seeds: int) -> list[torch.Tensor]:
+    """For each seed, each site's outputs under the choice that does best between the other two sites."""
+
+    def outputs(choice: list[str], among: dict[str, Cohort], seed: int) -> dict[str, torch.Tensor]:
+        study, found = load_study(STUDY, [*settings, NO_DP, *choice]), {}
+        network = Network(study)
+        for site, weights in held_out_models(Alternative("", study), among, seed, lambda: None).items():
+            network.set_weights(torch.tensor(weights))
+            found[site] = torch.tensor(scored_cohort(network, among[site]).outputs)
+        return found
+
+    def error(choice: list[str], pair: dict[str, Cohort]) -> float:
+        visits, found = Visits(load_study(STUDY, settings), pair), outputs(choice, pair, 0)
+        mean, _ = visits.forecast.moments(torch.cat([found[site] for site in pair]), visits.times)
+        return float(visits.by_patient((mean[visits.real] - visits.value).square()).mean())
+
+    best = {}
+    for site in cohorts:
+        best[site] = min(CHOICES, key=partial(error, pair={name: cohorts[name] for name in cohorts if name != site}))
+        print(f"mskt without {site}: {best[site]}")
+    return [torch.cat([outputs(best[site], cohorts, seed)[site] for site in cohorts]) for seed in range(seeds)]
 
 
 def errors_table(visits: Visits, models: dict[str, list[tuple[torch.Tensor, torch.Tensor | None]]]) -> None:
@@ -206,6 +240,10 @@ def benchmark(table: Path, settings: list[str], seeds: int, scratch: Path) -> No
         mean, covariance = visits.forecast.moments(outputs, visits.times)
         models.setdefault(name, []).append((mean[visits.real], process.variances(covariance)[visits.real]))
         chances.setdefault(name, []).append(risks(visits.forecast, outputs, visits, duration(study.task.horizon)))
+    for outputs in tuned(settings, cohorts, seeds):
+        mean, covariance = visits.forecast.moments(outputs, visits.times)
+        found = (mean[visits.real], process.variances(covariance)[visits.real])
+        models.setdefault("mskt, DP off, tuned in each fold", []).append(found)
     errors_table(visits, models)
     for name, by_seed in chances.items():
         risks_table(name, visits, by_seed)
