@@ -35,6 +35,7 @@ def test_a_private_study_gains_from_a_start_and_says_so(apart, tmp_path):
     before, after = (fmean(site["auroc"]["estimate"] for site in run.exact.values()) for run in (cold, warm))
     assert after > before + 0.05
     assert load_model(warm.folder).study.training.start == load_model(model).hash
+    assert "open" in load_model(warm.folder).trained_at
     assert "Epsilon excludes its data" in (warm.folder / "report.html").read_text()
     assert warm.results["privacy"] == cold.results["privacy"]
     assert json.loads((model / "model.json").read_text())["privacy"] is None

@@ -89,7 +89,7 @@ class Learner:
         def work(job: tuple[NDArray[np.int64], Randomness]) -> Tensor:
             real, own = torch.from_numpy(job[0]), job[1]
             rows = padded(real, size) if by_patient else real
-            inputs, labels = self._inputs[rows].to(device()), self._labels[rows].to(device())
+            inputs, labels = self._inputs.chunk(real, len(rows)).to(device()), self._labels[rows].to(device())
             counted = torch.arange(len(rows), device=device()) < len(real)
             mode = Mode(lambda shape, chance: torch.from_numpy(own.bernoulli(shape, chance)), linked=not by_patient)
 

@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from clinmm.compute import padded
 from clinmm.study.features import CODED, EMBEDDED, MEASURED, names
 from clinmm.study.schema import Study
 from clinmm.study.vocabulary import families_of
@@ -100,7 +101,16 @@ class Inputs:
         return not any(x.any() for x in given)
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
-        own = self._measurements_of(rows) if len(self.measurements) else slice(None)
+        return self._picked(rows, rows)
+
+    def chunk(self, rows: Tensor, size: int) -> Self:
+        """These stays, `padded` to the size. The filling has no measurements, of which one stay may have very many."""
+        filled = self._picked(padded(rows, size), rows)
+        filled.measurement_counts[len(rows) :] = 0
+        return filled
+
+    def _picked(self, rows: Tensor | slice, measured: Tensor | slice) -> Self:
+        own = self._measurements_of(measured) if len(self.measurements) else slice(None)
         picked = {field.name: own if field.name == "measurements" else rows for field in fields(self)}
         return type(self)(**{name: getattr(self, name)[index] for name, index in picked.items()})
 

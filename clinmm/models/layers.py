@@ -5,6 +5,7 @@ That is what `clinmm.privacy.clipping` needs. Activations are smooth, so that ro
 """
 
 from collections.abc import Callable
+from types import MethodType
 
 import torch
 import torch.nn.functional as F
@@ -34,6 +35,21 @@ class Lookup(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         return F.embedding(rows, self.weight)
+
+
+def align(model: nn.Module) -> None:
+    """Have every linear layer fill its input up with zeros to a multiple of 16 columns.
+
+    BLAS rounds a row by its alignment in memory, which would otherwise depend on the patient's place in the batch.
+    """
+    for layer in model.modules():
+        if type(layer) is nn.Linear and layer.in_features % 16:
+            vars(layer)["forward"] = MethodType(_aligned, layer)
+
+
+def _aligned(layer: nn.Linear, x: Tensor) -> Tensor:
+    fill = (0, -layer.in_features % 16)
+    return F.linear(F.pad(x, fill), F.pad(layer.weight, fill), layer.bias)
 
 
 def norm(x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from clinmm.models.encoder import ALONE, Encoder, Mode
 from clinmm.models.heads import HEADS
 from clinmm.models.inputs import Inputs, Layout
+from clinmm.models.layers import align
 from clinmm.models.logistic import Summaries
 from clinmm.models.own import own_encoder
 from clinmm.models.planner import Planner
@@ -31,6 +32,7 @@ class Network(nn.Module):
         self.planner = Planner(width, len(task.classes or ()), task.plan, hidden) if task.plan else None
         self.chunk_size = 384 if study.model.size == "compact" else 64
         """The stays that one core takes at a time."""
+        align(self)
 
     def forward(self, inputs: Inputs, mode: Mode = ALONE) -> Tensor:
         return self.head(self.joined(self.encoder(inputs, mode), inputs), inputs)

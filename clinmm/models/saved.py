@@ -40,10 +40,14 @@ def weights_hash(weights: NDArray[np.float32]) -> str:
     return hashlib.sha256(weights.astype("<f4").tobytes()).hexdigest()
 
 
-def save_model(folder: Path, study: Study, weights: NDArray[np.float32], results: dict[str, Any]) -> None:
+def save_model(
+    folder: Path, study: Study, weights: NDArray[np.float32], results: dict[str, Any], start: SavedModel | None = None
+) -> None:
+    """A model has seen whatever its `start` had."""
+    sites = [*results["trainings"][-1]["sites"], *(start.trained_at if start else ())]
     facts = {key: results[key] for key in ("clinmm", "synthetic", "seeded", "privacy")}
     folder.mkdir()
-    write_model(folder, study, weights, facts | {"trained_at": results["trainings"][-1]["sites"]}, _card(results))
+    write_model(folder, study, weights, facts | {"trained_at": sites}, _card(results))
 
 
 def write_model(

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from clinmm.compute import device, map_chunks, padded
+from clinmm.compute import device, map_chunks
 from clinmm.models.encoder import ALONE, Mode
 from clinmm.models.inputs import Inputs
 from clinmm.models.network import Network
@@ -74,7 +74,7 @@ def _by_chunk(
 
     def one(rows: Tensor) -> list[Tensor]:
         with torch.no_grad():
-            results = work(inputs[padded(rows, size) if pad and len(rows) else rows].to(device()))
+            results = work((inputs.chunk(rows, size) if pad and len(rows) else inputs[rows]).to(device()))
         return [result[: len(rows)].cpu() for result in results]
 
     return [torch.cat(parts) for parts in zip(*map_chunks(one, torch.arange(len(inputs)).split(size)), strict=True)]

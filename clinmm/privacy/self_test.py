@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from clinmm.compute import device, padded
+from clinmm.compute import device
 from clinmm.errors import ClinmmError
 from clinmm.models.encoder import ALONE, Encoder, Mode
 from clinmm.models.inputs import Inputs
@@ -169,7 +169,7 @@ class _Trial:
     def _total_without(self, stays: Inputs) -> Callable[[int | None], Tensor]:
         def total(gone: int | None) -> Tensor:
             rows = torch.tensor([row for row in range(len(stays)) if row != gone])
-            chunk, counted = stays[padded(rows, CHUNK)], torch.arange(CHUNK, device=device()) < len(rows)
+            chunk, counted = stays.chunk(rows, CHUNK), torch.arange(CHUNK, device=device()) < len(rows)
             return self.clipper.clipped_sum(lambda: self._losses(chunk, _TRAINING) * counted, CHUNK)
 
         return total

@@ -157,7 +157,12 @@ def shares(study: Study) -> dict[str, float]:
     """Each release's part of a training site's budget, by noise precision."""
     evaluations = {str(name): release.share for name, release in evaluation_releases(study).items()}
     count = COUNT_SHARE + TALLIES_SHARE * bool(kind_of(study).tallies)
-    return {"count": count, "training": 1 - count - sum(evaluations.values()), **evaluations}
+    if (training := 1 - count - sum(evaluations.values())) < COUNT_SHARE:
+        raise ClinmmError(
+            f"Study {study.name!r}: its other releases leave none of the budget for training. "
+            "Lower privacy.evaluation_share, or turn evaluation.subgroups off."
+        )
+    return {"count": count, "training": training, **evaluations}
 
 
 def _evaluations(study: Study, precision: float | None) -> dict[Name, Mechanism]:

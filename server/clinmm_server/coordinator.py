@@ -66,7 +66,7 @@ class Coordinator:
     ) -> None:
         """A study of a saved model starts with that model in `optimiser`. A seed fixes only starting weights."""
         self.frozen, self.plan, self._host, self._seed = frozen, plan, host, seed
-        self.progress, self._optimiser, self._start = progress or Progress(), optimiser, start
+        self.progress, self._optimiser, self.start = progress or Progress(), optimiser, start
 
     @property
     def model(self) -> NDArray[np.float32]:
@@ -125,7 +125,7 @@ class Coordinator:
         counts = {site: progress.counts[site] for site in training.sites if site in progress.counts}
         kind, sums = kind_of(study), [count.counts + count.tallies for count in counts.values()]
         total = np.reshape(sums, (-1, len(kind.classes) + kind.tallies)).sum(0)
-        start = starting_weights(study, kind.rates(total), self._seed, self._start)
+        start = starting_weights(study, kind.rates(total), self._seed, self.start)
         if progress.training not in progress.logs:
             progress.logs[progress.training] = Log()
             self._optimiser = Optimiser.start(start)

@@ -65,7 +65,7 @@ def write_results(
     }
     write_json(folder / RESULTS, results)
     if plan.trainings and not stopped:
-        save_model(folder / "model", study, coordinator.model, results)
+        save_model(folder / "model", study, coordinator.model, results, coordinator.start)
     shared_report(results).write(folder)
     return results
 

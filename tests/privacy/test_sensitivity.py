@@ -25,6 +25,7 @@ BY_SEX_AND_AGE = (
     'features.male={modality = "static", codes = ["GENDER//M"]}',
     "evaluation.subgroups=true",
 )
+ALONE_MODELS = [model for model in MODELS if model != "mstgca-patients"]
 SWITCHES = ("graph,knowledge,nodes", "dynamic_graph,cross_modal,temporal_attention,edges,learned_fusion")
 
 
@@ -135,11 +136,18 @@ def test_gradients_under_weights_that_overflow(model):
             assert learner.summed_gradient([np.array([row])], 32, AllLinked()).norm() <= plan.study.privacy.clip
 
 
-@pytest.mark.parametrize("size", [32, 96, 352])
-@pytest.mark.parametrize("model", ["logistic", "kstamm", "mstgca-prototypes", "timegraph", "mskt"])
-def test_a_patients_gradient_and_score_are_the_same_bits_wherever_they_stand(model, size):
+@pytest.mark.parametrize(
+    ("model", "task", "size", "odd"),
+    [(model, "binary", size, 0) for model in ALONE_MODELS for size in (32, 352)]
+    + [(model, "plan", 96, 1) for model in ALONE_MODELS]
+    + [("logistic", task, 32, odd) for task in TASKS for odd in (0, 1, 2)]
+    + [("mskt", "trajectory", 96, 1), ("dhg4dp", "next-visit", 96, 1)],
+)
+def test_a_patients_gradient_and_score_are_the_same_bits_wherever_they_stand(model, task, size, odd):
     """Otherwise weights that cancel could turn the rounding of many rows into one patient's signal."""
-    plan, _, _, weights = setting(model, None, *TASKS["trajectory"] * (model == "mskt"))
+    more = [f'features.odd{n}={{modality = "codes", codes = ["ODD{n}"]}}' for n in range(odd)]
+    more += ['features.odd={modality = "labs", codes = ["ODD"], range = [0, 9], centre = 1, scale = 1}'] * (odd == 1)
+    plan, _, _, weights = setting(model, None, *TASKS[task], *more, *["model.steps=5"] * odd)
     inputs, labels = random_inputs(plan.study, size)
     network = Learner(plan, inputs, labels).network
     network.set_weights(weights)
@@ -153,6 +161,14 @@ def test_a_patients_gradient_and_score_are_the_same_bits_wherever_they_stand(mod
     for shift in (1, 7):
         assert torch.equal(norms(rows.roll(shift)), norms(rows).roll(shift, 0))
         assert np.array_equal(score(network, inputs[shift:], alone=True), score(network, inputs, alone=True)[shift:])
+
+
+def test_a_chunks_filling_repeats_nobodys_measurements():
+    inputs = setting("timegraph")[1]
+    chunk, real = inputs.chunk(torch.tensor([3, 1]), 32), inputs[torch.tensor([3, 1])]
+    assert chunk.measurement_counts.tolist() == [*real.measurement_counts.tolist(), *[0] * 30]
+    assert torch.equal(chunk.measurements, real.measurements)
+    assert len(chunk) == 32
 
 
 def test_weights_that_cancel_do_not_raise_the_sensitivity():

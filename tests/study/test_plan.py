@@ -2,7 +2,7 @@ import pytest
 
 from clinmm.errors import ClinmmError
 from clinmm.study.plan import make_plan
-from tests.support import study
+from tests.support import TASKS, study
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,12 @@ def test_the_evaluation_gets_a_fifth_of_the_precision():
 def test_the_patients_graph_doubles_the_sensitivity():
     plans = [make_plan(study("model.name=mstgca", f"model.graph={g}"), "abc") for g in ("prototypes", "patients")]
     assert [plan.update.sensitivity for plan in plans] == [5.8, 11.6]
+
+
+@pytest.mark.parametrize("share", [0.77, 0.8])
+def test_a_budget_with_nothing_left_for_training_is_refused(share):
+    with pytest.raises(ClinmmError, match="leave none of the budget"):
+        make_plan(study(*TASKS["multilabel"], "evaluation.subgroups=true", f"privacy.evaluation_share={share}"), "ab")
 
 
 def test_the_default_clip_grows_with_the_features_and_a_given_one_stays():
