@@ -19,6 +19,8 @@ from clinmm.study.schema import Synthetic
 
 SIZES = {"small": (2, 250), "medium": (4, 2500), "wide": (50, 200), "large": (10, 20_000)}
 """The sites, and the patients at an average one."""
+LARGEST_STEP = 2500
+"""Patients. Past it the sampling rate is lowered, as the manual advises."""
 
 
 def helps(_: Path) -> None:
@@ -34,13 +36,14 @@ def commands(size: str, scratch: Path) -> None:
     write_synthetic_sites(sites, Synthetic(sites=count, patients=each), seed=1)
     patients = _write_table(sites, here / "events.csv")
     columns = ["--subject", "subject_id", "--time", "time", "--code", "code", "--value", "numeric_value"]
+    rate = ["--set", f"training.sampling_rate={min(0.25, LARGEST_STEP / (count * each))}"]
     header(f"{patients:,} patients at {count} sites", "command", "seconds", "peak MB")
     for command in (
         ["import", "table", here / "events.csv", *columns, "--site-by", "site", "--out", here / "imported"],
         ["check", "demo", "--data", sites],
         ["plan", "demo", "--data", sites],
-        ["simulate", "demo", "--data", sites, "--out", here / "run"],
-        ["pretrain", "demo", sites, "--out", here / "pretrained"],
+        ["simulate", "demo", "--data", sites, "--out", here / "run", *rate],
+        ["pretrain", "demo", sites, "--out", here / "pretrained", *rate],
         ["predict", model, sites, "--out", here / "risk.csv"],
         ["evaluate", model, sites, "--out", here / "exact"],
         ["report", here / "run"],
