@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from threading import Thread
 
+from clinmm.memory import importing
 from clinmm.terminal import run_service
 
 
@@ -16,13 +17,15 @@ def _end_with_the_parent() -> None:
 def main(side: str, home: Path, seed: int | None) -> None:
     Thread(target=_end_with_the_parent, daemon=True).start()
     if side == "server":
-        from clinmm_server import home as server_home
-        from clinmm_server import serve as server
+        with importing():
+            from clinmm_server import home as server_home
+            from clinmm_server import serve as server
 
         server.serve(server_home.Home(home), silence=120, patience=float("inf"), seed=seed)
     else:
-        from clinmm_client import home as client_home
-        from clinmm_client import serve as client
+        with importing():
+            from clinmm_client import home as client_home
+            from clinmm_client import serve as client
 
         client.serve(client_home.Home(home), seed)
 
