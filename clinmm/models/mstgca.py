@@ -37,7 +37,9 @@ class TemporalAttention(nn.Module):
         self.attention = Attention(size.width, size.heads)
 
     def forward(self, h: Tensor) -> Tensor:
-        return self.attention(h, self._bias(h))
+        steps = h.shape[1]
+        h = nn.functional.pad(h, (0, 0, 0, -steps % 4))  # BLAS rounds rows of other lengths by the patient's place.
+        return self.attention(h, self._bias(h))[:, :steps]
 
     def weights(self, h: Tensor) -> Tensor:
         """[B, T, T]."""
@@ -46,7 +48,8 @@ class TemporalAttention(nn.Module):
     def _bias(self, h: Tensor) -> Tensor:
         step = torch.arange(h.shape[1], device=h.device)
         distance = step[:, None] - step
-        bias = self.by_distance(len(h)).index_select(-1, distance.clamp(min=0).flatten()).unflatten(-1, distance.shape)
+        table = self.by_distance(len(h))
+        bias = table.index_select(-1, distance.clamp(0, table.shape[-1] - 1).flatten()).unflatten(-1, distance.shape)
         return bias + masked(distance >= 0)
 
 

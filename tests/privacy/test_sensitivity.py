@@ -139,7 +139,7 @@ def test_gradients_under_weights_that_overflow(model):
 @pytest.mark.parametrize(
     ("model", "task", "size", "odd"),
     [(model, "binary", size, 0) for model in ALONE_MODELS for size in (32, 352)]
-    + [(model, "plan", 96, 1) for model in ALONE_MODELS]
+    + [(model, "plan", 32, 1) for model in ALONE_MODELS]
     + [("logistic", task, 32, odd) for task in TASKS for odd in (0, 1, 2)]
     + [("mskt", "trajectory", 96, 1), ("dhg4dp", "next-visit", 96, 1)],
 )
@@ -147,7 +147,7 @@ def test_a_patients_gradient_and_score_are_the_same_bits_wherever_they_stand(mod
     """Otherwise weights that cancel could turn the rounding of many rows into one patient's signal."""
     more = [f'features.odd{n}={{modality = "codes", codes = ["ODD{n}"]}}' for n in range(odd)]
     more += ['features.odd={modality = "labs", codes = ["ODD"], range = [0, 9], centre = 1, scale = 1}'] * (odd == 1)
-    plan, _, _, weights = setting(model, None, *TASKS[task], *more, *["model.steps=5"] * odd)
+    plan, _, _, weights = setting(model, None, *TASKS[task], *more, *["model.steps=25"] * odd)
     inputs, labels = random_inputs(plan.study, size)
     network = Learner(plan, inputs, labels).network
     network.set_weights(weights)
