@@ -38,6 +38,7 @@ _Version = Annotated[bool, typer.Option("--version", callback=_show_version, hel
 
 def command_line(help: str, home_variable: str | None = None) -> typer.Typer:
     """With `home_variable`, --home may come before the command's name as well as after it."""
+    typer.core.HAS_RICH = False  # Even for plain help, typer would spend half of its time importing rich.
     app = typer.Typer(
         help=help, no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
     )

@@ -114,8 +114,9 @@ def test_a_terminal_shows_a_bar_with_the_time_left(sites, tmp_path):
 
 
 def test_help_does_not_load_torch():
-    script = "import sys, clinmm.cli; print(sorted({'torch', 'flwr', 'polars'} & set(sys.modules)))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+    script = "import sys, clinmm.cli; clinmm.cli.app(['simulate', '--help'], standalone_mode=False); "
+    script += "print(sorted({'torch', 'flwr', 'polars', 'rich.markdown'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("\n[]\n")
 
 
 def test_a_simulation_opens_no_socket(sites, tmp_path):

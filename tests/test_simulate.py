@@ -19,7 +19,13 @@ QUICK = ("model.name=logistic", "training.rounds=3")
 @pytest.mark.parametrize(
     "settings",
     [
-        *([*settings, "privacy.enabled=false", "model.direct=false"] for settings in MODELS.values()),
+        *(
+            pytest.param(
+                [*settings, "privacy.enabled=false", "model.direct=false"],
+                marks=[] if name in ("logistic", "kstamm", "mstgca-patients") else pytest.mark.slow,
+            )
+            for name, settings in MODELS.items()
+        ),
         MODELS["kstamm"],
         ["model.name=logistic", "training.strategy=fedavg"],
         ["model.name=logistic", "training.strategy=fedprox"],

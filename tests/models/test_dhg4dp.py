@@ -5,7 +5,7 @@ import torch
 
 from clinmm.models.dhg4dp import ModifiedGRU, split
 from clinmm.privacy.clipping import Clipper
-from tests.privacy.test_clipping import slow_clipped_sum
+from clinmm.privacy.probes import looped_clipped_sum
 from tests.support import MODELS, TASKS, random_inputs, random_network, study
 
 
@@ -61,7 +61,7 @@ def test_a_switch_removes_weights_and_leaves_none_idle(part):
 def test_the_clipped_sum_equals_a_loop_over_patients(size):
     network, inputs, labels = built(f"model.size={size}", count=7)
     fast = Clipper(network, 4.0).clipped_sum(lambda: network.losses(inputs, labels), 7)
-    slow = slow_clipped_sum(network, inputs, labels, 4.0)
+    slow = looped_clipped_sum(network, lambda rows: network.losses(inputs[rows], labels[rows]), 7, 4.0)
     assert (fast - slow).norm() <= 1e-3 * slow.norm()
 
 

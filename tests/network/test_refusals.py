@@ -17,9 +17,11 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from flwr.app import ConfigRecord, Error, Message, RecordDict
 
 from clinmm.errors import ClinmmError
+from clinmm.models.network import Network
 from clinmm.secagg.collector import Collector
 from clinmm.secagg.contributor import Contributor
 from clinmm.secagg.messages import Advert, Confirmation, Sealed
+from clinmm.study.file import load_study
 from clinmm.study.plan import plan_of
 from clinmm.transport import control, protocol
 from clinmm.transport.codes import Code, RefusalError
@@ -154,6 +156,7 @@ class TestASite:
                 made.start(name)
             until(lambda: len(made.grid.get_node_ids()) == 3)
             made.study = made.submit("privacy.epsilon=6")
+            made.size = len(Network(load_study("demo", ["model.name=logistic"])).weights())
             yield made
             listener.stop()
 
@@ -202,7 +205,7 @@ class TestASite:
         assert any(entry["study"] == frozen.hash for entry in entries if entry.get("stance") == "refused (ALTERED)")
 
     def test_a_replayed_request(self, rig):
-        weights = np.zeros(220, np.float32)
+        weights = np.zeros(rig.size, np.float32)
         _, uploads = self.prepared(rig, 0)
         assert len(self.ask(rig, uploads, weights).vectors) == 3
         self.assert_refused(rig, self.ask(rig, uploads, weights), Code.PROTOCOL)
@@ -217,7 +220,7 @@ class TestASite:
     def test_different_models_for_different_sites(self, rig):
         round, uploads = self.prepared(rig, 2)
         for number, site in enumerate("abc"):
-            assert self.ask(rig, {site: uploads[site]}, np.full(220, number, np.float32)).vectors
+            assert self.ask(rig, {site: uploads[site]}, np.full(rig.size, number, np.float32)).vectors
         signed = self.ask(rig, dict.fromkeys("abc", protocol.Confirm(round=round, survivors=list("abc")))).of(
             Confirmation
         )
@@ -254,7 +257,7 @@ class TestASite:
     def test_an_opt_out_takes_effect_in_a_running_study(self, rig):
         self.ask(rig, {"c": protocol.Count()})
         (rig.folder / "c/opt-out.txt").write_text("\n".join(str(1_000_000 + number) for number in range(300)))
-        histogram = self.ask(rig, {"c": protocol.Evaluate()}, np.zeros(220, np.float32)).by_site["c"]
+        histogram = self.ask(rig, {"c": protocol.Evaluate()}, np.zeros(rig.size, np.float32)).by_site["c"]
         assert sum(histogram.releases["evaluation"]) == pytest.approx(420 - 300, abs=60)
 
     def test_a_message_that_is_malformed_or_over_the_limit(self, rig):
@@ -263,7 +266,7 @@ class TestASite:
             return rig.grid.send_and_receive([message], timeout=timeout)
 
         assert send("{", 60)[0].error.code == Code.MALFORMED
-        assert send(" " * (control.MOST_MESSAGE_BYTES + 1), 3) == []
+        assert not any(reply.has_content() for reply in send(" " * (control.MOST_MESSAGE_BYTES + 1), 3))
         until(lambda: rig.processes["b"].said("over the limit of 128 MB"))
         events = [entry["event"] for entry in verified(rig.sites["b"].home.ledger.database)]
         assert "message refused" in events
