@@ -5,17 +5,14 @@ python benchmarks/scale.py [help] [small] [medium] [wide] [large]
 
 import sys
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
-import polars as pl
 from measure import clinmm, header, row, run, run_parts
-
-from clinmm.data.store import find_sites
-from clinmm.data.synthetic import write_synthetic_sites
-from clinmm.predict import Predictor
-from clinmm.study.schema import Synthetic
 
 SIZES = {"small": (2, 250), "medium": (4, 2500), "wide": (50, 200), "large": (10, 20_000)}
 """The sites, and the patients at an average one."""
@@ -33,8 +30,7 @@ def helps(_: Path) -> None:
 def commands(size: str, scratch: Path) -> None:
     (count, each), here = SIZES[size], scratch / size
     sites, model = here / "sites", here / "run/model"
-    write_synthetic_sites(sites, Synthetic(sites=count, patients=each), seed=1)
-    patients = _write_table(sites, here / "events.csv")
+    patients = _apart(_write_data, sites, here / "events.csv", count, each)
     columns = ["--subject", "subject_id", "--time", "time", "--code", "code", "--value", "numeric_value"]
     rate = ["--set", f"training.sampling_rate={min(0.25, LARGEST_STEP / (count * each))}"]
     header(f"{patients:,} patients at {count} sites", "command", "seconds", "peak MB")
@@ -50,14 +46,33 @@ def commands(size: str, scratch: Path) -> None:
     ):
         cost = clinmm(*command)
         row(f"`{command[0]}`", f"{cost.seconds:.1f}", f"{cost.megabytes:,.0f}")
+    row("`Predictor`, once imported", f"{_apart(_predict, model, sites):.1f}", "")
+
+
+def _apart(work: Callable[..., Any], *arguments: object) -> Any:
+    """In a process of its own. A command's peak memory would otherwise start from this one's."""
+    with ProcessPoolExecutor(1) as pool:
+        return pool.submit(work, *arguments).result()
+
+
+def _predict(model: Path, sites: Path) -> float:
+    from clinmm.predict import Predictor
+
     start, predictor = time.perf_counter(), Predictor(model)
-    for site in find_sites(sites):
-        predictor.predictions(predictor.read(site.path))
-    row("`Predictor`, once imported", f"{time.perf_counter() - start:.1f}", "")
+    for site in sites.iterdir():
+        predictor.predictions(predictor.read(site))
+    return time.perf_counter() - start
 
 
-def _write_table(sites: Path, path: Path) -> int:
-    """Every event as a row of one CSV file. Returns the patients."""
+def _write_data(sites: Path, path: Path, count: int, each: int) -> int:
+    """The sites, and every event as a row of one CSV file. Returns the patients."""
+    import polars as pl
+
+    from clinmm.data.store import find_sites
+    from clinmm.data.synthetic import write_synthetic_sites
+    from clinmm.study.schema import Synthetic
+
+    write_synthetic_sites(sites, Synthetic(sites=count, patients=each), seed=1)
     patients = 0
     with path.open("wb") as file:
         for site in find_sites(sites):

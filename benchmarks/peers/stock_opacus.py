@@ -44,6 +44,7 @@ class Losses(nn.Module):
         self.network, self.inputs, self.labels = network, inputs, labels
         self.mode = Mode(lambda shape, chance: torch.rand(shape) < chance)
         for parent in list(network.modules()):
+            vars(parent).pop("forward", None)  # Opacus gets plain linear layers, without clinmm's padding.
             for name, child in parent.named_children():
                 if isinstance(child, Shared):
                     setattr(parent, name, _Table(child))
