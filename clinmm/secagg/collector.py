@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import numpy as np
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from numpy.typing import NDArray
 
 from clinmm.secagg import primitives
@@ -66,11 +65,12 @@ class Collector:
         setting, total = self._setting, self._total
         openers = list(self._valid(replies, self._survivors, check).items())[: setting.threshold]
         for site in self._sharers:
-            secret = primitives.combine({setting.position(opener): opened.shares[site] for opener, opened in openers})
+            seed = primitives.combine({setting.positions[opener]: opened.shares[site] for opener, opened in openers})
             if site in self._survivors:
-                primitives.apply_mask(total, primitives.self_mask_key(secret, setting.context, self._model), add=False)
+                own = primitives.self_mask_key(seed, site, setting.context, self._model)
+                primitives.apply_mask(total, own, add=False)
                 continue
-            private = X25519PrivateKey.from_private_bytes(secret)
+            private = primitives.masking_key(seed, site, setting.context)
             if private.public_key().public_bytes_raw() != self._adverts[site].masking_key:
                 raise ProtocolError("the shares do not open a dropped site's key")
             for survivor in self._survivors:

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from numpy.typing import NDArray
 
 from clinmm.secagg import primitives
-from clinmm.secagg.messages import Advert, Confirmation, Opened, ProtocolError, Sealed
+from clinmm.secagg.messages import SEED_BYTES, Advert, Confirmation, Opened, ProtocolError, Sealed
 from clinmm.secagg.primitives import Setting
 
 
@@ -22,15 +22,16 @@ class Contributor:
 
     def __init__(self, setting: Setting, site: str, signing_key: Ed25519PrivateKey) -> None:
         self._setting, self._site, self._signing_key = setting, site, signing_key
-        self._sealing_key, self._masking_key = X25519PrivateKey.generate(), X25519PrivateKey.generate()
-        self._seed = os.urandom(32)
+        self._self_seed, self._key_seed = os.urandom(SEED_BYTES), os.urandom(SEED_BYTES)
+        self._sealing_key = X25519PrivateKey.generate()
+        self._masking_key = primitives.masking_key(self._key_seed, site, setting.context)
         self._next: str | None = "share"
         sealing, masking = (key.public_key().public_bytes_raw() for key in (self._sealing_key, self._masking_key))
         signature = signing_key.sign(setting.keys_statement(site, sealing, masking))
         self.advert = Advert(sealing_key=sealing, masking_key=masking, signature=signature)
 
     def share(self, adverts: Mapping[str, Advert]) -> Sealed:
-        """Check the peers' keys, and seal for each a share of the self-mask seed and of the masking key."""
+        """Check the peers' keys, and seal for each a share of the self mask's seed and of the masking key's."""
         with self._step("share", then="receive"):
             setting = self._setting
             setting.require_enough(adverts, among=setting.signing_keys)
@@ -46,11 +47,11 @@ class Contributor:
             self._agreed = {
                 site: primitives.agree(self._sealing_key, advert.sealing_key) for site, advert in peers.items()
             }
-            seeds, maskings = (
-                primitives.split(secret, setting.threshold, len(setting.signing_keys))
-                for secret in (self._seed, self._masking_key.private_bytes_raw())
+            of_self, of_key = (
+                primitives.split(seed, setting.threshold, len(setting.signing_keys))
+                for seed in (self._self_seed, self._key_seed)
             )
-            shares = {site: seeds[setting.position(site)] + maskings[setting.position(site)] for site in adverts}
+            shares = {site: of_self[at] + of_key[at] for site, at in setting.positions.items()}
             self._held = {self._site: shares[self._site]}
             return Sealed(
                 shares={site: primitives.seal(self._seal_key(self._site, site), shares[site]) for site in peers}
@@ -73,9 +74,8 @@ class Contributor:
     def mask(self, vector: NDArray[np.uint32]) -> NDArray[np.uint32]:
         with self._step("mask", then="confirm"):
             masked = vector.copy()
-            primitives.apply_mask(
-                masked, primitives.self_mask_key(self._seed, self._setting.context, self._model), add=True
-            )
+            own = primitives.self_mask_key(self._self_seed, self._site, self._setting.context, self._model)
+            primitives.apply_mask(masked, own, add=True)
             for site, key in self._pair_keys.items():
                 primitives.apply_mask(masked, key, add=self._site < site)
             return masked
@@ -97,7 +97,10 @@ class Contributor:
             for site, confirmation in confirmations.items():
                 self._setting.verify(site, confirmation.signature, self._statement)
             return Opened(
-                shares={site: held[:32] if site in self._survivors else held[32:] for site, held in self._held.items()}
+                shares={
+                    site: held[:SEED_BYTES] if site in self._survivors else held[SEED_BYTES:]
+                    for site, held in self._held.items()
+                }
             )
 
     def _seal_key(self, sender: str, receiver: str) -> bytes:

@@ -4,6 +4,9 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
+SEED_BYTES = 16
+"""The length of a shared secret, and of each share of it."""
+Share = Annotated[bytes, Field(min_length=SEED_BYTES, max_length=SEED_BYTES)]
 Key = Annotated[bytes, Field(min_length=32, max_length=32)]
 Signature = Annotated[bytes, Field(min_length=64, max_length=64)]
 
@@ -31,7 +34,7 @@ class Advert(Wire):
 class Sealed(Wire):
     """Encrypted shares: by receiver when a site sends them, and by sender when it gets them."""
 
-    shares: dict[str, Annotated[bytes, Field(min_length=80, max_length=80)]]
+    shares: dict[str, Annotated[bytes, Field(min_length=48, max_length=48)]]
 
 
 class Confirmation(Wire):
@@ -39,6 +42,6 @@ class Confirmation(Wire):
 
 
 class Opened(Wire):
-    """One share for each site: of its self-mask seed if it survived, of its masking key if not. Never both."""
+    """One share for each site: of its self-mask seed if it survived, of its key's seed if not. Never both."""
 
-    shares: dict[str, Key]
+    shares: dict[str, Share]

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import cached_property, lru_cache, reduce
 from operator import mul
 from typing import Any
 
@@ -34,7 +34,9 @@ def digest(*parts: bytes | memoryview | str) -> bytes:
     return total.digest()
 
 
+@lru_cache(maxsize=1024)
 def verify(key: bytes, signature: bytes, statement: bytes) -> None:
+    """Only a success is remembered. In a simulation every site checks the same signatures."""
     try:
         Ed25519PublicKey.from_public_bytes(key).verify(signature, statement)
     except InvalidSignature:
@@ -54,9 +56,10 @@ class Setting:
         if not max(1, len(self.signing_keys) / 2) < self.threshold <= len(self.signing_keys):
             raise ValueError("The threshold must be at least two, and more than half of the sites.")
 
-    def position(self, site: str) -> int:
-        """The point at which a site's shares are taken."""
-        return sorted(self.signing_keys).index(site) + 1
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        """The point at which each site's shares are taken."""
+        return {site: position for position, site in enumerate(sorted(self.signing_keys), 1)}
 
     def require_enough(self, sites: Iterable[str], among: Iterable[str]) -> None:
         chosen = set(sites)
@@ -96,20 +99,15 @@ def unseal(key: bytes, sealed: bytes) -> bytes:
         raise ProtocolError("a sealed share was altered or misrouted") from None
 
 
-def split(secret: bytes, threshold: int, count: int) -> dict[int, bytes]:
-    """Shares of a 32-byte secret, by position. The library shares 16 bytes at a time."""
-    low, high = (Shamir.split(threshold, count, half, False) for half in (secret[:16], secret[16:]))
-    return {position: first + second for (position, first), (_, second) in zip(low, high, strict=True)}
+def split(seed: bytes, threshold: int, count: int) -> dict[int, bytes]:
+    """Shares by position."""
+    return dict(Shamir.split(threshold, count, seed, False))
 
 
 def combine(shares: Mapping[int, bytes]) -> bytes:
-    """What `Shamir.combine` gives for each half, in the library's own field, without its inversions each time."""
-    weighted = list(zip(_lagrange_weights(tuple(shares)), shares.values(), strict=True))
-    halves = (
-        sum((weight * _Element(share[half]) for weight, share in weighted), _Element(0))
-        for half in (slice(16), slice(16, 32))
-    )
-    return b"".join(half.encode() for half in halves)
+    """What `Shamir.combine` gives, in the library's own field, without its inversions each time."""
+    weighted = zip(_lagrange_weights(tuple(shares)), shares.values(), strict=True)
+    return bytes(sum((weight * _Element(share) for weight, share in weighted), _Element(0)).encode())
 
 
 @lru_cache(maxsize=64)
@@ -134,8 +132,13 @@ def apply_mask(vector: NDArray[np.uint32], key: bytes, *, add: bool) -> None:
         (np.add if add else np.subtract)(part, mask, out=part)
 
 
-def self_mask_key(seed: bytes, context: bytes, model: bytes) -> bytes:
-    return derive(seed, "self mask", context, model)
+def self_mask_key(seed: bytes, site: str, context: bytes, model: bytes) -> bytes:
+    return derive(seed, "self mask", site, context, model)
+
+
+def masking_key(seed: bytes, site: str, context: bytes) -> X25519PrivateKey:
+    """A seed is as strong as the curve, and half as long to share as the key. No guess serves two sites or sums."""
+    return X25519PrivateKey.from_private_bytes(derive(seed, "masking key", site, context))
 
 
 def pair_mask_key(private: X25519PrivateKey, public: bytes, context: bytes, model: bytes) -> bytes:

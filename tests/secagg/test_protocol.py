@@ -163,7 +163,23 @@ def test_a_long_weighted_vector_is_rounded_once_and_cut_only_where_it_must_be(be
 
 
 @settings(max_examples=25, derandomize=True, deadline=None)
-@given(st.dictionaries(st.integers(1, 100), st.binary(min_size=32, max_size=32), min_size=2, max_size=6))
+@given(st.dictionaries(st.integers(1, 100), st.binary(min_size=16, max_size=16), min_size=2, max_size=6))
 def test_shares_combine_as_the_library_combines_them(shares):
-    low, high = ([(at, share[half]) for at, share in shares.items()] for half in (slice(16), slice(16, 32)))
-    assert primitives.combine(shares) == Shamir.combine(low, False) + Shamir.combine(high, False)
+    assert primitives.combine(shares) == Shamir.combine(list(shares.items()), False)
+
+
+def test_every_byte_of_a_seed_and_whose_it_is_changes_both_keys():
+    seeds = [bytes(position) + b"\1" + bytes(15 - position) for position in range(16)]
+    cases = [(seed, site, context) for seed in seeds for site in "ab" for context in (b"round 1", b"round 2")]
+    keys = {primitives.self_mask_key(*case, MODEL) for case in cases}
+    keys |= {primitives.masking_key(*case).private_bytes_raw() for case in cases}
+    assert len(keys) == 2 * len(cases)
+
+
+def test_a_signature_that_once_matched_serves_no_other_key_or_statement():
+    run = Sum()
+    signature = run.keys["a"].sign(b"one")
+    run.setting.verify("a", signature, b"one")
+    for site, statement in [("b", b"one"), ("a", b"two")] * 2:
+        with pytest.raises(ProtocolError):
+            run.setting.verify(site, signature, statement)
