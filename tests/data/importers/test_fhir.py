@@ -268,7 +268,7 @@ def test_every_way_of_saving_gives_the_same_events(export, save):
     [
         ("x.ndjson", json.dumps(lab()) + "\n" + json.dumps(lab())[:50], r"x.ndjson, line 2: not JSON"),
         ("x.json", "[" * 100_000, "not JSON"),
-        ("x.ndjson.gz", gzip.compress(json.dumps(lab()).encode())[:-20], "cannot be unpacked"),
+        ("x.ndjson.gz", gzip.compress(json.dumps(lab()).encode(), mtime=0)[:-20], "cannot be unpacked"),
         ("x.ndjson", json.dumps(lab(issued="2 March")), "line 1: the Observation '' is not valid FHIR R4"),
         ("x.ndjson", json.dumps(encounter(id="r5", **{"class": [{}]})), "the Encounter 'r5' is not valid FHIR R4"),
         ("x.ndjson", json.dumps(patient(gender="female")), "another Patient has the id 'a'"),

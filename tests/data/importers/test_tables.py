@@ -86,7 +86,7 @@ def test_every_kind_of_file(tmp_path):
         ("t.csv", b"id,day,value,note,Note\n1,,,,\n", "two columns are called note"),
         ("t.csv", CLEAN.encode("cp1252"), "not UTF-8"),
         ("t.csv", CLEAN.encode("utf-16"), "not UTF-8"),
-        ("t.csv.gz", gzip.compress(CLEAN.encode())[:-10], "cut short"),
+        ("t.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-10], "cut short"),
         ("t.parquet", CLEAN.encode(), "cannot be read"),
         ("t.xlsx", CLEAN.encode(), "cannot be read"),
     ],
