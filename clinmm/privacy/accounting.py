@@ -35,10 +35,13 @@ def epsilon_of(mechanisms: Iterable[Mechanism], delta: float) -> float:
 
 
 def _merged(mechanisms: Iterable[Mechanism]) -> tuple[tuple[float, float, int], ...]:
+    """Each entry costs the accountant time. Unsampled releases are exactly one, whose precision is their sum."""
     steps: Counter[tuple[float, float]] = Counter()
     for mechanism in mechanisms:
         steps[mechanism.sigma, mechanism.sampling_rate] += mechanism.steps
-    return tuple(sorted((sigma, rate, count) for (sigma, rate), count in steps.items() if count))
+    history = sorted((sigma, rate, count) for (sigma, rate), count in steps.items() if count)
+    precision = math.fsum(count / sigma**2 for sigma, rate, count in history if rate == 1)
+    return (*(entry for entry in history if entry[1] < 1), *([(precision**-0.5, 1.0, 1)] if precision else []))
 
 
 @lru_cache(maxsize=256)

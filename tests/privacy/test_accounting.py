@@ -1,4 +1,8 @@
+import math
+
 import pytest
+from opacus.accountants import PRVAccountant
+from scipy.stats import norm
 
 from clinmm.privacy.accounting import Mechanism, epsilon_of
 
@@ -27,3 +31,24 @@ def test_four_trainings_compose_however_they_are_interleaved():
 
 def test_no_release_costs_nothing():
     assert epsilon_of([Mechanism(1.0, 1.0, steps=0)], 1e-5) == 0
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("scale", [0.4, 1, 8])
+def test_unsampled_releases_cost_as_one_what_they_cost_apart(scale):
+    history = [(12.0 * scale, 1.0, 1), (3.0 * scale, 1.0, 2), (7.0 * scale, 1.0, 1), (3.0 * scale, 0.25, 60)]
+    apart = PRVAccountant()
+    apart.history = history
+    ours = epsilon_of([Mechanism(sigma, 1.0, rate, steps) for sigma, rate, steps in history], 1e-5)
+    assert ours == pytest.approx(apart.get_epsilon(1e-5), abs=0.002)
+
+
+@pytest.mark.parametrize("sigmas", [(0.2, 0.5), (1.0, 2.0, 2.0), (30.0, 40.0)])
+def test_unsampled_releases_are_never_reported_below_their_exact_cost(sigmas):
+    mu = sum(sigma**-2 for sigma in sigmas) ** 0.5
+
+    def delta(epsilon):
+        return norm.cdf(mu / 2 - epsilon / mu) - math.exp(epsilon) * norm.cdf(-mu / 2 - epsilon / mu)
+
+    epsilon = epsilon_of([Mechanism(sigma, 1.0) for sigma in sigmas], 1e-5)
+    assert delta(epsilon) <= 1e-5 <= delta(epsilon - 0.02)
