@@ -63,7 +63,8 @@ class Collector:
                 raise ProtocolError("shares are missing")
 
         setting, total = self._setting, self._total
-        openers = list(self._valid(replies, self._survivors, check).items())[: setting.threshold]
+        valid = self._valid(replies, self._survivors, check)
+        openers = list(valid.items())[: primitives.shares_to_combine(setting.threshold, len(valid))]
         for site in self._sharers:
             seed = primitives.combine({setting.positions[opener]: opened.shares[site] for opener, opened in openers})
             if site in self._survivors:

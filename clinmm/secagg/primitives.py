@@ -104,6 +104,11 @@ def split(seed: bytes, threshold: int, count: int) -> dict[int, bytes]:
     return dict(Shamir.split(threshold, count, seed, False))
 
 
+def shares_to_combine(threshold: int, available: int) -> int:
+    """The first 2^r - 1 positions have Lagrange weights of 1, which are far the quickest to multiply by."""
+    return max(threshold, (1 << (available + 1).bit_length() - 1) - 1)
+
+
 def combine(shares: Mapping[int, bytes]) -> bytes:
     """What `Shamir.combine` gives, in the library's own field, without its inversions each time."""
     weighted = zip(_lagrange_weights(tuple(shares)), shares.values(), strict=True)

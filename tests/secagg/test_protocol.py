@@ -183,3 +183,13 @@ def test_a_signature_that_once_matched_serves_no_other_key_or_statement():
     for site, statement in [("b", b"one"), ("a", b"two")] * 2:
         with pytest.raises(ProtocolError):
             run.setting.verify(site, signature, statement)
+
+
+@given(st.integers(2, 20), st.data())
+def test_a_seed_is_opened_by_the_shares_chosen_whoever_has_dropped_out(count, data):
+    threshold, seed = count // 2 + 1, bytes(range(16))
+    shares = primitives.split(seed, threshold, count)
+    left = sorted(data.draw(st.sets(st.sampled_from(list(shares)), min_size=threshold)))
+    used = primitives.shares_to_combine(threshold, len(left))
+    assert threshold <= used <= len(left)
+    assert primitives.combine({at: shares[at] for at in left[:used]}) == seed
