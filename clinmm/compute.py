@@ -28,11 +28,19 @@ def device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def most_rows(most_on_cpu: int) -> int:
+    return most_on_cpu if device().type == "cpu" else 8 * most_on_cpu
+
+
+def room_for(expected: float) -> int:
+    """The rows that a Poisson sample of this mean seldom exceeds."""
+    return math.ceil(expected + 2 * expected**0.5)
+
+
 def chunk_size(expected: float, most_on_cpu: int) -> int:
-    """A size for which about this many rows, give or take a Poisson sample's spread, fill whole chunks."""
-    most = most_on_cpu if device().type == "cpu" else 8 * most_on_cpu
-    rows = expected + 2 * expected**0.5
-    return _ALIGNMENT * math.ceil(rows / math.ceil(rows / most) / _ALIGNMENT)
+    """A size for which a Poisson sample of about this many rows fills whole chunks."""
+    rows = room_for(expected)
+    return _ALIGNMENT * math.ceil(rows / math.ceil(rows / most_rows(most_on_cpu)) / _ALIGNMENT)
 
 
 def padded(rows: torch.Tensor, size: int) -> torch.Tensor:

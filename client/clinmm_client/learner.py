@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from clinmm.compute import chunk_size, device, map_chunks, padded
+from clinmm.compute import chunk_size, device, map_chunks, most_rows, padded, room_for
 from clinmm.evaluation.characteristics import count_characteristics
 from clinmm.evaluation.kinds import kind_of
 from clinmm.evaluation.releases import Name
@@ -19,12 +19,13 @@ from clinmm.evaluation.scoring import scored
 from clinmm.evaluation.subgroups import subgroups_of
 from clinmm.models.encoder import Mode
 from clinmm.models.inputs import Inputs
+from clinmm.models.layers import Keep
 from clinmm.models.network import Network
 from clinmm.privacy.accounting import Mechanism
 from clinmm.privacy.clipping import Clipper
 from clinmm.privacy.noise import PrivateOptimizer, noised_counts
 from clinmm.privacy.randomness import Randomness
-from clinmm.privacy.sampling import Patients, deal
+from clinmm.privacy.sampling import Patients, deal, packed
 from clinmm.study.plan import Plan
 
 
@@ -69,11 +70,11 @@ class Learner:
         if plan.private:
             own_part = replace(plan.update, sigma=plan.update.sigma / noise_sharers**0.5)
             optimizer = PrivateOptimizer(optimizer, own_part, plan.divisor(patients), randomness)
-        size = chunk_size(plan.update.sampling_rate * patients, self.network.chunk_size)
+        expected, buckets = plan.update.sampling_rate * patients, plan.study.privacy.buckets
+        size = room_for(expected / buckets) if plan.bucketed else chunk_size(expected, self.network.chunk_size)
         for _ in range(plan.update.steps):
             self.network.set_weights((start + change.detach()).float())
             rows = self._patients.sample(plan.update.sampling_rate, randomness)
-            buckets = plan.study.privacy.buckets
             parts = deal(rows, buckets, randomness) if plan.bucketed else _cut(rows, size, randomness)
             total = self.summed_gradient(parts, size, randomness)
             change.grad = total if plan.private else self._clipper.clipped(total / plan.divisor(patients))
@@ -82,28 +83,45 @@ class Learner:
         return change.detach().cpu().numpy()
 
     def summed_gradient(self, parts: Sequence[NDArray[np.int64]], size: int, randomness: Randomness) -> Tensor:
-        """The sum before noise: clipped by patient in chunks of `size`, by bucket, or without DP not at all."""
-        plan, clipper = self._plan, self._clipper
-        by_patient = plan.private and not plan.bucketed
+        """The sum before noise. The parts are chunks or buckets, and `size` is their public length."""
+        bucketed = self._plan.bucketed
 
         def work(job: tuple[NDArray[np.int64], Randomness]) -> Tensor:
-            real, own = torch.from_numpy(job[0]), job[1]
-            rows = padded(real, size) if by_patient else real
-            inputs, labels = self._inputs.chunk(real, len(rows)).to(device()), self._labels[rows].to(device())
-            counted = torch.arange(len(rows), device=device()) < len(real)
-            mode = Mode(lambda shape, chance: torch.from_numpy(own.bernoulli(shape, chance)), linked=not by_patient)
+            rows, own = torch.from_numpy(job[0]), job[1]
 
-            def losses() -> Tensor:
-                return self.network.losses(inputs, labels, mode) * counted
+            def keep(shape: torch.Size, chance: float) -> Tensor:
+                return torch.from_numpy(own.bernoulli(shape, chance))
 
-            if by_patient:
-                return clipper.clipped_sum(losses, size)
-            return clipper.clipped(clipper.gradient(losses)) if plan.private else clipper.gradient(losses)
+            return self._of_buckets(rows, keep) if bucketed else self._of_chunk(rows, size, keep)
 
+        batches = packed(parts, size, most_rows(self.network.chunk_size)) if bucketed else parts
         total = torch.zeros(self.size, dtype=torch.float64, device=device())
-        for gradient in map_chunks(work, [(rows, randomness.child()) for rows in parts]):
+        for gradient in map_chunks(work, [(rows, randomness.child()) for rows in batches]):
             total += gradient
         return total
+
+    def _of_chunk(self, real: Tensor, size: int, keep: Keep) -> Tensor:
+        """Clipped by patient, or without DP not at all."""
+        private = self._plan.private
+        rows = padded(real, size) if private else real
+        inputs, labels = self._inputs.chunk(real, len(rows)).to(device()), self._labels[rows].to(device())
+        counted = torch.arange(len(rows), device=device()) < len(real)
+
+        def losses() -> Tensor:
+            return self.network.losses(inputs, labels, Mode(keep, linked=not private)) * counted
+
+        return self._clipper.clipped_sum(losses, size) if private else self._clipper.gradient(losses)
+
+    def _of_buckets(self, places: Tensor, keep: Keep) -> Tensor:
+        """Clipped by bucket. A bucket is filled up with its own first stay, and an empty one counts for nothing."""
+        rows = torch.where(places >= 0, places, places[:, :1].clamp(min=0)).flatten()
+        inputs, labels = self._inputs[rows].to(device()), self._labels[rows].to(device())
+        taken = (places >= 0).to(device())
+
+        def losses() -> Tensor:
+            return self.network.losses(inputs, labels, Mode(keep, linked=True, buckets=taken)) * taken.flatten()
+
+        return self._clipper.clipped_sum(losses, len(rows), together=places.shape[1])
 
 
 def _cut(rows: NDArray[np.int64], size: int, randomness: Randomness) -> list[NDArray[np.int64]]:

@@ -18,6 +18,8 @@ class Mode:
     """The randomness of training."""
     linked: bool = False
     """Patients of the batch may be each other's neighbours."""
+    buckets: Tensor | None = None
+    """[buckets, length] bool: the batch is cut into these, no link leaves one, and only the rows marked are real."""
     neighbours: Mapping[str, Tensor] | None = None
     """From `Encoder.neighbours`: the patients to draw neighbours from, in place of the batch."""
 

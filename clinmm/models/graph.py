@@ -54,25 +54,35 @@ def prototype_edges(h: Tensor, query: Tensor, prototypes: Tensor, keys: Tensor) 
 
 
 def patient_edges(
-    h: Tensor, query: Tensor, patient: Tensor, others: Tensor, keys: Tensor, other_patient: Tensor
+    h: Tensor,
+    query: Tensor,
+    patient: Tensor,
+    others: Tensor,
+    keys: Tensor,
+    other_patient: Tensor,
+    buckets: Tensor | None = None,
 ) -> Edges:
     """Edges from the most similar of N other patients at the same step, where they pass the threshold.
 
-    others is [N, T, d] and keys [N, T, M d]. No edge joins two stays of one patient.
+    others is [N, T, d] and keys [N, T, M d]. No edge joins two stays of one patient. Each of the `buckets` has
+    products of its own: a mask over one large product would let a value that is not finite pass between them.
     """
-    steps, width = h.shape[1:]
-    step = torch.arange(steps, device=h.device).view(1, steps, 1)
-    flat, parts = others.flatten(0, 1), []
-    for h_i, query_i, patient_i in zip(*(x.split(_ROWS_AT_A_TIME) for x in (h, query, patient)), strict=True):
-        same = (patient_i[:, None] == other_patient) * -2.0
-        every = torch.baddbmm(same.to(h.dtype), query_i.transpose(0, 1), keys.permute(1, 2, 0))
-        similarity, nearest = (x.transpose(0, 1) for x in every.topk(min(MOST_NEIGHBOURS, len(others))))
-        source = nearest * steps + step
+    offered = torch.ones_like(other_patient[None], dtype=torch.bool) if buckets is None else buckets
+    (count, length), (steps, width) = offered.shape, h.shape[1:]
+    step = torch.arange(steps, device=h.device).view(steps, 1)
+    first = length * torch.arange(count, device=h.device).view(count, 1, 1, 1)
+    flat, keys, parts = others.flatten(0, 1), keys.unflatten(0, (count, length)).permute(0, 2, 3, 1), []
+    by_bucket = (x.unflatten(0, (count, len(x) // count)).split(_ROWS_AT_A_TIME, 1) for x in (h, query, patient))
+    for h_i, query_i, patient_i in zip(*by_bucket, strict=True):
+        barred = (patient_i.unsqueeze(-1) == other_patient.view(count, 1, length)) | ~offered[:, None]
+        every = (query_i.transpose(1, 2) @ keys).add_(-2.0 * barred[:, None])
+        similarity, nearest = (x.transpose(1, 2) for x in every.topk(min(MOST_NEIGHBOURS, length)))
+        source = (first + nearest) * steps + step
         h_j = flat.index_select(0, source.flatten()).view(*source.shape, width)
-        own, dots = h_i.square().sum(-1, keepdim=True), (h_i.unsqueeze(2) * h_j).sum(-1)
+        own, dots = h_i.square().sum(-1, keepdim=True), (h_i.unsqueeze(-2) * h_j).sum(-1)
         weight = _weight(similarity, dots, own, h_j.square().sum(-1), width)
         parts.append(Edges(source, weight * (similarity > THRESHOLD)))
-    return Edges(*(torch.cat(part) for part in zip(*parts, strict=True)))
+    return Edges(*(torch.cat(part, 1).flatten(0, 1) for part in zip(*parts, strict=True)))
 
 
 def repeated(edges: Edges, steps: int) -> Edges:

@@ -86,7 +86,9 @@ class GraphConvolution(nn.Module):
         others = mode.neighbours or (sent if mode.linked and self.links_patients else None)
         if others:
             senders = others["layer0"][:, basis]
-            edges = graph.patient_edges(h[:, basis], query, patient, senders, others["keys"], others["patient"])
+            edges = graph.patient_edges(
+                h[:, basis], query, patient, senders, others["keys"], others["patient"], mode.buckets
+            )
             if not self.dynamic:
                 edges = graph.repeated(edges, steps)
             if mode.keep:

@@ -139,11 +139,14 @@ class Clipper:
             if _record not in layer._forward_hooks.values():
                 layer.register_forward_hook(_record)
 
-    def clipped_sum(self, losses: Callable[[], Tensor], patients: int) -> Tensor:
-        """The sum of each patient's clipped gradient, as one vector. `losses` runs the model and gives [B]."""
+    def clipped_sum(self, losses: Callable[[], Tensor], patients: int, together: int = 1) -> Tensor:
+        """The sum of each patient's clipped gradient, as one vector. `losses` runs the model and gives [B].
+
+        So many patients in a row are clipped `together`, as if they were one.
+        """
         # TF32 or bfloat16 would round by more than the margin. Any other code of the process can turn them on.
         torch.set_float32_matmul_precision("highest")
-        gradients = self._per_patient(losses, patients)
+        gradients = self._per_patient(losses, patients, together)
         squares = torch.stack([part.squared_norms() for part in gradients.values()]).sum(0)
         finite = squares.isfinite()
         factors = torch.where(finite, self._factor(squares.sqrt()), 0.0)
@@ -172,7 +175,7 @@ class Clipper:
     def _factor(self, norms: Tensor) -> Tensor:
         return (self.clip * (1 - MARGIN) / norms).clamp(max=1.0)
 
-    def _per_patient(self, losses: Callable[[], Tensor], patients: int) -> dict[Tensor, _Gradients]:
+    def _per_patient(self, losses: Callable[[], Tensor], patients: int, together: int = 1) -> dict[Tensor, _Gradients]:
         tape: _Tape = {}
         token = _tape.set(tape)
         try:
@@ -184,17 +187,19 @@ class Clipper:
             raise UncoveredLayerError("The loss, and every layer's first axis, must have one row for each patient.")
         backward = iter(torch.autograd.grad(each.sum(), outputs, materialize_grads=True))
         gradients: dict[Tensor, _Gradients] = {}
+        units = patients // together
         for layer, uses in tape.items():
             slopes = [next(backward) for _ in uses]
             if isinstance(layer, Shared):
-                gradients[layer.weight] = _Written(sum(slopes[1:], slopes[0]))
+                own = sum(slopes[1:], slopes[0])
+                gradients[layer.weight] = _Written(own.reshape(units, together, -1).sum(1) if together > 1 else own)
                 continue
             if isinstance(layer, Lookup):
-                rows = torch.cat([given.reshape(patients, -1) for given, _ in uses], 1)
-                gradients[layer.weight] = _Rows(rows, _along_time(slopes), layer.weight.shape)
+                rows = torch.cat([given.reshape(units, -1) for given, _ in uses], 1)
+                gradients[layer.weight] = _Rows(rows, _along_time(slopes, units), layer.weight.shape)
                 continue
             assert isinstance(layer, nn.Linear)
-            a, g = _along_time([given.detach() for given, _ in uses]), _along_time(slopes)
+            a, g = _along_time([given.detach() for given, _ in uses], units), _along_time(slopes, units)
             gram_is_cheaper = (
                 _MOST_WRITTEN * a.shape[1] * (layer.in_features + layer.out_features) < layer.weight.numel()
             )
@@ -204,9 +209,9 @@ class Clipper:
         return gradients
 
 
-def _along_time(uses: Sequence[Tensor]) -> Tensor:
-    """Join every use of a layer, each [B, ..., width], as [B, T, width]."""
-    parts = [use.reshape(len(use), -1, use.shape[-1]) for use in uses]
+def _along_time(uses: Sequence[Tensor], units: int) -> Tensor:
+    """Join every use of a layer, each [B, ..., width], as [units, T, width]."""
+    parts = [use.reshape(units, -1, use.shape[-1]) for use in uses]
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 

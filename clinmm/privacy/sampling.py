@@ -1,9 +1,14 @@
 """Choosing stays so that the patient, with all of their stays, is the unit of privacy."""
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
 from clinmm.privacy.randomness import Randomness
+
+_LEAST_PACKED = 4
+"""With fewer buckets in a batch, the empty places cost more than packing saves."""
 
 
 class Patients:
@@ -23,10 +28,26 @@ class Patients:
 
 
 def deal(rows: NDArray[np.int64], buckets: int, randomness: Randomness) -> list[NDArray[np.int64]]:
-    """Put each row independently into one of a fixed number of buckets, and return those that are not empty.
+    """Put each row independently into one of a fixed number of buckets, and return them all, empty or not.
 
     One patient more or fewer then changes one bucket. Cutting consecutive chunks would change them all.
     """
     bucket = randomness.below(np.full(len(rows), buckets))
     order = np.argsort(bucket, kind="stable")
-    return [part for part in np.split(rows[order], np.flatnonzero(np.diff(bucket[order])) + 1) if len(part)]
+    return np.split(rows[order], np.searchsorted(bucket[order], np.arange(1, buckets)))
+
+
+def packed(buckets: Sequence[NDArray[np.int64]], length: int, most: int) -> Iterator[NDArray[np.int64]]:
+    """Batches [buckets, places] of at most `most` places, where -1 marks a place that is not taken.
+
+    The shape of a bucket's batch and its place there are public, or else it is alone. So not even its rounding
+    depends on another bucket. One that is longer than `length` goes alone, and leaves its place empty.
+    """
+    if most // length >= _LEAST_PACKED:
+        table = np.full((len(buckets), length), -1)
+        for places, bucket in zip(table, buckets, strict=True):
+            if len(bucket) <= length:
+                places[: len(bucket)] = bucket
+        yield from (batch for batch in np.array_split(table, -(-len(table) // (most // length))) if batch.max() >= 0)
+        buckets = [bucket for bucket in buckets if len(bucket) > length]
+    yield from (bucket[None] for bucket in buckets if len(bucket))

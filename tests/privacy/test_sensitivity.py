@@ -9,7 +9,10 @@ import torch
 
 from clinmm.compute import device
 from clinmm.evaluation.kind import Scored
+from clinmm.evaluation.kinds import kind_of
 from clinmm.evaluation.multiclass import Multiclass
+from clinmm.evaluation.scoring import scored
+from clinmm.evaluation.trajectory.errors import errors_of
 from clinmm.models.heads import HEADS
 from clinmm.privacy.clipping import Clipper
 from clinmm.privacy.probes import DAMAGE, largest_shift, make_awkward
@@ -163,6 +166,22 @@ def test_a_patients_gradient_and_score_are_the_same_bits_wherever_they_stand(mod
         assert np.array_equal(score(network, inputs[shift:], alone=True), score(network, inputs, alone=True)[shift:])
 
 
+@pytest.mark.parametrize("times", ['["6h"]', '["1h", "2h", "3h", "6h", "12h", "18h", "24h"]'])
+def test_a_stays_risk_and_errors_in_a_trajectory_are_the_same_bits_wherever_it_stands(times):
+    plan = setting("logistic", None, *TASKS["trajectory"], f"task.trajectory.at={times}")[0]
+    found = scored(random_network(plan.study), *random_inputs(plan.study, 600), alone=True)
+    forecast = kind_of(plan.study).forecast
+
+    def by_stay(first):
+        part = found[np.arange(first, 600)]
+        by_measure, by_time = errors_of(forecast, part)
+        course = [values for _, each in by_time for values in each.values()]
+        return np.column_stack([forecast.risk(torch.tensor(part.outputs)), *by_measure.values(), *course])
+
+    for first in (1, 7, 597):
+        assert np.array_equal(by_stay(first), by_stay(0)[first:])
+
+
 def test_a_chunks_filling_repeats_nobodys_measurements():
     inputs = setting("timegraph")[1]
     chunk, real = inputs.chunk(torch.tensor([3, 1]), 32), inputs[torch.tensor([3, 1])]
@@ -278,12 +297,12 @@ def test_the_summary_of_several_classes_and_plans(plans, damage):
     outputs, agreement = random.normal(size=(PATIENTS, 3)), np.linspace(0, 1, PATIENTS)
     if damage != "ordinary":
         outputs[5], outputs[6, 0], agreement[5:7] = DAMAGE[damage], -DAMAGE[damage], (DAMAGE[damage], -DAMAGE[damage])
-    scored = Scored(outputs, random.integers(3, size=PATIENTS), random.random(PATIENTS) < 0.7, agreement)
-    others = [scored[np.arange(PATIENTS) != gone] for gone in range(PATIENTS)]
-    shifts = [np.linalg.norm(kind.summary(scored) - kind.summary(each)) for each in others]
+    found = Scored(outputs, random.integers(3, size=PATIENTS), random.random(PATIENTS) < 0.7, agreement)
+    others = [found[np.arange(PATIENTS) != gone] for gone in range(PATIENTS)]
+    shifts = [np.linalg.norm(kind.summary(found) - kind.summary(each)) for each in others]
     assert max(shifts) == pytest.approx(kind.sensitivity, rel=1e-12)
-    assert all(np.linalg.norm(kind.count(scored.labels) - kind.count(each.labels)) == 1 for each in others)
-    assert kind.summary(scored[np.zeros(PATIENTS, bool)]).tolist() == [0] * kind.cells
+    assert all(np.linalg.norm(kind.count(found.labels) - kind.count(each.labels)) == 1 for each in others)
+    assert kind.summary(found[np.zeros(PATIENTS, bool)]).tolist() == [0] * kind.cells
 
 
 @pytest.mark.parametrize("model", MODELS)
