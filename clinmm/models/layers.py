@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+ALIGNMENT = 16
 Keep = Callable[[torch.Size, float], Tensor]
 """Draws a boolean tensor of a shape, each entry true with a probability."""
 
@@ -37,19 +38,23 @@ class Lookup(nn.Module):
         return F.embedding(rows, self.weight)
 
 
-def align(model: nn.Module) -> None:
-    """Have every linear layer fill its input up with zeros to a multiple of 16 columns.
+def aligned(x: Tensor) -> Tensor:
+    """Filled up with zeros to a multiple of `ALIGNMENT` columns.
 
     BLAS rounds a row by its alignment in memory, which would otherwise depend on the patient's place in the batch.
     """
+    return F.pad(x, (0, fill)) if (fill := -x.shape[-1] % ALIGNMENT) else x
+
+
+def align(model: nn.Module) -> None:
+    """Have every linear layer read `aligned` inputs."""
     for layer in model.modules():
-        if type(layer) is nn.Linear and layer.in_features % 16:
-            vars(layer)["forward"] = MethodType(_aligned, layer)
+        if type(layer) is nn.Linear and layer.in_features % ALIGNMENT:
+            vars(layer)["forward"] = MethodType(_aligned_forward, layer)
 
 
-def _aligned(layer: nn.Linear, x: Tensor) -> Tensor:
-    fill = (0, -layer.in_features % 16)
-    return F.linear(F.pad(x, fill), F.pad(layer.weight, fill), layer.bias)
+def _aligned_forward(layer: nn.Linear, x: Tensor) -> Tensor:
+    return F.linear(aligned(x), aligned(layer.weight), layer.bias)
 
 
 def norm(x: Tensor) -> Tensor:

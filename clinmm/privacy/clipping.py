@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from clinmm.errors import ClinmmError
-from clinmm.models.layers import Lookup, Shared
+from clinmm.models.layers import ALIGNMENT, Lookup, Shared, aligned
 
 MARGIN = 1e-3
 """Norms are clipped this much below the limit, which covers float32 rounding in the norms and in the sum."""
-_ALIGNMENT = 16
 _MOST_WRITTEN = 5
 """A gradient is written out up to this multiple of its factors' size. Beyond it, their Gram matrices cost less."""
+_BLOCK = 2048
+"""The most squares that float32 adds up. Over a longer run, small terms are lost by more than the margin."""
 _ROUNDING = 2.0**-24
 _UNDERFLOW = 1e-30  # Added to squared norms, so that a factor too small to square still counts.
 
@@ -46,18 +47,18 @@ def _only(finite: Tensor | None, x: Tensor) -> Tensor:
 
 
 def _squares(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x, dim=-1).square() + _UNDERFLOW
-
-
-def _aligned(x: Tensor) -> Tensor:
-    """Padded with zeros. BLAS rounds by memory alignment, so every patient's rows must be aligned alike."""
-    return nn.functional.pad(x, (0, -x.shape[-1] % _ALIGNMENT)) if x.shape[-1] % _ALIGNMENT else x
+    whole = x.shape[-1] - x.shape[-1] % _BLOCK
+    squares = torch.linalg.vector_norm(x[..., whole:], dim=-1).square() + _UNDERFLOW
+    if whole:
+        blocks = torch.linalg.vector_norm(x[..., :whole].unflatten(-1, (-1, _BLOCK)), dim=-1)
+        squares += blocks.double().square().sum(-1).float()
+    return squares
 
 
 def _gram(x: Tensor) -> Tensor:
     """x x^T for each patient."""
-    aligned = _aligned(x)
-    return aligned @ aligned.mT
+    x = aligned(x)
+    return x @ x.mT
 
 
 class _Written:
@@ -77,9 +78,9 @@ class _Products(_Written):
     """Gradients sum_t g_t a_t^T, written out. BLAS is fastest with an aligned side last, and then the longer."""
 
     def __init__(self, inputs: Tensor, outputs: Tensor) -> None:
-        first, last = sorted((outputs, inputs), key=lambda x: (x.shape[2] % _ALIGNMENT == 0, x.shape[2]))
+        first, last = sorted((outputs, inputs), key=lambda x: (x.shape[2] % ALIGNMENT == 0, x.shape[2]))
         self.flipped, self.rows, self.columns = first is inputs, first.shape[2], last.shape[2]
-        super().__init__(first.mT @ _aligned(last))
+        super().__init__(first.mT @ aligned(last))
 
     def weighted_sum(self, factors: Tensor, finite: Tensor | None) -> Tensor:
         total = super().weighted_sum(factors, finite).view(self.rows, -1)[:, : self.columns]

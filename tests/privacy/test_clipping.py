@@ -46,6 +46,19 @@ def test_a_norm_that_cancels_in_float32_still_bounds_the_gradient():
         assert 0 < total.norm() <= 1
 
 
+@pytest.mark.parametrize(("inputs", "together"), [(2048, 64), (4096, 64), (4099, 64), (600_000, 1)])
+def test_many_small_entries_behind_a_few_large_ones_still_count_in_a_norm(inputs, together):
+    layer = nn.Linear(inputs, 256 if together > 1 else 1, bias=False).to(device())
+    x, slopes = torch.zeros(together, inputs, device=device()), torch.ones(layer.out_features, device=device())
+    x[0] = 1
+    if together > 1:
+        slopes[0] = 1.001 * (2**27 / inputs) ** 0.5
+    else:
+        x[0, :16] = 2.0**12.01
+    total = Clipper(layer, 1.0).clipped_sum(lambda: layer(x) @ slopes, together, together)
+    assert total.double().norm().item() == pytest.approx(1 - MARGIN, abs=MARGIN / 5)
+
+
 def test_a_slope_too_small_to_square_still_bounds_the_gradient():
     layer = nn.Linear(1, 1, bias=False)
     total = Clipper(layer, 1e-6).clipped_sum(lambda: 1e-23 * layer(torch.tensor([[1e19]]))[:, 0], 1)
