@@ -104,10 +104,10 @@ class Listener:
                     who = authenticate(certificate)
                     body = next(bodies)  # The caller chooses how long this takes, and may be revoked meanwhile.
                     return handle(authenticate(certificate), body, context)
-            except grpc.RpcError:
+            except (grpc.RpcError, StopIteration):  # Which of the two gRPC raises for one cause is a race.
                 log.warning("Refused a message from %s: cut off, or over %d MB", who, MOST_MESSAGE_BYTES >> 20)
-                return b""
-            except (DecodeError, ValidationError, StopIteration):
+                return context.abort(grpc.StatusCode.PERMISSION_DENIED, Code.BAD_REQUEST.name)
+            except (DecodeError, ValidationError):
                 refusal = RefusalError(Code.BAD_REQUEST)
             except RefusalError as error:
                 refusal = error

@@ -80,7 +80,7 @@ def test_a_site_sends_nothing_but_masked_noised_or_public_values(tmp_path, model
             elif kind in ("share", "open"):
                 assert list(answer) == ["shares"]
                 assert set(answer["shares"]) <= set(sites.sites)
-                assert all(is_hex(share, 80 if kind == "share" else 32) for share in answer["shares"].values())
+                assert all(is_hex(share, 48 if kind == "share" else 16) for share in answer["shares"].values())
             else:
                 assert all(is_hex(value, HEX[field]) for field, value in answer.items())
     assert seen == {"count", "advertise", "share", "upload", "confirm", "open", "evaluate"}
@@ -95,7 +95,7 @@ def test_the_shape_of_the_conversation_does_not_depend_on_the_patients(tmp_path)
     def shape(folder, sizes):
         sent = recorded(federation(folder, study("training.rounds=2"), sizes))
         return [
-            (steps[0]["step"], list(reply.content), re.sub(r'"[0-9a-f]{64,}"|-?\d[\d.e+-]*', "#", text))
+            (steps[0]["step"], list(reply.content), re.sub(r'"[0-9a-f]{32,}"|-?\d[\d.e+-]*', "#", text))
             for name, steps, reply, _ in sent
             if name == "a" and (text := reply.content["body"]["json"])
         ]

@@ -24,7 +24,7 @@ from clinmm.secagg.messages import Advert, Confirmation, Sealed
 from clinmm.study.file import load_study
 from clinmm.study.plan import plan_of
 from clinmm.transport import control, protocol
-from clinmm.transport.codes import Code, RefusalError
+from clinmm.transport.codes import PROTOCOL_VERSION, Code, RefusalError
 from clinmm.transport.connection import Connection, UnreachableError
 from clinmm.transport.fleet_grid import FleetGrid
 from clinmm.transport.fleet_node import FleetNode
@@ -42,7 +42,7 @@ from clinmm_server.enrolment import revoke
 from clinmm_server.exchange import Sites
 from tests.network.deployment import SITES, Deployment, until
 
-HELLO = control.CheckIn(protocol=1, version="0", running=None, stances={})
+HELLO = control.CheckIn(protocol=PROTOCOL_VERSION, version="0", running=None, stances={})
 
 
 class TestTheCoordinator:

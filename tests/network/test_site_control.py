@@ -10,6 +10,7 @@ from flwr.app import Message
 
 from clinmm.errors import ClinmmError
 from clinmm.transport import protocol
+from clinmm.transport.codes import PROTOCOL_VERSION
 from clinmm.transport.connection import UnreachableError
 from clinmm.transport.fleet_grid import FleetGrid
 from clinmm.transport.records import MESSAGE_TYPE, pack
@@ -93,7 +94,7 @@ def test_a_call_that_began_before_a_revocation_is_refused(rig):
     def slowly():
         time.sleep(0.5)
         revoke(rig.home, "a-late")
-        yield b'{"protocol": 1, "version": "0", "running": true, "stances": {}}'
+        yield f'{{"protocol": {PROTOCOL_VERSION}, "version": "0", "running": true, "stances": {{}}}}'.encode()
 
     with closing(rig.sites["a-late"].home.enrolment.connect()) as connection:
         call = connection.channel.stream_unary("/clinmm.Control/CheckIn").future(slowly())
