@@ -24,8 +24,7 @@ def disturbed(inputs: Inputs, noise: float) -> Inputs:
     moved = {"mean": mean, "first": first, "last": carried[:, -1], "lowest": mean, "highest": mean}
     summaries = inputs.summaries + torch.stack([moved.get(name, 0 * mean) for name in SUMMARIES], -1)
     time, column, value = inputs.measurements.T
-    stay, step = torch.repeat_interleave(inputs.measurement_counts), (time * seen.shape[1]).ceil().clamp(min=1) - 1
-    value = (value + drawn[stay, step.long(), column.long()]).clamp(-BOUND, BOUND)
+    value = (value + drawn[inputs.measurement_cells()]).clamp(-BOUND, BOUND)
     return replace(
         inputs,
         values=(inputs.values + carried).clamp(-BOUND, BOUND),

@@ -40,10 +40,6 @@ class Head(nn.Module):
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def risk_logit(self, outputs: Tensor) -> Tensor:
-        """The log-odds of the risk, which is what an explanation explains."""
-        raise NotImplementedError
-
     def explained(self, outputs: Tensor, real: Tensor) -> Tensor:
-        """The same, on the way from a reference to a stay whose own outputs are `real`."""
-        return self.risk_logit(outputs)
+        """What an explanation follows, such as a risk's log-odds, on the way to a stay whose outputs are `real`."""
+        raise NotImplementedError

@@ -28,7 +28,7 @@ class BinaryHead(Head):
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return F.binary_cross_entropy_with_logits(outputs, labels, reduction="none")
 
-    def risk_logit(self, outputs: Tensor) -> Tensor:
+    def explained(self, outputs: Tensor, real: Tensor) -> Tensor:
         return outputs
 
 
@@ -47,7 +47,7 @@ class ClassHead(Head):
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(outputs, labels.long(), reduction="none")
 
-    def risk_logit(self, outputs: Tensor) -> Tensor:
+    def explained(self, outputs: Tensor, real: Tensor) -> Tensor:
         return outputs[..., -1] - outputs[..., :-1].logsumexp(-1)
 
 

@@ -100,6 +100,12 @@ class Inputs:
         given = (self.seen, self.codes, self.known, self.notes, self.images, self.concepts, self.visits)
         return not any(x.any() for x in given)
 
+    def measurement_cells(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Each measurement's stay, step and feature. Steps are closed on the right."""
+        (time, column, _), steps = self.measurements.T.contiguous(), self.values.shape[1]
+        step = torch.bucketize(time, time.new_tensor([end / steps for end in range(1, steps)]))
+        return torch.repeat_interleave(self.measurement_counts), step, column.long()
+
     def __getitem__(self, rows: Tensor | slice) -> Self:
         return self._picked(rows, rows)
 

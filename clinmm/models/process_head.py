@@ -59,5 +59,5 @@ class ProcessHead(Head):
         _, times, values = FollowUp.of(labels)
         return LOSS_SCALE * process.surprise(outputs[:, 1:], times, values - outputs[:, :1]).to(outputs.dtype)
 
-    def risk_logit(self, outputs: Tensor) -> Tensor:
+    def explained(self, outputs: Tensor, real: Tensor) -> Tensor:
         return self.forecast.risk(outputs).logit().to(outputs.dtype)

@@ -18,7 +18,6 @@ TAPS = 3
 """The steps that a convolution spans."""
 _GATE_AT_THE_END, _GATE_FALL = 2.0, 8.0  # The untrained forget gate keeps 83% of the newest edge and 7% of the oldest.
 _LEAST_MEMORY = 0.02
-_LEAST_COLUMNS = 16  # BLAS rounds a narrower product by the place of its row, and so by who else is in the batch.
 
 
 class Size(NamedTuple):
@@ -109,9 +108,9 @@ class Edges(nn.Module):
 
     def __init__(self, layout: Layout, size: Size) -> None:
         super().__init__()
-        self.steps, self.padding = layout.steps, max(0, _LEAST_COLUMNS - 2 * layout.measured)
+        self.steps = layout.steps
         self.gate = Shared(3, layout.measured)
-        self.across_features = ModalityEncoder(2 * layout.measured + self.padding, size.width)
+        self.across_features = ModalityEncoder(2 * layout.measured, size.width)
         self.convolve, self.attend = Convolution(size.width), Attention(size.width, size.heads)
         self.layers = nn.ModuleList(EdgeLayer(size) for _ in range(size.edge_layers - 1))
 
@@ -132,7 +131,7 @@ class Edges(nn.Module):
         """Sums [B, T, F] to [B, T, d]. A feature with no edge adds nothing, and one with many counts once."""
         total = weights + least
         columns = torch.cat([values / total, FLAG * weights / total], -1)
-        return self.convolve(self.across_features(F.pad(columns, (0, self.padding))))
+        return self.convolve(self.across_features(columns))
 
 
 class TimeGraph(Encoder):

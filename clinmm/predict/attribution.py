@@ -78,8 +78,5 @@ def _through_summaries(inputs: Inputs, slopes: Tensor) -> Tensor:
 
 
 def _by_step(inputs: Inputs, amounts: Tensor) -> Tensor:
-    """An amount for each measurement, summed to [B, T, F]. Steps are closed on the right."""
-    (time, column, _), steps = inputs.measurements.T.contiguous(), inputs.values.shape[1]
-    step = torch.bucketize(time, time.new_tensor([end / steps for end in range(1, steps)]))
-    stay = torch.repeat_interleave(inputs.measurement_counts)
-    return torch.zeros_like(inputs.values).index_put((stay, step, column.long()), amounts, accumulate=True)
+    """An amount for each measurement, summed to [B, T, F]."""
+    return torch.zeros_like(inputs.values).index_put(inputs.measurement_cells(), amounts, accumulate=True)

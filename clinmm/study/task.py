@@ -15,6 +15,7 @@ from clinmm.study.vocabulary import Visits, Vocabulary, vocabulary_of
 
 MOST_CLASSES = 50
 Name = Annotated[str, Field(min_length=1, max_length=100)]
+_TABLES = {"multilabel": "phenotypes", "regression": "quantity", "trajectory": "trajectory", "next-visit": "visits"}
 
 
 def class_key(name: str) -> str:
@@ -82,7 +83,7 @@ class Task(Table):
 
     @model_validator(mode="after")
     def _has_its_table(self) -> Self:
-        for kind, key in (("multilabel", "phenotypes"), ("regression", "quantity"), ("trajectory", "trajectory")):
+        for kind, key in _TABLES.items():
             if (self.kind == kind) != bool(getattr(self, key)):
                 raise ValueError(f'kind = "{kind}" and a [task.{key}] table go together. Add one or remove the other')
         if self.phenotypes and (self.outcome or not self.index):
@@ -105,9 +106,7 @@ class Task(Table):
         return vocabulary_of(self.visits.codes if self.visits else ())
 
     @model_validator(mode="after")
-    def _has_visits(self) -> Self:
-        if (self.kind == "next-visit") != bool(self.visits):
-            raise ValueError('kind = "next-visit" and a [task.visits] table go together. Add one or remove the other')
+    def _visits_have_only_an_index(self) -> Self:
         unwanted = self.labels or self.outcome or self.data_until or self.horizon != "discharge"
         if self.visits and (unwanted or not self.index):
             raise ValueError(
