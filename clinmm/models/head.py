@@ -13,8 +13,8 @@ class Head(nn.Module):
 
     encoder_gain = 0.4
     """Beside the direct path the encoder speaks softly, so that its many weights do not take the whole clip norm."""
-    sparsity = 0.0
-    """How hard training holds its weights on overlapping inputs towards zero. That suits a log-likelihood."""
+    is_sparse = False
+    """Whether training holds its weights on overlapping inputs towards zero. That suits a loss in log-odds."""
     from_counts: tuple[str, ...] = ()
     """The weights that `start_from` decides even where training starts from a saved model."""
 

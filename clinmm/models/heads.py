@@ -17,7 +17,7 @@ from clinmm.study.schema import Study
 class BinaryHead(Head):
     """The log-odds [B] of the outcome."""
 
-    encoder_gain, sparsity = 0.25, 1.0
+    encoder_gain, is_sparse = 0.25, True
 
     def __init__(self, width: int, study: Study) -> None:
         super().__init__(width, 1)
@@ -35,7 +35,7 @@ class BinaryHead(Head):
 class ClassHead(Head):
     """Logits [B, classes]."""
 
-    encoder_gain, sparsity = 0.25, 1.0
+    encoder_gain, is_sparse = 0.25, True
 
     def __init__(self, width: int, study: Study) -> None:
         super().__init__(width, len(study.task.classes or ()))

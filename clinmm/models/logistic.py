@@ -5,34 +5,28 @@ from torch import Tensor
 
 from clinmm.models.encoder import ALONE, Encoder, Mode
 from clinmm.models.inputs import Inputs, Layout
-from clinmm.models.modalities import over_window
+from clinmm.models.modalities import FLAG, over_window
 from clinmm.study.model import Model
 from clinmm.study.pretrained import CONCEPT_WIDTH
 
 WIDTH = 5
-_SIZES = (0.35, 0.7, 0.2, 1.0, 0.4)
-"""Under the sparsity penalty and under noise, a larger summary is trusted sooner. With the default clip these sizes
-leave most patients' gradients unclipped, and so risks unbiased."""
-_TYPICAL_DISTANCE = 0.55
-_FAR = 2.0
+_SIZE = 0.7  # With the default clip, this leaves most patients' gradients unclipped, and so risks unbiased.
+_TYPICAL_DISTANCE = 0.7
 
 
 def summarise(inputs: Inputs) -> Tensor:
     """[B, F, WIDTH]: each feature's mean, last value, fall from the first, abnormality, and whether it was measured.
 
+    Abnormality is the distance from typical in either direction, which a linear head cannot form by itself.
     Each summary is about zero for a typical patient, so that the clip norm is spent on what tells patients apart.
     """
     mean, first, last, *_, measured = inputs.summaries.unbind(-1)
-    parts = mean, last, first - mean, _abnormality((mean.abs() + last.abs()) / 2, measured), 2 * measured - 1
-    return torch.stack([size * part for size, part in zip(_SIZES, parts, strict=True)], -1)
+    abnormality = _abnormality((mean.abs() + last.abs()) / 2, measured)
+    return _SIZE * torch.stack([mean, last, (first - mean) / 2, abnormality, FLAG * (2 * measured - 1)], -1)
 
 
 def _abnormality(distance: Tensor, known: Tensor) -> Tensor:
-    """The distance from typical in either direction, which a linear head cannot form by itself.
-
-    It levels off, so that a few extreme values do not decide its weight.
-    """
-    return 1.6 * (_FAR * torch.tanh(distance / _FAR) - _TYPICAL_DISTANCE) * known
+    return (distance / _TYPICAL_DISTANCE - 1) * known
 
 
 def course(inputs: Inputs, vitals: int) -> Tensor:
@@ -43,7 +37,7 @@ def course(inputs: Inputs, vitals: int) -> Tensor:
     mean, _, _, lowest, highest, often, latest, measured = inputs.summaries.unbind(-1)
     is_vital = torch.arange(mean.shape[1], device=mean.device) < vitals
     swing, usual = torch.where(is_vital, 1.2, 0.4) * measured, torch.where(is_vital, 2.5, 0.7)
-    parts = [0.4 * (lowest - mean + swing), 0.4 * (highest - mean - swing), 0.45 * (often - usual), latest - 0.5]
+    parts = [0.4 * (lowest - mean + swing), 0.4 * (highest - mean - swing), 0.3 * (often - usual), 0.5 * (latest - 0.5)]
     return torch.stack(parts, -1)
 
 
@@ -61,7 +55,7 @@ class Summaries(Encoder):
         parts = [summarise(inputs).flatten(1)]
         if self.has_course:
             parts.append(course(inputs, self.layout.vitals).flatten(1))
-        parts.append(_abnormality(inputs.static[:, numbers].abs(), inputs.known[:, numbers]))
+        parts.append(_SIZE * _abnormality(inputs.static[:, numbers].abs(), inputs.known[:, numbers]))
         parts += [inputs.codes.amax(1), inputs.static]
         parts += [over_window(inputs.notes), over_window(inputs.images)]
         if self.has_concepts:

@@ -56,7 +56,7 @@ class Network(nn.Module):
     def sparse_weights(self) -> Tensor:
         """Where in `weights` are those that should stay zero unless the data speak for them."""
         summaries = self.encoder if isinstance(self.encoder, Summaries) else self.direct
-        if not (summaries and self.head.sparsity):
+        if not (summaries and self.head.is_sparse):
             return torch.arange(0)
         weight = self.head.linear.weight
         start = sum(each.numel() for each in takewhile(lambda each: each is not weight, self.parameters()))

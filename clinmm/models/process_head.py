@@ -27,7 +27,7 @@ LOSS_SCALE = 0.5
 class ProcessHead(Head):
     """Outputs [B, 1 + PARAMETERS], as `Forecast` reads them."""
 
-    sparsity = 0.5
+    is_sparse = True
 
     def __init__(self, width: int, study: Study) -> None:
         super().__init__(width, process.PARAMETERS, bias=False)

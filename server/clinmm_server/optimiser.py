@@ -30,10 +30,9 @@ class Lasso(NamedTuple):
     @classmethod
     def of(cls, plan: plans.Plan, training: plans.Training, patients: float, start: NDArray[np.float32]) -> Self:
         """`patients` is the training's released count."""
-        strength = np.hypot(0.08 / patients**0.5, plan.gradient_noise(training, patients))
-        network = Network(plan.study)
-        where = network.sparse_weights().numpy()
-        return cls(where, plan.study.training.sparsity * network.head.sparsity * float(strength), start[where])
+        strength = np.hypot(0.04 / patients**0.5, 0.7 * plan.gradient_noise(training, patients))
+        where = Network(plan.study).sparse_weights().numpy()
+        return cls(where, plan.study.training.sparsity * float(strength), start[where])
 
 
 NO_LASSO = Lasso(np.arange(0), 0.0, np.zeros(0, np.float32))
