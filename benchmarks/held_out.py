@@ -1,6 +1,6 @@
 """Exact AUROC at held-out sites, with the time and memory of each command.
 
-python benchmarks/held_out.py [icu] [models] [variants] [start] [sepsis] [unseen]
+python benchmarks/held_out.py [icu] [logistic] [mstgca] [variants] [start] [sepsis] [unseen]
 """
 
 import json
@@ -48,9 +48,13 @@ def icu(scratch: Path) -> None:
     table("icu-mortality", imported("physionet2012", scratch), [[NO_DP], [], [EPSILON_3]], seeds=3)
 
 
-def models(scratch: Path) -> None:
-    cases = [[LOGISTIC, NO_DP], [LOGISTIC], [LOGISTIC, EPSILON_3], ["model.name=mstgca", NO_DP], ["model.name=mstgca"]]
-    table("icu-mortality", imported("physionet2012", scratch), cases)
+def logistic(scratch: Path) -> None:
+    cases = [[LOGISTIC, NO_DP], [LOGISTIC], [LOGISTIC, EPSILON_3]]
+    table("icu-mortality", imported("physionet2012", scratch), cases, seeds=3)
+
+
+def mstgca(scratch: Path) -> None:
+    table("icu-mortality", imported("physionet2012", scratch), [["model.name=mstgca", NO_DP], ["model.name=mstgca"]])
 
 
 def variants(scratch: Path) -> None:
@@ -81,4 +85,4 @@ def unseen(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {part.__name__: part for part in (icu, models, variants, start, sepsis, unseen)})
+    run_parts(__doc__, {part.__name__: part for part in (icu, logistic, mstgca, variants, start, sepsis, unseen)})

@@ -11,6 +11,7 @@ import pytest
 from clinmm.errors import ClinmmError
 from clinmm.predict import evaluate, predict
 from clinmm.simulate import simulate
+from clinmm.simulate.stages import advice_on_time
 from tests.support import MODELS, study
 
 QUICK = ("model.name=logistic", "training.rounds=3")
@@ -109,3 +110,17 @@ def test_what_is_shared_holds_no_exact_figure(model):
     assert not {"stays", "excluded", "impossible_values", "joining", "recalibration"} & set(
         re.findall(r'"(\w+)":', shared)
     )
+
+
+@pytest.mark.parametrize(("patients", "rate"), [(20_000, None), (30_000, 0.08), (210_000, 0.01), (10**9, 1e-4)])
+def test_a_large_study_is_advised_of_a_rate_that_it_can_take(patients, rate):
+    advice = advice_on_time(study("training.sampling_rate=0.25"), patients)
+    assert (advice and study(re.search(r"--set (\S+),", advice)[1]).training.sampling_rate) == rate
+
+
+def test_the_advice_comes_before_training(sites, tmp_path, monkeypatch):
+    monkeypatch.setattr("clinmm.simulate.stages.AMPLE_STEP", 10)
+    said = []
+    simulate(study(*QUICK), sites, tmp_path / "run", progress=lambda stage, *_: said.append(stage), advise=said.append)
+    assert said[0] == "Reading the sites"
+    assert "--set training.sampling_rate=" in said[1]

@@ -46,6 +46,7 @@ def simulate(
             start_from=start_from,
             overwrite=overwrite,
             progress=progress,
+            advise=lambda advice: say(advice, error=True),
         )
     _show_run(run.results, run.exact)
     if run.comparison:

@@ -1,6 +1,7 @@
 """A whole study on one machine, with the ServerApp and ClientApps of a real deployment."""
 
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -22,7 +23,7 @@ from clinmm.simulate.alternatives import write_comparison
 from clinmm.simulate.cohorts import checked_cohorts
 from clinmm.simulate.in_process import run_in_process
 from clinmm.simulate.on_loopback import run_on_loopback
-from clinmm.simulate.stages import Report
+from clinmm.simulate.stages import Report, advice_on_time
 from clinmm.study.plan import make_plan
 from clinmm.study.schema import Study
 
@@ -51,6 +52,7 @@ def simulate(
     start_from: Path | None = None,
     overwrite: bool = False,
     progress: Report = lambda stage, done, total: None,
+    advise: Callable[[str], None] = lambda advice: None,
 ) -> Run:
     """Hold each site out in turn, then train on all. `out` appears only when the study has finished.
 
@@ -68,6 +70,9 @@ def simulate(
         names, start = [folder.name for folder in folders], load_model(start_from) if start_from else None
         plan = make_plan(with_start(study, start, names), names)
         cohorts = checked_cohorts(folders, study)
+        patients = sum(each.stays.drop_nulls("label")["subject_id"].n_unique() for each in cohorts.values())
+        if advice := advice_on_time(study, patients):
+            advise(advice)
         scored = (run_on_loopback if network else run_in_process)(plan, cohorts, draft, seed, progress, start_from)
         results = read_json(draft / RESULTS)
         if compare:

@@ -3,9 +3,24 @@
 from collections.abc import Callable
 
 from clinmm.study.plan import Plan
+from clinmm.study.schema import Study
 
 Report = Callable[[str, int, int], None]
 """Is told the stage in words, the work done, and the work in all. Before training, the work in all is zero."""
+AMPLE_STEP = 2500
+"""Patients. A larger step costs time in proportion, and gains little."""
+
+
+def advice_on_time(study: Study, patients: int) -> str | None:
+    """Only a simulation can give it: a real study's plan is fixed before any site has released a count."""
+    rate = study.training.sampling_rate
+    if rate * patients <= 2 * AMPLE_STEP:
+        return None
+    quicker = max(1e-4, float(f"{AMPLE_STEP / patients:.1g}"))
+    return (
+        f"Each step takes about {rate * patients:,.0f} patients. With --set training.sampling_rate={quicker:g}, "
+        f"training would be about {rate / quicker:.0f} times as fast, with somewhat more noise."
+    )
 
 
 def report_round(report: Report, plan: Plan, rounds_done: int) -> None:
