@@ -12,6 +12,7 @@ from typing import Any
 from clinmm.errors import ClinmmError
 
 FORMAT = 1
+"""The first version of every stored format. A file whose format has changed since passes its own."""
 
 
 def read_text(path: Path, most_bytes: int) -> str:
@@ -26,27 +27,27 @@ def read_text(path: Path, most_bytes: int) -> str:
         raise ClinmmError(f"{path}: not UTF-8 text. Save it again with the UTF-8 encoding.") from None
 
 
-def json_text(content: dict[str, Any]) -> str:
+def json_text(content: dict[str, Any], version: int = FORMAT) -> str:
     """A stored file, with its format version."""
-    return json.dumps({"format": FORMAT, **content}, indent=2, allow_nan=False) + "\n"
+    return json.dumps({"format": version, **content}, indent=2, allow_nan=False) + "\n"
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json_text(content), encoding="utf-8")
+def write_json(path: Path, content: dict[str, Any], version: int = FORMAT) -> None:
+    path.write_text(json_text(content, version), encoding="utf-8")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Read what `write_json` wrote."""
-    return parse_json(read_text(path, 50_000_000), path)
+def read_json(path: Path, newest: int = FORMAT) -> dict[str, Any]:
+    """Read what `write_json` wrote, in any version up to `newest`."""
+    return parse_json(read_text(path, 50_000_000), path, newest)
 
 
-def parse_json(text: str | bytes, path: object) -> dict[str, Any]:
+def parse_json(text: str | bytes, path: object, newest: int = FORMAT) -> dict[str, Any]:
     try:
         content: dict[str, Any] = json.loads(text)
         version = content["format"]
     except (ValueError, KeyError, TypeError, RecursionError):
         raise ClinmmError(f"{path}: damaged or cut short. Copy it again from where it was made.") from None
-    if version != FORMAT:
+    if version not in range(FORMAT, newest + 1):
         raise ClinmmError(f"{path}: written in format {version}, which this clinmm cannot read. Upgrade clinmm.")
     return content
 
