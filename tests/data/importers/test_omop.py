@@ -27,6 +27,7 @@ HEADERS = {
         value_as_number value_as_string visit_occurrence_id observation_source_value observation_source_concept_id""",
     "drug_exposure": """drug_exposure_id person_id drug_concept_id drug_exposure_start_date drug_exposure_start_datetime
         drug_exposure_end_date quantity visit_occurrence_id drug_source_value drug_source_concept_id""",
+    "observation_period": "person_id observation_period_start_date observation_period_end_date",
     "death": "person_id death_date death_datetime death_type_concept_id cause_concept_id",
     "note": "note_id person_id note_date note_datetime note_class_concept_id note_title note_text visit_occurrence_id",
     "image_occurrence": "image_occurrence_id person_id wadors_uri local_path image_occurrence_date modality_concept_id",
@@ -161,6 +162,15 @@ def test_visits_and_intensive_care(export):
 def test_deaths(export, version, stay, day, label):
     folder = export(version=version, visit_occurrence=[stay], death=[{"death_date": day}] if day else [])
     assert Sites("omop", folder).died_in_hospital() == [label]
+
+
+def test_observation_periods_that_touch_or_overlap_are_one(export):
+    spans = ["2019-01-01 2019-12-31", "2020-01-01 2020-06-30", "2020-05-01 2020-05-09", "2020-07-02 2020-07-02"]
+    spans += ["2021-01-01 2099-12-31"]
+    rows = [dict(zip(HEADERS["observation_period"].split()[1:], span.split(), strict=True)) for span in spans]
+    sites = Sites("omop", export(observation_period=rows[::-1]))
+    assert sites.of("OBSERVATION_PERIOD_START") == [at("2019-01-01"), at("2020-07-02"), at("2021-01-01")]
+    assert sites.of("OBSERVATION_PERIOD_END") == [at("2020-06-30 23:59:59"), at("2020-07-02 23:59:59")]
 
 
 def test_notes_and_images(export):

@@ -11,12 +11,14 @@ from clinmm.data.importers.job import Job
 from clinmm.data.importers.meanings import explained, icd_category
 from clinmm.data.importers.omop.clinical import TABLES, Clinical
 from clinmm.data.importers.omop.concepts import Concepts, concept_id
+from clinmm.data.importers.omop.periods import period_events
 from clinmm.data.importers.omop.times import span
 from clinmm.data.importers.omop.visits import Visits
 from clinmm.data.importers.source import Source
 from clinmm.data.importers.stays import DEATHS, stay_events
 
-_FRAME = ("person", "death", "visit_occurrence", "visit_detail", "care_site", "location", "concept")
+_FRAME = ["person", "death", "observation_period", "visit_occurrence", "visit_detail", "care_site", "location"]
+_FRAME += ["concept"]
 _SEXES = {8507: "M", 8532: "F"}
 _SPELLED = {"m": "M", "male": "M", "f": "F", "female": "F"}
 
@@ -24,7 +26,7 @@ _SPELLED = {"m": "M", "male": "M", "f": "F", "female": "F"}
 def read(paths: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
     export = Export(paths, job, [*_FRAME, *TABLES], unquoted=["concept"])  # As Athena gives the vocabulary.
     export.require("person", "OMOP")
-    export.expect("visit_occurrence", "death", "condition_occurrence", "measurement")
+    export.expect("observation_period", "visit_occurrence", "death", "condition_occurrence", "measurement")
     people = _people(export)
     listed, concepts = pl.col("subject_id").is_in(people["subject_id"].implode()), Concepts(export)
     visits = Visits(export, concepts, listed)
@@ -32,6 +34,7 @@ def read(paths: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
     for events in visits.read():
         yield explained(events, job, icd_category)
     yield stay_events(visits.hospital, visits.icu, _deaths(export, listed))
+    yield period_events(export, listed)
     unknown = 0
     for events in Clinical(export, concepts, visits, listed).read():
         unknown += int(events["code"].str.contains(r"^OMOP/\d").sum())
