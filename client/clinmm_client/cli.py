@@ -9,7 +9,7 @@ import typer
 
 from clinmm.commands.check import Accept, Unmapped, show_check
 from clinmm.memory import importing
-from clinmm.terminal import AsJson, Overwrite, command_line, run_command, run_service, say
+from clinmm.terminal import AsJson, Overwrite, command_line, plain, run_command, run_service, say
 from clinmm_client import display
 
 if TYPE_CHECKING:
@@ -122,10 +122,11 @@ def check(
 @app.command()
 def approve(study: Annotated[str, typer.Argument(metavar="HASH")], home: HomePath = DEFAULT_HOME) -> None:
     """Let a study run here, and reserve its cost."""
-    from clinmm_client.decisions import approve
+    from clinmm_client.decisions import about_ids, approve
 
     offers = _offers(home)
     say(approve(offers, study).summary())
+    say(plain(about_ids(offers.home)))
     offers.refresh()
     say(f"Approved. Epsilon left: {offers.home.ledger.left(offers.home.policy.lifetime).epsilon:g}.")
 

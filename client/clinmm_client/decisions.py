@@ -83,11 +83,20 @@ def describe(offers: Offers, study: str) -> dict[str, Any]:
         "task": describe_task(frozen.study.model_dump()),
         "package": frozen.study.model.package,
         "reads": _what_is_read(frozen.study),
+        "patient_ids": about_ids(home),
         "leaves": leaves,
         "sites": {member.name: "trains" if member.trains else "validates" for member in frozen.roster},
         "cost": cost and vars(cost),
         "left": vars(left),
     }
+
+
+def about_ids(home: Home) -> str:
+    """Where this site's patient ids came from, or why its data cannot say."""
+    try:
+        return one_site(Path(home.enrolment.data)).about_ids()
+    except ClinmmError as problem:
+        return str(problem)
 
 
 def _what_is_read(study: Study) -> dict[str, list[str]]:

@@ -16,6 +16,7 @@ def show_study(study: Mapping[str, Any]) -> None:
         if study["package"]:
             _field("Runs", [f"CODE THAT IS NOT CLINMM'S: the encoder from this site's own copy of {study['package']}."])
         _field("Reads", [f"The codes of these features, up to the prediction time: {', '.join(study['reads'])}."])
+        _field("Patients", [study["patient_ids"]])
         _field("Leaves", [*study["leaves"], "No record, identifier or text."])
         _field("Sites", [", ".join(f"{site} ({role})" for site, role in study["sites"].items())])
         price = f"Epsilon {cost['epsilon']:g} and delta {cost['delta']:g}" if cost else "UNBOUNDED, since it has no DP"

@@ -33,6 +33,9 @@ def import_(
         str | None, typer.Option(metavar="ZONE", help="The zone of times that name none, such as Europe/Berlin.")
     ] = None,
     subject: Annotated[str | None, _column("the patient's id.")] = None,
+    one_row_per_patient: Annotated[
+        bool, typer.Option("--one-row-per-patient", help="table: there is no id, and no patient has two rows.")
+    ] = False,
     time: Annotated[str | None, _column("each row's time, or a number that orders a patient's rows.")] = None,
     label: Annotated[str | None, _column("the outcome to predict. It never becomes a feature.")] = None,
     positive: Annotated[
@@ -51,7 +54,9 @@ def import_(
     from clinmm.data.importers import Columns, Job, import_sites
 
     job = Job(site_by, deal, ids, dates, time_zone)
-    columns = Columns(subject, time, label, positive or (), code, value, unit, exclude or (), category or ())
+    columns = Columns(
+        subject, time, label, positive or (), code, value, unit, exclude or (), category or (), one_row_per_patient
+    )
     _show_import(import_sites(format, sources, out, job, columns, overwrite=overwrite))
     say(f"Sites: {out}")
 

@@ -81,6 +81,15 @@ class SiteFolder:
         """Whether the site came from a table whose rows have no order, so that a prediction may see only its own."""
         return bool(self._about().get("rows_apart"))
 
+    def about_ids(self) -> str:
+        """A sentence on where the patients' ids came from. Epsilon holds only if one id is one whole patient."""
+        if source := self._about().get("patient_ids"):
+            return f"Patients are told apart by {source}."
+        return (
+            "Where the patients' ids came from is not recorded. "
+            "Epsilon holds only if all of a patient's records have one subject_id."
+        )
+
     def wrote(self, path: Path) -> bool:
         """Whether the import made this file of the site."""
         return path.relative_to(self.path).as_posix() in self._about().get("files", [])
@@ -240,8 +249,15 @@ class SiteWriter:
         self._files.append(name.as_posix())
 
     def close(
-        self, origin: Origin, source: str, descriptions: pl.DataFrame | None = None, *, rows_apart: bool = False
+        self,
+        origin: Origin,
+        source: str,
+        descriptions: pl.DataFrame | None = None,
+        *,
+        rows_apart: bool = False,
+        patient_ids: str | None = None,
     ) -> None:
+        """`patient_ids` says where the ids came from, in words that can follow "Patients are told apart by"."""
         (self._path / "metadata").mkdir(exist_ok=True)
         codes = pl.DataFrame({"code": sorted(self._codes)}, {"code": pl.String})
         if descriptions is not None:
@@ -259,7 +275,8 @@ class SiteWriter:
         ids = pl.concat(self._ids).sort("subject_id")
         if len(ids):
             self._write(ids.to_arrow(), SOURCE_IDS)
-        write_json(self._path / _OURS, {"origin": origin, "files": self._files, "rows_apart": rows_apart})
+        about = {"origin": origin, "files": self._files, "rows_apart": rows_apart, "patient_ids": patient_ids}
+        write_json(self._path / _OURS, about)
 
 
 def write_sites(folder: Path, shards: Iterable[tuple[str, pl.DataFrame]], origin: Origin, source: str) -> None:
@@ -270,4 +287,4 @@ def write_sites(folder: Path, shards: Iterable[tuple[str, pl.DataFrame]], origin
             sites[name] = SiteWriter(folder / name)
         sites[name].add(events)
     for site in sites.values():
-        site.close(origin, source)
+        site.close(origin, source, patient_ids=f"the source's own ids ({source})")

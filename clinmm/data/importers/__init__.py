@@ -39,7 +39,7 @@ def import_sites(
     elif format not in FORMATS:
         raise ClinmmError(f"There is no format called {format!r}. Name one of: table, {', '.join(FORMATS)}.")
     elif given := [flag for flag, value in vars(columns).items() if value]:
-        raise ClinmmError(f"--{given[0]} is only for `clinmm import table`. Leave it out.")
+        raise ClinmmError(f"--{given[0].replace('_', '-')} is only for `clinmm import table`. Leave it out.")
     else:
         source = import_module(f"{__name__}.{FORMATS[format]}").SOURCE
     return run_import(source, sources, out, job, overwrite=overwrite)

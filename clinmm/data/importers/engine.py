@@ -71,9 +71,10 @@ def run_import(source: Source, paths: Sequence[Path], out: Path, job: Job, *, ov
         placing.conclude(ids_may_be_local=job.site_by == "file" or source.ids_may_be_local)
         source.conclude(job)
         codes = job.codes()
+        ids = job.patient_ids or f"the source's own ids ({source.title})"
         for name, site in sites.items():
             site.add_former_ids(former[name])
-            site.close(origin, source.title, codes, rows_apart=job.rows_apart)
+            site.close(origin, source.title, codes, rows_apart=job.rows_apart, patient_ids=ids)
         carry_mappings(out, draft)
         carry_labels(out, draft)
     job.remarks[:] = filter(None, dict.fromkeys([*job.remarks, *_about_sites(imported, origin), source.remark]))

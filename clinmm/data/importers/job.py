@@ -26,6 +26,8 @@ class Job:
     """Sentences for the user, about what the reader decided."""
     rows_apart: bool = False
     """A patient's rows have no known order, so a prediction for one may see no other."""
+    patient_ids: str = ""
+    """Where the ids came from, if not from the format's own list of persons."""
     former_ids: dict[str, str] = field(default_factory=dict)
     """The present id of each patient whose record the source has merged into another."""
     descriptions: list[pl.DataFrame] = field(default_factory=list)

@@ -30,6 +30,7 @@ from clinmm.study.roster import Origin
 
 VISIT = "VISIT"
 """The code of each row of a table of patients or visits."""
+ROWS_AS_PATIENTS = "row numbers, since whoever imported the table declared that no patient has more than one row"
 _TOTALS = ["total", "totals", "grand total", "subtotal", "sum", "summe", "gesamt", "mean", "average", "median"]
 _TIMELESS = r"(?i)^(gender|sex|race|ethnicity|blood[ _]?(type|group)|demographics?)(\b|_)"
 _TEXT = "text_value"
@@ -67,6 +68,7 @@ class _Reader:
         self._outcomes = Outcomes(columns.label, columns.positive) if columns.label else None
         self._shape: tuple[bool, str] | None = None
         self._paths: list[Path] = []
+        self._ids = ""
         self._rows, self._repeats = 0, False
         self._spellings: dict[str, str] = {}
         self._once: set[str] = set()
@@ -96,6 +98,7 @@ class _Reader:
                 f"{path}: {clock.column} is a number with no unit. Put (hours), (days) or the like in its name, or "
                 f"(date) for a spreadsheet's day numbers. If it only orders the rows, add --time {clock.column!r}."
             )
+        self._ids = f"the column {columns.subject} of a table" if columns.subject else ROWS_AS_PATIENTS
         self._check_shape(path, columns, clock)
         others = self._other_columns(sample, columns, clock, job)
         for rows in chain([first], batches):
@@ -227,6 +230,7 @@ class _Reader:
         for column, count in self._words.items():
             if 0 < count < self._numbers[column]:
                 job.remarks.append(f"{column} is mostly numbers. Its {count:,} other cells were stored as words.")
+        job.patient_ids = self._ids
         job.rows_apart = self._shape == (False, "no times")
         if job.rows_apart and self._repeats:
             job.remarks.append("The rows have no order, so each prediction sees its own row alone. --time gives one.")
