@@ -27,6 +27,8 @@ from clinmm.terminal import progress_bar, say
 MOST_IMAGE_BYTES = 500_000_000
 _SCHEMA = "CREATE TABLE IF NOT EXISTS embeddings (content BLOB PRIMARY KEY, vector BLOB NOT NULL);"
 _SAVED_TOGETHER = 64
+_DICOM_READING = b"2"
+"""Part of a DICOM file's key in the cache. Change it whenever such a file would be shown differently."""
 
 
 class _Result(NamedTuple):
@@ -44,7 +46,7 @@ def embed(table: Notes | Images, items: Sequence[str], folder: Path) -> list[NDA
         def work(item: str) -> _Result:
             try:
                 content = _note(item) if kind == "notes" else _image(folder / item.strip())
-                key = hashlib.sha256(content).digest()
+                key = hashlib.sha256(content).digest() + _DICOM_READING * images.is_dicom(content)
                 if stored := cache.row("SELECT vector FROM embeddings WHERE content = ?", key):
                     return _Result(np.frombuffer(stored[0], "<f4"))
                 return _Result(_finite(read(content)), key if table.has_weights else None)

@@ -1,3 +1,7 @@
+import hashlib
+import sqlite3
+from contextlib import closing
+
 import numpy as np
 import pytest
 import torch
@@ -60,6 +64,18 @@ def test_an_image_is_embedded_again_only_when_its_content_or_size_changes(densen
     assert not np.array_equal(embed(table.model_copy(update={"pixels": 64}), ["a.png"], tmp_path)[0], png)
     (tmp_path / "a.png").write_bytes(saved(picture(1)))
     assert not np.array_equal(embed(table, ["a.png"], tmp_path)[0], png)
+
+
+def test_a_dicom_file_that_an_earlier_version_read_differently_is_embedded_again(densenet, tmp_path, cache, encoded):
+    table, files = install(str(densenet)), {"a.png": saved(picture()), "a.dcm": dicom(picture())}
+    embed(table, [], tmp_path)
+    with closing(sqlite3.connect(next((cache / "embeddings").glob("*.sqlite")))) as earlier, earlier:
+        for name, content in files.items():
+            (tmp_path / name).write_bytes(content)
+            row = hashlib.sha256(content).digest(), np.ones(1024, "<f4").tobytes()
+            earlier.execute("INSERT INTO embeddings VALUES (?, ?)", row)
+    embed(table, list(files), tmp_path)
+    assert encoded == [files["a.dcm"]]
 
 
 def test_what_cannot_be_read_is_missing_and_stops_nothing(tmp_path, capsys):

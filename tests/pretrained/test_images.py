@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from clinmm.pretrained import images
 from clinmm.pretrained.densenet import densenet121
 from clinmm.pretrained.images import decode
 from clinmm.pretrained.reader import UnreadableError
@@ -66,7 +65,7 @@ def test_a_bad_file_is_named_as_such(content, message):
 
 
 def test_a_png_over_the_limit_is_not_decoded(monkeypatch):
-    monkeypatch.setattr(images, "MOST_PIXELS", 100)
+    monkeypatch.setattr("clinmm.pretrained.picture.MOST_PIXELS", 100)
     with pytest.raises(UnreadableError, match="limit of 100 pixels"):
         decode(saved(GREY), 32)
 
