@@ -192,7 +192,8 @@ def risks(forecast: Forecast, outputs: torch.Tensor, visits: Visits, horizon: ti
     units = {"days": timedelta(days=1), "years": timedelta(days=365.25), "horizons": horizon}
     mean, covariance = forecast.moments(outputs, visits.times)
     return {
-        "joint, at the study's times (`risk`)": forecast.risk(outputs),
+        "`risk`": forecast.risk(outputs),
+        "joint, at the study's times": forecast.scheduled_risk(outputs),
         "joint, at the real visits": process.crossing(mean.where(visits.real, -1e3), covariance, threshold),
         **{f"the paper's, in {name}": -torch.expm1(-above * (horizon / unit)) for name, unit in units.items()},
     }

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from clinmm.errors import ClinmmError
 from clinmm.evaluation.kinds import describe_task, kind_of
 from clinmm.evaluation.statements import DISCLAIMER, cautions, estimate_text, privacy_statement
+from clinmm.evaluation.trainings import counted_sites, summed_sites
 from clinmm.files import json_text, parse_json
 from clinmm.models.network import Network
 from clinmm.study.file import parse_study, study_text
@@ -21,6 +22,7 @@ from clinmm.study.schema import Study
 
 WEIGHTS, STUDY, MANIFEST, CARD = "model.safetensors", "study.toml", "model.json", "card.txt"
 FILES = (MANIFEST, STUDY, WEIGHTS, CARD)
+_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,9 @@ class SavedModel:
     network: Network
     synthetic: bool
     trained_at: list[str]
+    """The sites whose updates are in the weights."""
+    seen_at: list[str]
+    """Those, and the sites whose counts alone set where training began. None of them is external to the model."""
 
     @property
     def hash(self) -> str:
@@ -44,10 +49,13 @@ def save_model(
     folder: Path, study: Study, weights: NDArray[np.float32], results: dict[str, Any], start: SavedModel | None = None
 ) -> None:
     """A model has seen whatever its `start` had."""
-    sites = [*results["trainings"][-1]["sites"], *(start.trained_at if start else ())]
+    sites = {
+        "trained_at": [*summed_sites(results["trainings"][-1]), *(start.trained_at if start else ())],
+        "seen_at": [*counted_sites(results), *(start.seen_at if start else ())],
+    }
     facts = {key: results[key] for key in ("clinmm", "synthetic", "seeded", "privacy")}
     folder.mkdir()
-    write_model(folder, study, weights, facts | {"trained_at": sites}, _card(results))
+    write_model(folder, study, weights, facts | sites, _card(results, start))
 
 
 def write_model(
@@ -62,7 +70,7 @@ def write_model(
         CARD: "\n\n".join([title, *card, f"Model hash: {weights_hash(weights)}\n"]).encode(),
     }
     manifest = {"sha256": {name: _digest(name, files[name]) for name in (WEIGHTS, STUDY)}, **facts}
-    for name, content in (files | {MANIFEST: json_text(manifest).encode()}).items():
+    for name, content in (files | {MANIFEST: json_text(manifest, _VERSION).encode()}).items():
         (folder / name).write_bytes(content)
 
 
@@ -87,16 +95,26 @@ def model_from_files(
         return ClinmmError(f"{folder / name}: cut short or altered since training. Copy the model folder again.")
 
     try:
-        manifest = parse_json(files[MANIFEST], folder / MANIFEST)
+        manifest = parse_json(files[MANIFEST], folder / MANIFEST, _VERSION)
         for name in (WEIGHTS, STUDY):
             if _digest(name, files[name]) != manifest["sha256"][name]:
                 raise damaged(name)
-        study = parse_study(files[STUDY].decode(), str(folder / STUDY), settings)
+        study = _saved_study(files[STUDY].decode(), str(folder / STUDY), settings)
         network = Network(study)
         network.load_state_dict(safetensors.torch.load(files[WEIGHTS]))
-        return SavedModel(study, network, bool(manifest["synthetic"]), list(manifest["trained_at"]))
+        trained_at = list(manifest["trained_at"])
+        seen_at = list(manifest.get("seen_at", trained_at))
+        return SavedModel(study, network, bool(manifest["synthetic"]), trained_at, seen_at)
     except (KeyError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError):
         raise damaged(MANIFEST) from None
+
+
+def _saved_study(text: str, source: str, settings: Sequence[str]) -> Study:
+    """A saved study states every key, so a trajectory that is silent on calibration was trained with none."""
+    study = parse_study(text, source, settings)
+    if study.task.trajectory and "calibrated" not in study.task.trajectory.model_fields_set:
+        return parse_study(text, source, [*settings, "task.trajectory.calibrated=false"])
+    return study
 
 
 def _digest(name: str, content: bytes) -> str:
@@ -104,12 +122,18 @@ def _digest(name: str, content: bytes) -> str:
     return hashlib.sha256(content.replace(b"\r\n", b"\n") if name == STUDY else content).hexdigest()
 
 
-def _card(results: dict[str, Any]) -> list[str]:
+def _card(results: dict[str, Any], start: SavedModel | None) -> list[str]:
     study, headline = results["study"], kind_of(results["study"]).headline
     held_out = [f"  {site}: {estimate_text(metrics[headline.key])}" for site, metrics in results["held_out"].items()]
+    trained = summed_sites(results["trainings"][-1])
+    where = f"Trained at: {', '.join(trained)}."
+    if only_counted := [site for site in counted_sites(results) if site not in trained]:
+        where += f" No update came from {', '.join(only_counted)}, whose counts alone helped to set its start."
+    if start:
+        where += f" It began from a model that was trained at {', '.join(start.trained_at)}."
     return [
         describe_task(study),
-        f"Trained at: {', '.join(results['trainings'][-1]['sites'])}. Its features are listed in {STUDY}.",
+        f"{where} Its features are listed in {STUDY}.",
         "\n".join([f"{headline.title} (95% interval) at each site, from a training without that site:", *held_out]),
         privacy_statement(results),
         *cautions(results),

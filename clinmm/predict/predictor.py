@@ -16,6 +16,7 @@ from clinmm.evaluation.local.recalibration import Recalibration
 from clinmm.models.saved import load_model
 from clinmm.models.scoring import among, at_step, run
 from clinmm.predict.explanation import Explanation, explanations
+from clinmm.study.features import MEASURED, names
 from clinmm.study.table import duration
 
 PASSES, MOST_PASSES = 50, 1000
@@ -56,8 +57,8 @@ class Predictor:
             outputs, varied = self._corrected(outputs), self._corrected(varied, passes=True)
             columns = self._kind.columns(outputs) | self._kind.uncertainty(outputs, varied)
             if rules:
-                names = [[rules.actions[number - 1] for number in plan if number] for plan in plans.tolist()]
-                columns["plan"] = pl.Series(names, dtype=pl.List(pl.String))
+                actions = [[rules.actions[number - 1] for number in plan if number] for plan in plans.tolist()]
+                columns["plan"] = pl.Series(actions, dtype=pl.List(pl.String))
             parts.append(pl.DataFrame(columns))
         return cohort.folder.with_source_ids(cohort.stays.select(STAY)).hstack(pl.concat(parts))
 
@@ -95,8 +96,11 @@ class Predictor:
             for step in range(steps) if observed else [steps - 1]:
                 until = stays.with_columns(until=pl.col("index_time") + observed * (step + 1) // steps)
                 inputs, _ = build_inputs(events, until, study, cohort.folder.path)
-                columns = self._kind.columns(self._corrected(at_step(self._network, inputs, step, mode)))
-                yield until.select(*STAY, step=pl.lit(step + 1), time="until").hstack(pl.DataFrame(columns))
+                said = pl.DataFrame(self._kind.columns(self._corrected(at_step(self._network, inputs, step, mode))))
+                if course := study.task.trajectory:  # Before its first measurement there is nothing to forecast from.
+                    begun = inputs.seen[..., names(study.features, *MEASURED).index(course.feature)].any(1)
+                    said = said.select(pl.when(pl.Series(begun.numpy())).then(pl.col(name)) for name in said.columns)
+                yield until.select(*STAY, step=pl.lit(step + 1), time="until").hstack(said)
 
     def _corrected(self, outputs: Floats, *, passes: bool = False) -> Floats:
         if not self.recalibration:

@@ -16,7 +16,7 @@ class Course(Table):
     at: list[Duration] = Field(
         min_length=1,
         max_length=MOST_TIMES,
-        description="When, after the prediction, it is usually measured again. Forecasts and risk are for these times.",
+        description="When, after the prediction, it is usually measured again. Forecasts are for these times.",
     )
     rise: Annotated[float, Field(gt=0)] | None = Field(
         None, description="A rise of this much, in the feature's unit, is an expansion."
@@ -26,6 +26,9 @@ class Course(Table):
     )
     largest_error: float = Field(
         2.0, ge=0.01, le=2 * BOUND, description="Under DP, a released error counts as at most so many of its scale."
+    )
+    calibrated: bool = Field(
+        True, description="Fit the risk to the expansions that were measured, and assume no schedule of measurements."
     )
 
     @field_validator("at")

@@ -35,6 +35,17 @@ def test_a_true_model_is_found_to_be_calibrated():
     ] * 3
 
 
+def test_the_risk_that_is_scored_is_the_one_that_predict_gives_and_a_site_calibrates_its_own():
+    scored = truthful(300)
+    scored.labels[::2, 0] = 0  # As if these were not measured when it would have shown.
+    lowered = Scored(np.hstack([scored.outputs, np.tile([-0.8, 0], (300, 1))]), scored.labels)
+    risk, found = KIND.columns(lowered.outputs)["risk"], KIND.statistics(lowered)
+    assert (risk < KIND.columns(scored.outputs)["risk"]).all()
+    assert found["brier"].value == pytest.approx(np.mean((risk - scored.labels[:, 0]) ** 2))
+    own = KIND.own_model(np.zeros((300, 1), np.float32), scored, np.arange(300))
+    assert KIND.statistics(own)["oe_ratio"].value == pytest.approx(1, abs=0.02)
+
+
 def test_the_measures_are_those_of_the_columns_that_predict_gives():
     scored = truthful(50)
     columns, found = KIND.columns(scored.outputs), KIND.statistics(scored)

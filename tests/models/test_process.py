@@ -10,6 +10,7 @@ from sklearn.gaussian_process.kernels import RBF, DotProduct, Matern
 
 from clinmm.models import process
 from clinmm.models.disturbance import disturbed
+from clinmm.models.forecast import PROCESS
 from clinmm.models.mskt import kernel_matrix
 from tests.support import MODELS, TASKS, random_inputs, random_network, study
 
@@ -75,8 +76,29 @@ def test_either_rise_is_an_expansion():
 def test_a_stationary_covariance_depends_on_the_gap_alone(stationary):
     chosen = study(*MODELS["mskt"], *TASKS["trajectory"], *["model.without=non_stationary"] * stationary)
     outputs = random_network(chosen)(random_inputs(chosen, 3)[0]).detach()
-    early, late = (process.moments(outputs[:, 1:], torch.tensor([[0.1, 0.3]] * 3) + shift)[1] for shift in (0, 0.5))
+    early, late = (
+        process.moments(outputs[:, PROCESS], torch.tensor([[0.1, 0.3]] * 3) + shift)[1] for shift in (0, 0.5)
+    )
     assert torch.allclose(early, late, atol=1e-6) == stationary
+
+
+def test_the_risk_is_fitted_to_the_measured_expansions_and_leaves_the_forecasts_alone():
+    head = random_network(chosen := study(*TASKS["trajectory"], "privacy.clip=0.5")).head
+    labels = random_inputs(chosen, 6)[1]
+    outputs = torch.column_stack([torch.zeros(6), drawn(6, 1, 0.3)[0], torch.tensor([[-1.0, 0.2]] * 6)])
+
+    def gradient(expanded):
+        labels[:, 0], varied = expanded, outputs.clone().requires_grad_()
+        return torch.autograd.grad(head.loss(varied, labels).sum(), varied)[0]
+
+    without, with_ = gradient(0), gradient(1)
+    assert torch.equal(without[:, PROCESS], with_[:, PROCESS])
+    # A stay whose gradient is clipped to half has twice the weight.
+    weights, sizes = without[:, -2] - with_[:, -2], without[:, PROCESS].norm(dim=1)
+    assert weights[sizes.argmax()] > 1.5 * weights[sizes.argmin()]
+    # The intercept is at rest where the chance of an expansion is the risk that `predict` gives.
+    resting = without[:, -2] / weights
+    assert resting.tolist() == pytest.approx(head.forecast.risk(outputs).tolist(), abs=1e-6)
 
 
 def test_noise_falls_on_what_was_measured_and_is_the_stays_own():

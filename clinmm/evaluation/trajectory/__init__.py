@@ -32,21 +32,24 @@ _ERRORS_GAIN, _COURSE_GAIN = 1.5, 0.6
 
 class Expansion(Binary):
     classes = ("without expansion", "with expansion")
-    remedy = "Missed measurements, and changes that are far from Gaussian, can each cause that."
+    remedy = "A site that measures more or less often than the training sites did can cause that."
 
 
 class Trajectory(Kind):
     classes = Expansion.classes
     count_text = "how many patients had an expansion and how many did not"
     own_model_text = (
-        "a ridge regression of each stay's rise on summaries of the same features, with one shape of course and one "
-        "covariance that were fitted to all of its stays"
+        "a ridge regression of each stay's rise on summaries of the same features, with one shape of course, one "
+        "covariance and one calibration that were fitted to all of its stays"
     )
     enough_text = f"{2 * FEWEST_PER_CLASS} stays"
     input_noise = 0.1
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        self.horizon, self.course = settings["task"]["horizon"], Course(**settings["task"]["trajectory"])
+        self.horizon = settings["task"]["horizon"]
+        self.course = Course(
+            **{"calibrated": False} | settings["task"]["trajectory"]
+        )  # Earlier results have no such key.
         self.feature = Feature(**settings["features"][self.course.feature])
         self.expansion = Expansion(settings["evaluation"]["thresholds"])
         scales = self.course.largest_error if settings["privacy"]["enabled"] else 2 * BOUND
@@ -99,7 +102,7 @@ class Trajectory(Kind):
     def own_model(self, features: NDArray[np.float32], scored: Scored, patients: NDArray[np.int64]) -> Scored:
         from clinmm.evaluation.trajectory.baseline import own_outputs
 
-        return Scored(own_outputs(features, scored, patients), scored.labels)
+        return Scored(own_outputs(self.forecast, features, scored, patients), scored.labels)
 
     def columns(self, outputs: Floats) -> Columns:
         import torch

@@ -50,11 +50,14 @@ def sections(kind: Trajectory, by_site: Mapping[str, Metrics], pooled: Metrics |
         ),
     ]
     first, *others = kind.expansion.sections(by_site, pooled)
-    about = Text(
-        f"Expansion is {kind.rise_text} above the latest value. Its risk is the probability that a measurement at one "
-        f"of these times shows it: {kind.times_text}. Here it is set against whether any real measurement within the "
-        "horizon did, so it seems too high where patients are measured less often than that."
+    meaning = (
+        "that a measurement within the horizon shows it, for a patient who is measured again as often as those at the "
+        "training sites were."
+        if kind.course.calibrated
+        else f"that a measurement at one of these times shows it: {kind.times_text}. It is set against whether any "
+        "real one did, so it seems too high where patients are measured less often than that."
     )
+    about = Text(f"Expansion is {kind.rise_text} above the latest value. Its risk is the probability {meaning}")
     return [
         Section("Forecasts", forecasts),
         Section("Risk of expansion", [about, *first.blocks]),
