@@ -11,6 +11,8 @@ class Entry(NamedTuple):
     """MODULE:CLASS. It is imported on use: torch-geometric alone takes over a second."""
     about: str
     """For a report's methods."""
+    parts: tuple[str, ...] = ()
+    """What `model.without` can switch off."""
     measurements: bool = False
     """Whether it reads `Inputs.measurements`, which are otherwise left empty."""
 
@@ -20,21 +22,29 @@ ENCODERS = {
     "kstamm": Entry(
         "clinmm.models.kstamm:KSTAMM",
         "KSTAMM (attention across features, a time-aware LSTM, and attention across modalities)",
+        ("cross_modal", "temporal_attention"),
     ),
     "mstgca": Entry(
         "clinmm.models.mstgca:MSTGCA",
         "MSTGCA (gated graph layers, causal attention over time, and attention across modalities)",
+        ("cross_modal", "temporal_attention", "graph", "dynamic_graph"),
     ),
     "timegraph": Entry(
         "clinmm.models.timegraph:TimeGraph",
         "A time-feature graph (a graph network on each stay's times and features, and attention over its measurements)",
+        ("nodes", "edges", "learned_fusion", "multi_head", "deep_graph"),
         measurements=True,
     ),
     "dhg4dp": Entry(
         "clinmm.models.dhg4dp:DHG4DP",
         "DHG4DP (hypergraph convolution over each visit's codes, transition attention, and a GRU across visits)",
+        ("graph", "hypergraph", "transition", "symptoms", "temporal_attention"),
     ),
-    "mskt": Entry("clinmm.models.mskt:MSKT", "MSKT (four kernels across time steps, and a Transformer encoder)"),
+    "mskt": Entry(
+        "clinmm.models.mskt:MSKT",
+        "MSKT (four kernels across time steps, and a Transformer encoder)",
+        ("kernels", "linear_kernel", "polynomial_kernel", "rbf_kernel", "matern_kernel", "temporal_attention"),
+    ),
 }
 
 

@@ -1,0 +1,38 @@
+"""Refusing a `model.without` that would switch nothing off, while the report said that it had.
+
+This is for the studies that people write. A frozen or saved one has already lost the features that it leaves out.
+"""
+
+from collections.abc import Mapping
+from typing import Any, get_args
+
+from clinmm.errors import ClinmmError
+from clinmm.study.encoders import ENCODERS
+from clinmm.study.features import Modality, built_in_dictionary
+from clinmm.study.schema import Study
+
+_INPUTS = (*get_args(Modality), "knowledge")
+_HEAD_PARTS = {"trajectory": ("non_stationary",), "next-visit": ("graph",)}
+
+
+def check_without(study: Study, written: Mapping[str, Any], source: str) -> None:
+    """`written` is the file's content, which still has the inputs that `study` leaves out."""
+    model, inputs = study.model, _inputs(study, written)
+    # An installed encoder is handed the list, and only its own code knows what it makes of it.
+    own = [part for part in model.without if part not in _INPUTS] if model.package else ENCODERS[model.name].parts
+    parts = list(dict.fromkeys([*own, *_HEAD_PARTS.get(study.task.kind, ())]))
+    if lacking := [part for part in model.without if part not in (*parts, *inputs)]:
+        has = f"The parts of {model.name} are {', '.join(parts)}" if parts else f"{model.name} has no parts to take out"
+        raise ClinmmError(
+            f"{source}: model.without names {', '.join(lacking)}, which this model lacks. Remove "
+            f"{'it' if len(lacking) == 1 else 'them'}. {has}, and the study's inputs are {', '.join(inputs)}."
+        )
+
+
+def _inputs(study: Study, written: Mapping[str, Any]) -> list[str]:
+    features = written.get("features", Study.model_fields["features"].default)
+    features = built_in_dictionary(features) if isinstance(features, str) else features
+    given = {feature["modality"] for feature in features.values()} | ({"knowledge"} & written.keys())
+    if "format" in written:  # The study.toml of a saved model.
+        given |= set(study.model.without)
+    return [name for name in _INPUTS if name in given]

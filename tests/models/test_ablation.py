@@ -1,0 +1,65 @@
+import tomllib
+from typing import get_args
+
+import pytest
+import torch
+
+from clinmm.errors import ClinmmError
+from clinmm.models.made_up import made_up_inputs
+from clinmm.study.ablation import check_without
+from clinmm.study.encoders import ENCODERS
+from clinmm.study.features import Modality
+from clinmm.study.file import built_in_studies, parse_study, study_text
+from clinmm.study.model import Model
+from tests.support import random_network
+
+TEXTS = built_in_studies()
+
+
+def checked(text, *settings):
+    study = parse_study(text, "mine.toml", settings)
+    check_without(study, tomllib.loads(text), "mine.toml")
+    return study
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("demo", ["name=kstamm", "without=[graph,labs,nodes]"], "graph, nodes, which .* cross_modal, temporal_att"),
+        ("demo", ["name=logistic", "without=cross_modal"], "logistic has no parts"),
+        ("demo", ["name=mskt", "without=non_stationary"], "names non_stationary"),
+        ("demo", ["without=notes"], "names notes, .* inputs are vitals, labs"),
+        ("hematoma", ["without=knowledge"], "names knowledge, .* non_stationary"),
+    ],
+)
+def test_a_part_or_an_input_that_is_not_there_is_refused(name, settings, message):
+    with pytest.raises(ClinmmError, match=message):
+        checked(TEXTS[name], *(f"model.{setting}" for setting in settings))
+
+
+@pytest.mark.parametrize(
+    ("name", "without"),
+    [("hematoma", "non_stationary"), ("next-visit", "graph"), ("pneumonia", "[notes,images,knowledge]")],
+)
+def test_a_part_of_the_head_or_an_input_is_taken_also_once_the_study_is_written_out(name, without):
+    study = checked(TEXTS[name], "model.name=logistic", f"model.without={without}")
+    assert checked(study_text(study)) == study
+
+
+def test_every_part_belongs_to_some_model():
+    every = set(get_args(get_args(Model.model_fields["without"].annotation)[0])) - {*get_args(Modality), "knowledge"}
+    assert every == {"non_stationary"}.union(*(entry.parts for entry in ENCODERS.values()))
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_an_encoders_parts_are_those_that_change_it(name):
+    def result(without):
+        text = TEXTS["next-visit" if name == "dhg4dp" else "demo"]
+        study = parse_study(text, "", [f"model.name={name}", "model.steps=3", f"model.without=[{without}]"])
+        with torch.no_grad():
+            return random_network(study).encoder(made_up_inputs(study, 2, torch.Generator().manual_seed(0)))
+
+    own, every = ENCODERS[name].parts, {part for entry in ENCODERS.values() for part in entry.parts}
+    whole = result("")
+    assert torch.equal(result(",".join(every - {*own, "edges"})), whole)
+    assert [part for part in own if torch.equal(result(part), whole)] == []
