@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+import torch
 
 from clinmm.check.survey import Survey
 from clinmm.data.mapping.mapper import Traffic
@@ -13,6 +14,7 @@ from clinmm.data.mapping.routes import Route
 from clinmm.data.mapping.suggest import evidence
 from clinmm.data.mapping.units import Conversion, is_plain
 from clinmm.data.site import Cohort
+from clinmm.evaluation.characteristics import has_static
 from clinmm.study.features import CODED, EMBEDDED, MEASURED, Feature, names
 from clinmm.study.schema import Study
 
@@ -49,7 +51,7 @@ def _features(cohort: Cohort, survey: Survey, study: Study) -> dict[str, Any]:
     present = {
         MEASURED: inputs.seen.any(1),
         CODED: inputs.codes.any(1),
-        ("static",): inputs.known,
+        ("static",): torch.from_numpy(has_static(study, inputs)),
         ("notes",): inputs.notes.any(3).any(1),
         ("images",): inputs.images.any(3).any(1),
     }

@@ -10,16 +10,19 @@ import polars as pl
 import torch
 from numpy.typing import NDArray
 
-from clinmm.data.codes import Patterns, matches
+from clinmm.data.codes import Patterns
 from clinmm.data.concepts import link_concepts
 from clinmm.data.embedded import embedded, recorded
+from clinmm.data.table_rows import with_rows
 from clinmm.data.windows import TIME, Windows
 from clinmm.models.inputs import MOST_MEASUREMENTS, SLOTS, SUMMARIES, Inputs, Layout
 from clinmm.study.encoders import reads_measurements
 from clinmm.study.features import BOUND, CODED, HOURS_IN, MEASURED, Feature, names
 from clinmm.study.schema import Study
+from clinmm.study.spellings import NO, UNKNOWN, plain
 
 _MICROSECONDS_IN_HOUR = 3600e6
+_SWITCHES = ("log", "long_tail", "history", "any_value", "reference")
 
 
 def build_inputs(events: pl.DataFrame, stays: pl.DataFrame, study: Study, folder: Path) -> tuple[Inputs, Counter[str]]:
@@ -34,12 +37,12 @@ def build_inputs(events: pl.DataFrame, stays: pl.DataFrame, study: Study, folder
     described = _with_features(events, study.features)
     has_history = pl.col("modality").is_in(["codes", "static"])
     rows = pl.concat(windows.of(described.filter(has_history == flag), with_history=flag) for flag in (False, True))
-    rows, impossible = _normalised(rows, "end" if study.task.labels else "start")
+    rows, impossible = _normalised(_current(rows), "end" if study.task.labels else "start")
 
     measured = rows.filter(pl.col("modality").is_in(MEASURED))
     values, seen, summaries = _series(measured, size, layout)
     measurements = _one_by_one(measured if reads_measurements(study.model.name) else measured.clear(), size)
-    coded = rows.filter(pl.col("modality").is_in(CODED))
+    coded = rows.filter(pl.col("modality").is_in(CODED), value=1)
     codes = np.zeros((size, layout.steps, layout.coded), np.float32)
     codes[coded["stay"], coded["step"], coded["column"]] = 1
     static, known = _static(rows.filter(modality="static"), size, layout)
@@ -59,37 +62,44 @@ def build_inputs(events: pl.DataFrame, stays: pl.DataFrame, study: Study, folder
 
 def _with_features(events: pl.DataFrame, features: Mapping[str, Feature]) -> pl.DataFrame:
     """Keep the events that the dictionary names, each beside its feature's row of the dictionary."""
-    local = events.select("code").unique()
     table = []
+    local = events["code"].drop_nulls().unique()
     for group in (MEASURED, CODED, ("static",)):
-        for column, name in enumerate(names(features, *group)):
-            feature = features[name]
-            found = local.filter(matches(feature.codes))
-            low, high = feature.range or (None, None)
-            hours = HOURS_IN[feature.unit] if feature.elapsed and feature.unit else None
-            described = (
-                name,
-                feature.modality,
-                column,
-                low,
-                high,
-                feature.centre,
-                feature.scale,
-                feature.log,
-                hours,
-            )
-            table += [(code, *described) for code in found["code"].unique()]
-    numbers = dict.fromkeys(("low", "high", "centre", "scale"), pl.Float64)
-    modality = pl.Enum([*MEASURED, *CODED, "static"])
+        listed = names(features, *group)
+        patterns = Patterns((code, column) for column, name in enumerate(listed) for code in features[name].codes)
+        for code in local:
+            for column in set(patterns.find(code)):
+                feature = features[listed[column]]
+                low, high = feature.range or (None, None)
+                hours = HOURS_IN[feature.unit] if feature.elapsed and feature.unit else None
+                numbers = (low, high, feature.centre, feature.scale, hours, _answer(code, feature))
+                switches = (getattr(feature, key) for key in _SWITCHES)
+                table.append((code, listed[column], feature.modality, column, *numbers, *switches))
     schema: dict[str, Any] = {
         "code": pl.String,
         "name": pl.Enum(list(features)),
-        "modality": modality,
+        "modality": pl.Enum([*MEASURED, *CODED, "static"]),
         "column": pl.Int32,
+        **dict.fromkeys(("low", "high", "centre", "scale", "hours", "answer"), pl.Float64),
+        **dict.fromkeys(_SWITCHES, pl.Boolean),
     }
-    dictionary = pl.DataFrame(table, {**schema, **numbers, "log": pl.Boolean, "hours": pl.Float64}, orient="row")
-    events = events.select("subject_id", "code", TIME, value="numeric_value")
-    return events.join(dictionary, on="code").drop("code")
+    events = with_rows(events).select("subject_id", "code", TIME, "is_cell", "expires", value="numeric_value")
+    return events.join(pl.DataFrame(table, schema, orient="row"), on="code").drop("code")
+
+
+def _answer(code: str, feature: Feature) -> float | None:
+    """What the cell `COLUMN//WORD` says to a flag that names the whole column: 0 for no, and None for unknown."""
+    column, _, level = code.partition("//")
+    if column not in feature.codes or code in feature.codes:
+        return 1
+    return 0 if (word := plain(level)) in NO else None if word in UNKNOWN else 1
+
+
+def _current(rows: pl.DataFrame) -> pl.DataFrame:
+    """Without the cells that a later row had replaced by the prediction. A series keeps those in its window."""
+    in_series = (pl.col("modality") != "static") & (pl.col("time") >= pl.col("start"))
+    lasts = pl.col("history") | pl.col("hours").is_not_null()
+    return rows.filter((pl.col("expires") > pl.col("until")) | in_series | lasts)
 
 
 def _normalised(rows: pl.DataFrame, until: str) -> tuple[pl.DataFrame, Counter[str]]:
@@ -102,8 +112,20 @@ def _normalised(rows: pl.DataFrame, until: str) -> tuple[pl.DataFrame, Counter[s
     possible = value.cast(pl.Float32).is_between(pl.col("low").cast(pl.Float32), pl.col("high").cast(pl.Float32))
     impossible = Counter(dict(rows.filter(~possible)["name"].value_counts().iter_rows()))
     distance = pl.when("log").then((value / centre).log()).otherwise(value - centre) / pl.col("scale")
-    normal = pl.when(is_flag).then(1.0).otherwise(distance.clip(-BOUND, BOUND))
-    return rows.filter(is_flag | possible).with_columns(value=normal, reading=value.cast(pl.Float32)), impossible
+    distance = pl.when("long_tail").then(distance.arcsinh()).otherwise(distance)
+    flag = (
+        pl.when("reference")
+        .then(0.0)
+        .when("any_value")
+        .then(1.0)
+        .when(value == 0)
+        .then(0.0)
+        .when("is_cell")
+        .then("answer")
+        .otherwise(1.0)
+    )
+    normal = pl.when(is_flag).then(flag).when(possible).then(distance.clip(-BOUND, BOUND))
+    return rows.with_columns(value=normal, reading=value.cast(pl.Float32)).drop_nulls("value"), impossible
 
 
 class _Runs:
@@ -184,6 +206,7 @@ def _one_by_one(rows: pl.DataFrame, size: int) -> tuple[NDArray[np.int64], NDArr
 def _static(rows: pl.DataFrame, size: int, layout: Layout) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
     runs = _Runs(rows, layout.static)
     static, known = np.zeros(size * layout.static, np.float32), np.zeros(size * layout.static, bool)
-    static[runs.cell[runs.last]] = runs.value[runs.last]
+    latest, is_flag = runs.value[runs.last], rows["low"].is_null().to_numpy()[runs.rows[runs.last]]
+    static[runs.cell[runs.last]] = np.where(is_flag, latest > 0, latest)  # Any one of a flag's codes turns it on.
     known[runs.cell[runs.last]] = True
     return static.reshape(size, layout.static), known.reshape(size, layout.static)

@@ -26,7 +26,7 @@ class Windows:
         """Each stay's events up to the prediction time: from the index event, or all of its patient's.
 
         Events have `subject_id`, a `time` from `TIME`, and `value`. They come back in order of stay, time and
-        value, with the `stay`'s row, its `start` and `end`, and their `step`.
+        value, with the `stay`'s row, its `start`, `end` and `until`, and their `step`.
         """
         events, stays = events.sort("subject_id", "time", "value"), self._stays
         subjects, times = events["subject_id"].to_numpy(), events["time"].to_numpy()
@@ -43,5 +43,5 @@ class Windows:
         start, length = pl.col("start"), (pl.col("end") - pl.col("start")).clip(1)
         position = (pl.col("time") - start).cast(pl.Float64) * self.steps / length
         step = (position.ceil() - 1).clip(0, self.steps - 1).cast(pl.Int64)
-        rows = events[picked].hstack(stays.select("start", "end")[stay_of])
+        rows = events[picked].hstack(stays.select("start", "end", "until")[stay_of])
         return rows.with_columns(stay=pl.Series(stay_of), step=step)

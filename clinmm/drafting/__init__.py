@@ -1,18 +1,20 @@
 """Drafting a study from sites' data. What it takes from them is not private, and the study says so."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from clinmm.data.codes import Patterns, matches
+from clinmm.data.mapping.findings import listed
+from clinmm.data.stay_cap import fitting_cap
 from clinmm.data.store import find_sites
-from clinmm.drafting.features import MOST_FLAGS, MOST_NUMBERS, NOT_FEATURES, Candidate, choose_features
-from clinmm.drafting.sample import Sample, take_sample
-from clinmm.drafting.task import choose_task, with_window
+from clinmm.drafting.features import MOST_FLAGS, MOST_NUMBERS, choose_features
+from clinmm.drafting.lines import feature_lines
+from clinmm.drafting.sample import take_sample
+from clinmm.drafting.task import check_follow_up, choose_task, with_window
 from clinmm.errors import ClinmmError
 from clinmm.study.file import commented_tables, load_study, parse_study
-from clinmm.study.task import Task
 
 _TOP = """\
 # Drafted from patients' data, which its ranges and categories reveal something of. No epsilon covers them.
@@ -23,27 +25,44 @@ _FEATURES = """
 # Remove any feature that would not be known at the time of the prediction.
 [features]
 """
+_SHOWN = 30
 
 
 def draft_study(
-    sites: Path, name: str, built_in: str | None = None, labels: str | None = None
+    sites: Path,
+    name: str,
+    built_in: str | None = None,
+    labels: str | None = None,
+    classes: Sequence[str] = (),
+    follow_up: Mapping[str, str] | None = None,
 ) -> tuple[str, list[str]]:
-    """The study's text, and what its author should be told. With `built_in`, the task is that study's."""
+    """The study's text, and what its author should be told. With `built_in`, the task is that study's.
+
+    `classes` go from best to worst, and `follow_up` may hold the task's `data_until` and `followed_until`.
+    """
     folders = find_sites(sites)
-    task = load_study(built_in).task.model_dump(exclude_defaults=True) if built_in else choose_task(folders, labels)
+    task = load_study(built_in).task.model_dump(exclude_defaults=True) if built_in else {}
+    task = (task or choose_task(folders, labels, classes)) | dict(follow_up or {})
     if "visits" in task:
         raise ClinmmError(
             f"{built_in} is not drafted from data, since its codes must be public. Leave out --from, and edit the file."
         )
     if "trajectory" in task:
         raise ClinmmError(f"A trajectory cannot be drafted from data. Edit the file from `clinmm new {built_in}`.")
-    sample = take_sample(folders, Task(**task))
+    if classes and "classes" not in task:
+        raise ClinmmError(f"{sites}: the outcome has no classes to put in order. Leave out --class.")
+    asked = parse_study(tomli_w.dumps({"name": "draft", "task": task}), "The drafted task").task
+    check_follow_up(asked, folders, built_in)
+    sample = take_sample(folders, asked)
     if sample.stays.is_empty():
         raise ClinmmError(f"{sites}: no stay has a known outcome for {task}. Start from `clinmm new` without --from.")
-    task = with_window(task, sample)
-    candidates = choose_features(sample, Task(**task))
+    task = with_window(task, sample) | {"max_stays": fitting_cap(sample.labels)}
+    candidates, passed_over = choose_features(sample, asked.model_copy(update={"observe": task["observe"]}))
     used = [candidate for candidate in candidates if not candidate.left_out]
-    reasons = [f"Left out {each.family}: {each.left_out}." for each in candidates if each.left_out]
+    reasons = [f"Left out {each.source}: {each.left_out}." for each in candidates if each.left_out]
+    if passed_over:
+        why = f"rare, constant, at one site only, or past the commonest {MOST_NUMBERS} numbers and {MOST_FLAGS} codes"
+        reasons.append(f"Left out {len(passed_over):,} other codes, which are {why}: {listed(passed_over, _SHOWN)}.")
     if not used:
         raise ClinmmError(
             "\n".join(
@@ -51,45 +70,19 @@ def draft_study(
             )
         )
     given: dict[str, Any] = {"task": task, "privacy": {"epsilon": 8.0, "delta": 1e-5}}
-    is_series = any(candidate.keys["modality"] in ("vitals", "labs") for candidate in used)
+    is_series = any(keys["modality"] in ("vitals", "labs") for each in used for keys in each.features.values())
     given["model"] = {"name": "kstamm", "steps": 6} if is_series else {"name": "logistic", "steps": 1}
     top = _TOP + tomli_w.dumps({"name": name[:100] or "study", "drafted": "from-data"})
-    features = _FEATURES + "".join(map(_line, candidates))
+    features = _FEATURES + "".join(feature_lines(candidates, sample.codes, by_description=not asked.labels))
     study = parse_study(top + tomli_w.dumps(given) + features, str(sites))
     target = task.get("labels") or f"{task.get('outcome') or built_in}, {task['observe']} after {task['index']},"
-    remarks = [
-        f"Drafted a study of {target} with {len(used):,} features, from {len(sample.stays):,} patients' data.",
-        *(
-            [f"Check that the classes go from best to worst: {', '.join(task['classes'])}."]
-            if "classes" in task
-            else []
-        ),
+    count = sum(not feature.reference for feature in study.features.values())
+    remarks = [f"Drafted a study of {target} with {count:,} features, from {len(sample.stays):,} patients' data."]
+    if order := study.task.classes:
+        remarks.append(f"From best to worst, the classes are {', '.join(order)}. The risk is that of {order[-1]}.")
+    remarks += [
         *reasons,
-        *(f"Check {each.family}: {each.doubt}." for each in used if each.doubt),
-        *_unlisted(sample, candidates),
+        *(f"Check {each.source}: {each.doubt}." for each in used if each.doubt),
         "Its ranges and categories are not private. Real sites refuse it until you declare them public in the file.",
     ]
-    return top + commented_tables(study, given) + features, list(dict.fromkeys(remarks))
-
-
-def _unlisted(sample: Sample, candidates: list[Candidate]) -> list[str]:
-    listed = Patterns((code, code) for candidate in candidates for code in candidate.keys["codes"])
-    parents = dict(sample.codes.drop_nulls("parent_codes").select("code", "parent_codes").iter_rows())
-    codes = sample.facts.filter(~matches(NOT_FEATURES))["code"].unique()
-    count = sum(not any(map(listed.find, [code, *parents.get(code, ())])) for code in codes)
-    why = f"rare, constant, at one site only, or past the commonest {MOST_NUMBERS} numbers and {MOST_FLAGS} codes"
-    return [f"Other columns and codes, not in the file: {count:,}. They are {why}."] if count else []
-
-
-def _line(candidate: Candidate) -> str:
-    keys = ", ".join(f"{key} = {_toml(value)}" for key, value in candidate.keys.items())
-    line = f"{candidate.name} = {{ {keys} }}"
-    note = f"Left out: {candidate.left_out}" if candidate.left_out else candidate.doubt or candidate.description
-    comment = "  # " + "".join(c if c.isprintable() else " " for c in note)[:100] if note else ""
-    return f"{'# ' * bool(candidate.left_out)}{line}{comment}\n"
-
-
-def _toml(value: object) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_toml, value))}]"
-    return tomli_w.dumps({"v": value}).removeprefix("v = ").strip()
+    return top + commented_tables(study, given) + features, remarks

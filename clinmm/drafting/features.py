@@ -1,72 +1,65 @@
-"""Choosing features, with their ranges, from a sample of patients."""
+"""Choosing a study's features from a sample of patients."""
 
-import math
-import re
-import unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
 
 import meds
-import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from clinmm.data.codes import matches
+from clinmm.data.cohort import PERIOD_END, PERIOD_START
 from clinmm.drafting import leaks
+from clinmm.drafting.candidate import NAMES_THE_SITE, Candidate
+from clinmm.drafting.columns import draft_column
+from clinmm.drafting.personal import is_personal
 from clinmm.drafting.sample import Sample
 from clinmm.study.features import built_in_dictionary
+from clinmm.study.spellings import is_sex
 from clinmm.study.table import duration
 from clinmm.study.task import Task
 
 MOST_NUMBERS, MOST_FLAGS = 100, 150
-_LEAST_PATIENTS, _LEAST_SHARE = 5, 0.01
-_TOO_GOOD, _VERY_GOOD = 0.99, 0.9
-NOT_FEATURES = ["VISIT", "ICU_ADMISSION", "ICU_DISCHARGE", "HOSPITAL_DISCHARGE", meds.death_code]
+"""Of a site's event codes. A table's columns count towards `MOST_FEATURES` alone."""
+MOST_FEATURES = 1000
+_LEAST_SHARE = 0.01
+_BOUNDS = ["VISIT", "ICU_ADMISSION", "ICU_DISCHARGE", "HOSPITAL_DISCHARGE", meds.death_code, PERIOD_START, PERIOD_END]
 _EMBEDDED = {"notes": "NOTE", "images": "IMAGE"}
 
 
-@dataclass(frozen=True)
-class Candidate:
-    name: str
-    keys: dict[str, Any]
-    """Those of a `Feature`."""
-    family: str
-    """The column or code that it is from."""
-    description: str = ""
-    left_out: str = ""
-    doubt: str = ""
+def choose_features(sample: Sample, task: Task) -> tuple[list[Candidate], list[str]]:
+    """The built-in dictionary's features that the sites have, their columns, and the commonest of their other codes.
 
-
-def choose_features(sample: Sample, task: Task) -> list[Candidate]:
-    """The built-in dictionary's features that the sites have, and then the commonest of their other codes."""
-    unwanted = matches([*NOT_FEATURES, *_EMBEDDED.values(), *filter(None, (task.index, task.outcome, task.discharge))])
+    With them come the event codes that were passed over.
+    """
+    of_task = filter(None, (task.index, task.outcome, task.discharge, task.followed_until))
+    unwanted = [*_BOUNDS, *_EMBEDDED.values(), *of_task]
     is_spellable = ~pl.col("code").str.ends_with("*") & (pl.col("code").str.len_chars() <= 200)
-    facts = sample.facts.filter(~unwanted, is_spellable).join(sample.stays, on="stay")
+    codes = sample.facts.select("code").unique().filter(~matches(unwanted), is_spellable)
+    facts = sample.facts.join(codes, on="code").join(sample.stays, on="stay")
     window = duration(task.observe).total_seconds() / 3600
     facts = facts.with_columns(in_window=(pl.col("last") <= window).fill_null(False))
     known, facts = _from_dictionary(sample, facts)
+    accounted = {*unwanted, *sample.facts.join(facts, on="code", how="anti")["column"].unique()}
+
+    by_column = facts.group_by("column").agg(pl.col("code").unique())
+    personal = [name for name, own in by_column.iter_rows() if is_personal(name, own)]
+    facts = facts.filter(~pl.col("column").is_in(personal))
+    columns, facts = _split_off_columns(facts, task)
     numbers = facts.drop_nulls("value")
     numbers = numbers if task.labels else numbers.filter(pl.col("in_window") | pl.col("last").is_null())
     flags = facts.join(facts.drop_nulls("value"), on="code", how="anti")
+    columns |= {rows["code"][0]: rows for rows in _commonest(numbers, sample, MOST_NUMBERS)}
     found = [
-        *(_number(rows, sample, window > 0) for rows in _commonest(numbers, sample, MOST_NUMBERS)),
+        *(draft_column(name, rows, sample, has_window=window > 0) for name, rows in columns.items()),
         *_flags(flags.clear() if task.phenotypes else flags, sample, window > 0),  # Any code may restate a diagnosis.
     ]
-    descriptions = dict(sample.codes.drop_nulls("description").select("code", "description").iter_rows())
-    names = {candidate.name for candidate in known}
-    for candidate in filter(None, found):
-        code = candidate.keys["codes"][0]
-        if task.labels and not candidate.left_out and leaks.is_named_like_an_outcome(candidate.family, task.labels):
-            candidate = replace(candidate, left_out="by its name, it is known only after the outcome")
-        described = descriptions.get(code, "")
-        name = _fresh_name("age" if code == meds.birth_code else code if task.labels else described or code, names)
-        known.append(replace(candidate, name=name, description="" if described.lower() == code else described))
-    for modality, code in _EMBEDDED.items():
-        if len(sample.facts.filter(matches([code]))):
-            keys, why = {"modality": modality, "codes": [code]}, "they need a pretrained encoder at every site"
-            known.append(Candidate(_fresh_name(modality, names), keys, modality, left_out=why))
-    return known
+    if task.labels:
+        found = [each.unless(leaks.leak_by_name(each.source, task.labels)) for each in found]
+    found += [Candidate(name, left_out="it would identify a patient") for name in sorted(personal)]
+    for name in sorted(sample.columns - accounted - {each.source for each in found}):
+        found.append(Candidate(name, left_out="too few patients have it by the time of a prediction"))
+    drafted = {code for each in found for keys in each.features.values() for code in keys["codes"]}
+    passed_over = set(facts["code"].unique()) - drafted - {each.source for each in found}
+    return [*_within_limit([*known, *found]), *_embedded(sample)], sorted(passed_over)
 
 
 def _from_dictionary(sample: Sample, facts: pl.DataFrame) -> tuple[list[Candidate], pl.DataFrame]:
@@ -77,99 +70,67 @@ def _from_dictionary(sample: Sample, facts: pl.DataFrame) -> tuple[list[Candidat
     found, taken = [], set[str]()
     for name, keys in built_in_dictionary("icu").items():
         codes = set(spellings.filter(matches(keys["codes"]))["local"])
+        rows = facts.filter(pl.col("code").is_in(codes))
         taken |= codes
-        if facts.filter(pl.col("code").is_in(codes))["stay"].n_unique() >= _least(sample):
-            found.append(Candidate(name, keys, name))
+        if rows["stay"].n_unique() >= sample.least(_LEAST_SHARE):
+            found.append(Candidate(name, {name: keys}))
+            sexes = [column for column in rows["column"].unique() if is_sex(column)]
+            taken.update(facts.filter(pl.col("column").is_in(sexes))["code"])  # They are its reference.
     return found, facts.filter(~pl.col("code").is_in(taken))
 
 
-def _least(sample: Sample) -> int:
-    return max(min(_LEAST_PATIENTS, len(sample.stays) // 4), math.ceil(_LEAST_SHARE * len(sample.stays)))
+def _split_off_columns(facts: pl.DataFrame, task: Task) -> tuple[dict[str, pl.DataFrame], pl.DataFrame]:
+    """The facts of each column, the fullest first, and the other facts.
+
+    Beside a table's, a column is any family of codes of which no patient has two, such as the kinds of admission.
+    """
+    is_level = pl.col("value").is_null() & (pl.col("code") != pl.col("column"))
+    is_category = is_level.all() & (pl.col("stay").n_unique() == pl.len()) & (pl.col("code").n_unique() > 1)
+    kinds = facts.group_by("column").agg(
+        pl.len(), wanted=pl.col("is_cell").any() | (is_category & (not task.phenotypes))
+    )
+    names = kinds.filter("wanted").sort("len", "column", descending=[True, False])["column"]
+    is_column = pl.col("column").is_in(names.implode())
+    parts = facts.filter(is_column).sort("stay", "code").partition_by("column", as_dict=True)
+    return {name: parts[name,] for name in names}, facts.filter(~is_column)
 
 
 def _commonest(facts: pl.DataFrame, sample: Sample, most: int) -> Iterator[pl.DataFrame]:
     """The facts of each common code. One that only one site has could not help at another."""
     counts = facts.group_by("code").agg(patients=pl.col("stay").n_unique(), sites=pl.col("site").n_unique())
     least_sites = min(2, sample.stays["site"].n_unique())
-    counts = counts.filter(pl.col("patients") >= _least(sample), pl.col("sites") >= least_sites)
+    counts = counts.filter(pl.col("patients") >= sample.least(_LEAST_SHARE), pl.col("sites") >= least_sites)
     chosen = counts.sort("patients", "code", descending=[True, False]).head(most)["code"]
     return iter(facts.filter(pl.col("code").is_in(chosen.implode())).sort("code", "stay").partition_by("code"))
 
 
-def _number(rows: pl.DataFrame, sample: Sample, has_window: bool) -> Candidate | None:
-    code, units = rows["code"][0], rows["unit"].drop_nulls().value_counts().sort("count", "unit")["unit"]
-    if len(units) > 1:
-        rows = rows.filter(unit=units[-1])
-    if rows["value"].n_unique() == 1:
-        return None
-    is_series = has_window and rows["has_changed"].any() and rows["in_window"].sum() > len(rows) / 2
-    keys: dict[str, Any] = {"modality": "labs" if is_series else "static", "codes": [code]}
-    if code == meds.birth_code:
-        keys |= {"modality": "static", "unit": "a", "elapsed": True}
-    elif len(units):
-        keys["unit"] = units[-1]
-    candidate = Candidate("", keys | scaling(rows["value"].to_numpy()), code)
-    if len(units) > 1:
-        return replace(candidate, left_out=f"it comes in several units ({', '.join(units[-4:])})")
-    if leaks.names_the_site(rows):
-        return replace(candidate, left_out="it tells which site a patient is at")
-    measured = sample.stays.with_columns(value=pl.col("stay").is_in(rows["stay"].implode()))
-    return _judged(candidate, max(leaks.separation(rows), leaks.separation(measured)))
-
-
 def _flags(facts: pl.DataFrame, sample: Sample, has_window: bool) -> Iterator[Candidate]:
-    """The categories of one column stand or fall together."""
+    """Of event codes. Those of one family are left out if they give the outcome away together."""
     families: dict[str, list[pl.DataFrame]] = {}
     for rows in _commonest(facts, sample, min(MOST_FLAGS, max(30, len(sample.stays) // 20))):
-        if rows["stay"].n_unique() <= len(sample.stays) - _least(sample):
+        if rows["stay"].n_unique() <= len(sample.stays) - sample.least(_LEAST_SHARE):
             families.setdefault(rows["code"][0].rpartition("//")[0] or rows["code"][0], []).append(rows)
-    for family, levels in families.items():
+    for levels in families.values():
         auroc = leaks.separation_by_code(sample.stays, pl.concat(levels))
         for rows in levels:
-            modality = "codes" if has_window and rows["last"].count() else "static"
-            candidate = Candidate("", {"modality": modality, "codes": [rows["code"][0]]}, family)
-            if leaks.names_the_site(sample.stays.with_columns(value=pl.col("stay").is_in(rows["stay"].implode()))):
-                yield replace(candidate, left_out="it tells which site a patient is at")
-            else:
-                yield _judged(candidate, auroc)
+            code, modality = rows["code"][0], "codes" if has_window and rows["last"].count() else "static"
+            having = sample.stays.with_columns(value=pl.col("stay").is_in(rows["stay"].implode()))
+            sure = 0 if sample.is_quantity else leaks.sure_of_an_outcome(having.filter("value"), sample.stays)
+            found = Candidate(code, {code: {"modality": modality, "codes": [code]}})
+            yield found.unless(NAMES_THE_SITE * leaks.names_the_site(having)).judged(auroc, sure)
 
 
-def _judged(candidate: Candidate, auroc: float) -> Candidate:
-    if auroc >= _TOO_GOOD:
-        return replace(candidate, left_out=f"alone it gives the outcome away (AUROC {auroc:.2f})")
-    if auroc >= _VERY_GOOD:
-        return replace(candidate, doubt=f"alone it has an AUROC of {auroc:.2f}, so it may be known only afterwards")
-    return candidate
+def _within_limit(candidates: list[Candidate]) -> Iterator[Candidate]:
+    room = MOST_FEATURES
+    for each in candidates:
+        room -= 0 if each.left_out else len(each.features)
+        yield each.unless(f"a draft holds at most {MOST_FEATURES:,} features" * (room < 0))
 
 
-def scaling(values: NDArray[np.float64]) -> dict[str, Any]:
-    """Round figures. The range is well beyond the sample's, to keep real extremes and to name no patient's."""
-    low, middle, high = np.quantile(values, [0.025, 0.5, 0.975])
-    least, most = float(values.min()), float(values.max())
-    if least > 0 and high - middle > 4 * (middle - low) > 0:
-        span = [10.0 ** math.floor(math.log10(least) - 0.5), 10.0 ** math.ceil(math.log10(most) + 0.5)]
-        scale = _rounded(float(np.log(values.clip(low, high)).std()), 2)
-        return {"range": span, "centre": _rounded(middle, 2), "scale": scale, "log": True}
-    spread = (most - least) / 2 if len(np.unique(values)) == 2 or low == high else float(values.clip(low, high).std())
-    margin = 5 * (most - least)
-    digit = 10.0 ** math.floor(math.log10(margin))
-    span = [math.floor((least - margin) / digit) * digit, math.ceil((most + margin) / digit) * digit]
-    span[0] = max(span[0], 0) if least >= 0 else span[0]
-    centre = round(float(values.clip(low, high).mean()), 1 - math.floor(math.log10(spread)))
-    return {"range": [_rounded(end, 12) for end in span], "centre": centre, "scale": _rounded(spread, 2)}
-
-
-def _rounded(number: float, digits: int) -> float:
-    return float(f"{number:.{digits}g}")
-
-
-def _fresh_name(text: str, taken: set[str]) -> str:
-    text = text.replace("<", " under ").replace(">", " over ")
-    plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode().lower()
-    name = stem = "_".join(re.findall("[a-z0-9]+", plain))[:50].rstrip("_") or "feature"
-    count = 1
-    while name in taken:
-        count += 1
-        name = f"{stem}_{count}"
-    taken.add(name)
-    return name
+def _embedded(sample: Sample) -> Iterator[Candidate]:
+    for modality, code in _EMBEDDED.items():
+        if len(rows := sample.facts.filter(matches([code]))):
+            columns = sorted({each.partition("//")[2] for each in rows.filter("is_cell")["code"].unique()})
+            source = f"{modality} ({', '.join(columns)})" if columns else modality
+            features = {modality: {"modality": modality, "codes": [code]}}
+            yield Candidate(source, features, left_out="they need a pretrained encoder at every site")

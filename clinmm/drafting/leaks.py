@@ -1,23 +1,71 @@
 """Finding the codes that give away the outcome, or the site. Either would spoil a study without any sign."""
 
+import math
 import re
 from collections.abc import Iterator
 
 import polars as pl
 
-from clinmm.data.importers.header import words
+from clinmm.study.spellings import plain
 
+_SPAN = "time|days?|weeks?|months?|mos|years?|yrs|duration|length|period|date"
+_DEATH = (
+    r"death|dead(?! ?space)|mortality|surviv|deceased|verstorben|sterbe|uberleb|deces|survie|muerte|fallec|obito|overle"
+    r"|\b(died|alive|expired?|expire flag|autopsy|dod|tod|exitus)\b"
+)
 _AFTERWARDS = (
-    r"\b(futime|fu (time|days|months|years)|follow ?up|surviv\w*|death|died|dead|deceased|expired?|mortality|outcome"
-    r"|censor\w*|(time|days|months|years) (to|until)|vital status)\b"
+    rf"{_DEATH}|outcome|censor|follow(ed)? ?up|beobachtungs|suivi|seguimiento|vital status"
+    rf"|\b(recur|recurrence|relapsed?|progression|fu|fup|tte|os|pfs|rfs|dfs|efs|cens)\b|\b({_SPAN}) (to|until) event"
+    rf"|\b({_SPAN}) (followed|observed|at risk|(in|on) study)\b|\blast (contact|seen|known)\b"
+    rf"|\b(observation|obs|event|exit|person|study) ({_SPAN})\b|\b(fu|[cdefr]|os|[pdre]fs|surv|obs|event)time\b"
+    r"|^(time|t|zeit|temps|tiempo|days|weeks|months|duration|stop|status|event)( (in|days|weeks|months|years|\d+))*$"
+)
+_AT_DISCHARGE = (
+    r"discharge|entlass|disposition|(length|duration) of (\w+ )?stay|\blos\b|(icu|hospital)los|verweildauer"
+    r"|\b(time|days) in (hospital|icu)|\b(hospital|icu|vent\w*) (free )?days\b"
+)
+_BEFORE = (
+    r"\b(family|fam|fh|father|mother|parents?|siblings?|spouse|history|hx|prior|prev|previous|past|baseline|pre"
+    r"|risk|expected|vaginal|nipple)\b|predicted"
+)
+_ABOUT_AN_EVENT = (
+    f"{_SPAN}|hours?|onset|cause|reason|type|stage|grade|severity|flag|code|label|binary|num|count|any|first|final"
+    r"|is|has|had|at|to|of|in|by|within|until|after|post|early|late|hospital|icu|[a-z]|\d+"
 )
 _LEAST_OF_EACH_OUTCOME = 10
+_CHANCE, _NEARLY_ALL = 1e-5, 0.97
 
 
-def is_named_like_an_outcome(family: str, label: str) -> bool:
-    name = words(family.lower())
-    is_history = re.search(r"\b(family|history|prior|previous|past|predicted)\b", name)
-    return not is_history and bool(re.search(_AFTERWARDS, name) or f" {words(label.lower())} " in f" {name} ")
+def leak_by_name(column: str, label: str) -> str:
+    """Why a column of this name is known only after the outcome, if it is."""
+    name, outcome = plain(column), plain(label)
+    if re.search(_BEFORE, name):
+        return ""
+    rest = f" {name} ".replace(f" {outcome} ", " ")
+    restates = f" {outcome} " in f" {name} " and all(re.fullmatch(_ABOUT_AN_EVENT, word) for word in rest.split())
+    if restates or re.search(_AFTERWARDS, name):
+        return "by its name, it is an outcome or a time of follow-up, and so is known only afterwards"
+    if re.search(_AT_DISCHARGE, name) and not re.search(r"re ?adm|re ?hosp|return|revisit|wiederauf", outcome):
+        return "by its name, it is known only at discharge"
+    return ""
+
+
+def sure_of_an_outcome(groups: pl.DataFrame, stays: pl.DataFrame) -> int:
+    """The size of the largest group of stays with one `value` that all but always have one of the rarer outcomes.
+
+    It is 0 where chance could explain that. Even shock leaves survivors, so such a value is set by the outcome.
+    Among many values, one that is merely the worst may well have few survivors, so there it takes more stays.
+    """
+    rates = stays.group_by("label").agg(rate=pl.len() / len(stays))
+    is_yes = pl.col("label").cast(pl.String) == "true"
+    rates = rates.filter(pl.col("rate") <= pl.when(is_yes).then(0.75).otherwise(0.5))
+    counts = groups.group_by("value", "label").len().with_columns(size=pl.col("len").sum().over("value"))
+    least = 5 if groups["value"].n_unique() <= 2 else 20
+    sure = counts.join(rates, on="label").filter(
+        pl.col("len") >= (_NEARLY_ALL * pl.col("size")).clip(least),
+        pl.col("len") * pl.col("rate").log() < math.log(_CHANCE),
+    )
+    return max(sure["size"], default=0)
 
 
 def separation(rows: pl.DataFrame) -> float:

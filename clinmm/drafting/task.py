@@ -1,38 +1,43 @@
 """The task that sites' data most likely asks for."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import meds
 import numpy as np
 import polars as pl
 
+from clinmm.data.cohort import PERIOD_END
 from clinmm.data.labels import label_names, read_labels
+from clinmm.data.missing_codes import missing_codes
 from clinmm.data.store import SiteFolder
 from clinmm.data.targets.regression import NUMBER
-from clinmm.drafting.features import scaling
+from clinmm.drafting.classes import ordered_classes
 from clinmm.drafting.sample import Sample
+from clinmm.drafting.scaling import outwards, scaling
 from clinmm.errors import ClinmmError
-from clinmm.study.task import MOST_CLASSES
+from clinmm.study.task import MOST_CLASSES, Task
 
 _ADMISSIONS = {"ICU_ADMISSION": "ICU_DISCHARGE", "HOSPITAL_ADMISSION": "HOSPITAL_DISCHARGE"}
 _MOST_GRADES = 10
 """Labels with more distinct numbers than this are a quantity, and not classes."""
+_LONGEST_CHART = 14 * 24
+"""In hours. A table's rows from longer ago are likely to be those of another stay."""
 
 
-def choose_task(sites: Sequence[SiteFolder], labels: str | None = None) -> dict[str, Any]:
+def choose_task(sites: Sequence[SiteFolder], labels: str | None, order: Sequence[str]) -> dict[str, Any]:
     """The labels that all sites have or, with none, death in hospital after a day of intensive or other care."""
     names = [set(label_names(site)) for site in sites]
     if labels:
-        return _labelled_task(sites, labels)
+        return _labelled_task(sites, labels, order)
     if any(names):
         if len(shared := set.intersection(*names)) != 1:
             raise ClinmmError(
                 f"{sites[0].path.parent}: the sites should share one set of labels, but have "
                 f"{', '.join(sorted(set.union(*names)))}. Name one that every site has with --labels."
             )
-        return _labelled_task(sites, shared.pop())
+        return _labelled_task(sites, shared.pop(), order)
     kinds = [_kinds_of_event(site) for site in sites]
     everywhere = set.intersection(*kinds)
     index = next((code for code in _ADMISSIONS if code in everywhere), None)
@@ -49,56 +54,68 @@ def choose_task(sites: Sequence[SiteFolder], labels: str | None = None) -> dict[
     return task | ({"horizon": "discharge", "discharge": discharge} if discharge else {"horizon": "30d"})
 
 
-def _labelled_task(sites: Sequence[SiteFolder], name: str) -> dict[str, Any]:
-    """Classes go from best to worst. Numbers are taken to rise that way, and words to grow rarer."""
+def _labelled_task(sites: Sequence[SiteFolder], name: str, order: Sequence[str]) -> dict[str, Any]:
     labels = pl.concat(read_labels(site, name) for site in sites)
     task: dict[str, Any] = {"labels": name, "observe": "0m"}
     if labels["boolean_value"].count():
         return task
     numbers = labels.select(NUMBER).to_series().drop_nulls()
-    if labels["float_value"].count() or numbers.n_unique() > _MOST_GRADES:
+    if not order and (labels["float_value"].count() or numbers.n_unique() > _MOST_GRADES):
         return {"kind": "regression", **task, "quantity": _quantity(numbers.filter(numbers.is_finite()), name)}
     value = pl.coalesce(pl.col("categorical_value").str.strip_chars(), pl.col("integer_value").cast(pl.String))
     counts = labels.select(value=value).drop_nulls().group_by(key=pl.col("value").str.to_lowercase())
-    classes = counts.agg(pl.col("value").min(), pl.len(), number=pl.col("value").min().cast(pl.Float64, strict=False))
+    classes = counts.agg(pl.col("value").min(), pl.len()).sort("len", "key", descending=[True, False])
     if not 2 <= len(classes) <= MOST_CLASSES:
         raise ClinmmError(
             f"{sites[0].path.parent}: the labels {name} are neither yes or no, nor from 2 to {MOST_CLASSES} classes. "
             "Import the table with --positive, or give label files that have boolean_value or categorical_value."
         )
-    order = (-pl.col("len").cast(pl.Int64), "key") if classes["number"].has_nulls() else ("number",)
-    return {"kind": "multiclass", **task, "classes": classes.sort(order)["value"].to_list()}
+    return {"kind": "multiclass", **task, "classes": ordered_classes(classes["value"].to_list(), order, name)}
 
 
 def _quantity(numbers: pl.Series, name: str) -> dict[str, Any]:
     """Its range is close around the values, since the noise on a released error grows with it."""
     if numbers.n_unique() < 2:
         raise ClinmmError(f"The labels {name} have one value at most, so there is nothing to predict. Import others.")
+    if codes := [code for code in missing_codes(*np.unique(numbers, return_counts=True)) if code.is_certain]:
+        flags = " ".join(f"--unknown={code.value:g}" for code in codes)
+        raise ClinmmError(f"The labels {name} have a code for no value among them. Import them again with {flags}")
     found = scaling(numbers.to_numpy())
     low, high = np.quantile(numbers.to_numpy(), [0.002, 0.998])
     low, high = min(low, found["centre"]), max(high, found["centre"])
     if found.get("log"):
-        return found | {
-            "range": [_outwards(0.9 * low, math.floor, 0.9 * low), _outwards(1.1 * high, math.ceil, high / 10)]
-        }
+        return found | {"range": [outwards(0.9 * low, -1, 0.9 * low), outwards(1.1 * high, 1, high / 10)]}
     margin = found["scale"] / 10
-    ends = _outwards(low - margin, math.floor, found["scale"]), _outwards(high + margin, math.ceil, found["scale"])
+    ends = outwards(low - margin, -1, found["scale"]), outwards(high + margin, 1, found["scale"])
     return found | {"range": [max(ends[0], 0.0) if low >= 0 and found["centre"] > 0 else ends[0], ends[1]]}
 
 
-def _outwards(end: float, way: Callable[[float], int], size: float) -> float:
-    """Rounded at the first digit of `size`."""
-    digit = 10.0 ** math.floor(math.log10(size))
-    return float(f"{way(end / digit) * digit:.12g}")
-
-
 def with_window(task: dict[str, Any], sample: Sample) -> dict[str, Any]:
-    """For labels, a window that holds nine tenths of patients' earlier measurements."""
+    """For labels, a window that holds nine tenths of patients' earlier measurements.
+
+    A table's rows are a series only if they are less than a day apart. Otherwise each describes a visit of its own.
+    """
+    gaps = sample.stays["previous_row"].drop_nulls()
     measured = sample.facts.drop_nulls("value").filter(pl.col("first") > 0, pl.col("code") != meds.birth_code)
+    measured = measured if (gaps < 24).sum() > len(gaps) / 2 else measured.filter(~pl.col("is_cell"))
     if "labels" not in task or measured["stay"].n_unique() < 0.02 * len(sample.stays):
         return task
     hours = measured.group_by("stay").agg(pl.col("first").max())["first"].quantile(0.9) or 0
+    hours = min(hours, _LONGEST_CHART) if measured["is_cell"].any() else hours
     return task | {"observe": f"{math.ceil(hours)}h" if hours <= 96 else f"{min(math.ceil(hours / 24), 3650)}d"}
+
+
+def check_follow_up(task: Task, sites: Sequence[SiteFolder], built_in: str | None) -> None:
+    """A fixed horizon needs an end of follow-up, which only the author may know."""
+    if not task.needs_follow_up or task.data_until or task.followed_until:
+        return
+    if lacking := [site.name for site in sites if PERIOD_END not in _kinds_of_event(site)]:
+        missing = "" if built_in else "no discharges, and "
+        raise ClinmmError(
+            f"{lacking[0]} has {missing}nothing that says how long patients were followed, so nobody is known to be "
+            f"without the outcome after {task.horizon}. Add --data-until YYYY-MM-DD if all were followed until that "
+            "day, or --followed-until CODE if each was followed until their last event of that code."
+        )
 
 
 def _kinds_of_event(site: SiteFolder) -> set[str]:

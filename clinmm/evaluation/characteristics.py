@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from clinmm.evaluation.estimates import Floats
 from clinmm.evaluation.kind import FEWEST_PER_CLASS
@@ -23,14 +24,26 @@ LARGEST_ERROR = 0.1
 
 
 def described(study: Study) -> list[str]:
-    return names(study.features, "static", *MEASURED, *CODED)[:MOST_FEATURES]
+    """A reference level is left out, since the column's other levels imply it."""
+    return [name for name in _in_order(study) if not study.features[name].reference][:MOST_FEATURES]
+
+
+def _in_order(study: Study) -> list[str]:
+    return names(study.features, "static", *MEASURED, *CODED)
+
+
+def has_static(study: Study, inputs: "Inputs") -> NDArray[np.bool_]:
+    """[B, S]: whether a number is known, or a flag is on."""
+    static = (study.features[name] for name in names(study.features, "static"))
+    may_be_zero = np.array([bool(feature.range) or feature.reference for feature in static], bool)
+    return np.asarray(inputs.known.numpy() & (may_be_zero | (inputs.static.numpy() != 0)))
 
 
 def count_characteristics(study: Study, inputs: "Inputs") -> Floats:
     """[features * 3]."""
-    coded = (inputs.codes != 0).any(1).numpy()
-    recorded = np.hstack([inputs.known.numpy(), inputs.seen.any(1).numpy(), coded])[:, :MOST_FEATURES]
-    above = np.hstack([inputs.static.numpy() > 0, inputs.summaries[..., 0].numpy() > 0, coded])[:, :MOST_FEATURES]
+    coded, columns = (inputs.codes != 0).any(1).numpy(), list(map(_in_order(study).index, described(study)))
+    recorded = np.hstack([has_static(study, inputs), inputs.seen.any(1).numpy(), coded])[:, columns]
+    above = np.hstack([inputs.static.numpy() > 0, inputs.summaries[..., 0].numpy() > 0, coded])[:, columns]
     cells = [~recorded, recorded & ~above, recorded & above]
     return np.stack([cell.sum(0) for cell in cells], 1).ravel().astype(np.float64)
 

@@ -1,6 +1,8 @@
 """Subgroups by sex and by age, as far as a study's static features tell them."""
 
 import math
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING
@@ -10,11 +12,14 @@ from numpy.typing import NDArray
 
 from clinmm.study.features import HOURS_IN, Feature, names
 from clinmm.study.schema import Study
+from clinmm.study.spellings import NO, YES, age_unit, is_sex, plain, sex_flagged, sex_of
 
 if TYPE_CHECKING:
     from clinmm.models.inputs import Inputs
 
-_SEXES = {"Male": ("GENDER//M", "Female or unknown"), "Female": ("GENDER//F", "Male or unknown")}
+_HOURS_IN = HOURS_IN | {"wk": 7 * 24.0, "mo": HOURS_IN["a"] / 12}
+_OTHER_SEX = {"male": "Female", "female": "Male"}
+_Static = list[tuple[str, Feature]]
 
 
 @dataclass(frozen=True)
@@ -26,36 +31,87 @@ class Subgroup:
     high: float
     """It holds the scaled values from `low` up to, but not including, `high`."""
     if_unknown: bool = False
+    levels: tuple[tuple[int, float], ...] = ()
+    """For a category, each level's column and the value that it stands for. The last that a patient has counts."""
 
     def holds(self, inputs: "Inputs") -> NDArray[np.bool_]:
-        value = inputs.static[:, self.column].numpy()
-        inside = (np.float32(self.low) <= value) & (value < np.float32(self.high))
-        return np.where(inputs.known[:, self.column].numpy(), inside, self.if_unknown)
+        value, known = inputs.static[:, self.column].numpy(), inputs.known[:, self.column].numpy()
+        if self.levels:
+            known = np.zeros_like(known)
+        for column, number in self.levels:
+            has_level = inputs.known[:, column].numpy()
+            value, known = np.where(has_level, number, value), known | has_level
+        return np.where(known, (np.float32(self.low) <= value) & (value < np.float32(self.high)), self.if_unknown)
 
 
 def subgroups_of(study: Study) -> list[Subgroup]:
-    static = list(enumerate((name, study.features[name]) for name in names(study.features, "static")))
-    sexes = [
-        [Subgroup(sex, column, -math.inf, math.inf), Subgroup(rest, column, 0, 0, if_unknown=True)]
-        for column, (name, feature) in static
-        for sex, (code, rest) in _SEXES.items()
-        if feature.range is None and (feature.codes == [code] or name.lower() == sex.lower())
-    ]
-    ages = [
-        _by_age(column, feature, study.evaluation.ages)
-        for column, (name, feature) in static
-        if feature.range and (name.lower() == "age" or (feature.elapsed and "MEDS_BIRTH" in feature.codes))
-    ]
-    return [group for split in (*sexes[:1], *ages[:1]) for group in split]
+    static = [(name, study.features[name]) for name in names(study.features, "static")]
+    return [*next(_by_sex(static), ()), *next(_by_age(static, study.evaluation.ages), ())]
 
 
-def _by_age(column: int, feature: Feature, ages: list[int]) -> list[Subgroup]:
-    def scaled(years: int) -> float:
-        assert feature.centre is not None
-        assert feature.scale
-        value = years * HOURS_IN["a"] / HOURS_IN.get(feature.unit or "a", HOURS_IN["a"])
-        return (math.log(value / feature.centre) if feature.log else value - feature.centre) / feature.scale
+def _source(feature: Feature) -> tuple[str, str]:
+    """The column of its first code, and the level."""
+    column, _, level = feature.codes[0].partition("//")
+    return column, level
 
+
+def _by_sex(static: _Static) -> Iterator[list[Subgroup]]:
+    """Each way to split by sex, the clearest first. A code that does not say which sex it is keeps its own name."""
+    levels = [level for _, feature in static for column, level in [_source(feature)] if is_sex(column)]
+    unnamed = []
+    for at, (name, feature) in enumerate(static):
+        column, level = _source(feature)
+        sex = sex_flagged(column) if not level or plain(level) in YES | NO else None
+        sex = _OTHER_SEX[sex].lower() if sex and plain(level) in NO else sex
+        sex = sex or (sex_of(level, levels) if is_sex(column) else None) or sex_flagged(name)
+        if feature.any_value and not level and plain(name).endswith("recorded"):
+            continue
+        # A number is 0 or 1, or else 1 or 2. A reference level is 0 wherever it is known.
+        first = 1 if feature.range and (feature.centre or 0) > 1 else 0
+        edge = feature.scaled(first + 0.5) if feature.range else -math.inf if feature.reference else 0.5
+        if sex:
+            titles = sex.capitalize(), f"{_OTHER_SEX[sex]} or unknown"
+        elif is_sex(column):
+            own = f"{column.capitalize()} {level or first + 1}"
+            titles = own, f"Not {own.lower()}, or unknown"
+        else:
+            continue
+        split = [Subgroup(titles[0], at, edge, math.inf), Subgroup(titles[1], at, -math.inf, edge, if_unknown=True)]
+        if sex and not first:
+            yield split
+        elif not sex:
+            unnamed.append(split)
+    yield from unnamed
+
+
+def _by_age(static: _Static, ages: list[int]) -> Iterator[list[Subgroup]]:
+    """Each way to split by age: a number, the plainest name first, and then bands such as `60-69`."""
+    bands: dict[str, list[tuple[int, float]]] = {}
+    for at, (name, feature) in sorted(enumerate(static), key=lambda each: len(each[1][0])):
+        column, level = _source(feature)
+        named = age_unit(column) or age_unit(name)
+        if feature.range and (named or (feature.elapsed and "MEDS_BIRTH" in feature.codes)):
+            unit = feature.unit if feature.unit in _HOURS_IN else age_unit(f"age {feature.unit or ''}")
+            hours = _HOURS_IN[(unit if feature.unit else named) or "a"]
+            yield _split(at, ages, [feature.scaled(years * HOURS_IN["a"] / hours) for years in ages])
+        elif not feature.range and age_unit(column) == "a" and (start := _start_of_band(level)) is not None:
+            bands.setdefault(column, []).append((at, start))
+    for levels in bands.values():
+        starts = sorted({start for _, start in levels})[1:]
+        # A band cannot be divided, so a subgroup begins with the first band that starts at its age or later.
+        if cuts := sorted({min((s for s in starts if s >= age), default=starts[-1]) for age in ages if starts}):
+            yield _split(levels[0][0], [int(cut) for cut in cuts], cuts, tuple(levels))
+
+
+def _start_of_band(level: str) -> float | None:
+    if re.match(r"(?i)\W*(<|≤|under|below|unter|up to|bis)", level):
+        return 0
+    return float(found[0]) if (found := re.search(r"\d+", level)) else None
+
+
+def _split(
+    column: int, ages: list[int], edges: list[float], levels: tuple[tuple[int, float], ...] = ()
+) -> list[Subgroup]:
     titles = [f"Under {ages[0]}", *(f"{low} to {high - 1}" for low, high in pairwise(ages)), f"{ages[-1]} and over"]
-    ends = pairwise([-math.inf, *map(scaled, ages), math.inf])
-    return [Subgroup(title, column, *pair) for title, pair in zip(titles, ends, strict=True)]
+    ends = pairwise([-math.inf, *edges, math.inf])
+    return [Subgroup(title, column, *pair, levels=levels) for title, pair in zip(titles, ends, strict=True)]

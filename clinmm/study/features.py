@@ -1,5 +1,6 @@
 """The public feature dictionary. Normalising by it costs no privacy and treats every site alike."""
 
+import math
 import tomllib
 from collections.abc import Mapping
 from importlib.resources import files
@@ -17,6 +18,8 @@ MOST_EMBEDDED = 8
 BOUND = 4.0
 """No normalised value is further from zero."""
 HOURS_IN = {"h": 1.0, "d": 24.0, "a": 24 * 365.25}
+READING_KEYS = ("history", "any_value")
+"""They say which of a patient's events a feature reads, and not what its input means."""
 
 
 class Feature(Table):
@@ -29,7 +32,15 @@ class Feature(Table):
     centre: float | None = None
     scale: Annotated[float, Field(gt=0)] | None = None
     log: bool = False
+    long_tail: bool = False
+    """Takes the inverse hyperbolic sine of the scaled value, so that large values stay apart. Zero is allowed."""
     elapsed: bool = False
+    history: bool = False
+    """In a table of visits, the patient's earlier rows count too."""
+    any_value: bool = False
+    """A flag is on even where the value is 0 or no."""
+    reference: bool = False
+    """The level that a column's other levels are compared with. It is read, and its input is always 0."""
     normal: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     below: Code | None = None
     """The concept that a value under `normal` means."""
@@ -41,6 +52,10 @@ class Feature(Table):
             raise ValueError("below and above need normal = [lowest, highest], on vitals, labs or scales")
         if self.normal and self.normal[0] > self.normal[1]:
             raise ValueError("normal should be [lowest, highest]")
+        if self.long_tail and (self.modality != "static" or self.log or not self.range):
+            raise ValueError('long_tail = true needs a number of modality "static", without log')
+        if self.reference and (self.modality != "static" or self.range):
+            raise ValueError('reference = true needs modality "static", and no range')
         if self.range is None or self.centre is None or self.scale is None:
             if self.modality in MEASURED or self.log or self.elapsed or self.range or self.scale:
                 raise ValueError("a number needs all of range, centre and scale")
@@ -54,6 +69,20 @@ class Feature(Table):
         if self.elapsed and (self.modality != "static" or self.unit not in HOURS_IN):
             raise ValueError('elapsed = true needs modality "static" and a unit of "h", "d" or "a" (years)')
         return self
+
+    def scaled(self, value: float) -> float:
+        """A number's input, before it is held within `BOUND`."""
+        assert self.centre is not None
+        assert self.scale
+        distance = (math.log(value / self.centre) if self.log else value - self.centre) / self.scale
+        return math.asinh(distance) if self.long_tail else distance
+
+    def unscaled(self, scaled: float) -> float:
+        """The value that gives this input."""
+        assert self.centre is not None
+        assert self.scale
+        distance = self.scale * (math.sinh(scaled) if self.long_tail else scaled)
+        return self.centre * math.exp(distance) if self.log else self.centre + distance
 
 
 def names(features: Mapping[str, Feature], *modalities: Modality) -> list[str]:

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from clinmm.errors import ClinmmError, raise_problems
 from clinmm.files import read_text
+from clinmm.study.features import READING_KEYS
 from clinmm.study.schema import Study
 from clinmm.study.table import Table
 from clinmm.study.toml import explain_problem, read_toml
@@ -37,11 +38,19 @@ def load_study(source: str | Path, settings: Sequence[str] = ()) -> Study:
             f"{source}: neither a study file nor a built-in study. "
             f"Check the path, or name one of: {', '.join(built_in)}."
         )
-    return parse_study(text, str(source), settings)
+    return _validated(read_toml(text, str(source)), str(source), settings)
 
 
 def parse_study(text: str, source: str, settings: Sequence[str] = ()) -> Study:
+    """A saved model's study. One whose features lack the `READING_KEYS` was trained on all events, and reads them."""
     content = read_toml(text, source)
+    if "format" in content and isinstance(features := content.get("features"), dict):
+        for name, keys in features.items():
+            features[name] = dict.fromkeys(READING_KEYS, True) | keys if isinstance(keys, dict) else keys
+    return _validated(content, source, settings)
+
+
+def _validated(content: dict[str, Any], source: str, settings: Sequence[str]) -> Study:
     overridden = [_apply(setting, content) for setting in settings]
     try:
         return Study.model_validate(content)

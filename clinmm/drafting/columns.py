@@ -1,0 +1,163 @@
+"""The features of one column: a number, a flag, or a flag for each level of a category."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import meds
+import numpy as np
+import polars as pl
+
+from clinmm.data.missing_codes import missing_codes
+from clinmm.drafting import leaks
+from clinmm.drafting.candidate import NAMES_THE_SITE, Candidate
+from clinmm.drafting.sample import Sample
+from clinmm.drafting.scaling import scaling
+from clinmm.study.spellings import NO, UNKNOWN, YES, is_sex, plain, sex_of
+
+_Features = dict[str, dict[str, Any]]
+_FEW_LEVELS, _MOST_LEVELS = 12, 30
+_RARE, _RARE_AMONG_MANY = 0.002, 0.02
+"""The shares of patients under which a column or a level is too rare to learn from."""
+_OFTEN_BLANK = 0.05
+_LEAST_RETURNING = 10
+_LEAST_ZEROS = 20
+
+
+def draft_column(name: str, rows: pl.DataFrame, sample: Sample, *, has_window: bool) -> Candidate:
+    """`rows` are the column's facts, each beside its stay, and say whether they are `in_window`."""
+    is_series = has_window and rows["has_changed"].any() and rows["in_window"].sum() > len(rows) / 2
+    history = not is_series and _is_given_once(rows)
+    rows = rows if is_series or history else rows.filter("is_current")
+    numbers, words = rows.drop_nulls("value"), rows.filter(pl.col("value").is_null(), pl.col("code") != name)
+    units = numbers["unit"].drop_nulls().value_counts().sort("count", "unit")["unit"]
+    numbers = numbers.filter(unit=units[-1]) if len(units) > 1 else numbers
+    numbers, codes, doubt = _without_missing_codes(numbers)
+    words = words.with_columns(value=pl.col("code").replace_strict(_levels(name, words), return_dtype=pl.String))
+    answers = pl.concat([numbers.with_columns(pl.col("value").cast(pl.String).str.strip_suffix(".0")), words])
+    if reason := _too_little(answers, sample):
+        return Candidate(name, left_out=reason)
+
+    is_flag = len(numbers) and not (codes or is_series) and numbers["value"].is_in([0.0, 1.0]).all()
+    is_often_blank = answers["stay"].n_unique() < (1 - _OFTEN_BLANK) * len(sample.stays)
+    features: _Features = {}
+    if is_flag and all(plain(word) in YES | NO | UNKNOWN for word in words["value"].unique()):
+        features[name] = {"modality": "static", "codes": [name]}
+        if is_often_blank:
+            features[f"{name} recorded"] = features[name] | {"any_value": True}
+    else:
+        if len(numbers) >= sample.least() and numbers["value"].n_unique() > 1:
+            features[name] = _number(name, numbers, codes, units[-1] if len(units) else None, is_series)
+        elif len(numbers) >= sample.least():
+            features[name] = {"modality": "static", "codes": [name], **({} if is_flag else {"any_value": True})}
+        features |= _category(name, words, sample, has_reference=not (features or is_often_blank))
+    if not features:
+        return Candidate(name, left_out="each of its values is too rare")
+    found = Candidate(name, {text: keys | {"history": True} if history else keys for text, keys in features.items()})
+    if len(units) > 1:
+        return found.unless(f"it comes in several units ({', '.join(units[-4:])})")
+    return _judged(replace(found, doubt=doubt), numbers, answers, sample)
+
+
+def _is_given_once(rows: pl.DataFrame) -> bool:
+    """Whether patients with several rows have the column on their first alone, as with a fact from enrolment."""
+    returning = rows.filter("is_cell").drop_nulls("first_row")
+    return len(returning) >= _LEAST_RETURNING and (returning["last"] == returning["first_row"]).sum() > 0.9 * len(
+        returning
+    )
+
+
+def _without_missing_codes(numbers: pl.DataFrame) -> tuple[pl.DataFrame, list[float], str]:
+    """The real values, the codes that lie outside them, and what to tell the author."""
+    value = pl.col("value")
+    is_blank_site = (value == 0).all().over("site") & (pl.len().over("site") >= _LEAST_ZEROS)
+    others = numbers.filter(~is_blank_site)["value"]
+    codes = [0.0] if len(others) < len(numbers) and others.n_unique() > 2 and (others > 0).all() else []
+    values, counts = np.unique((others if codes else numbers["value"]).to_numpy(), return_counts=True)
+    found = missing_codes(values, counts)
+    codes += [code.value for code in found if code.side]
+    said = []
+    if codes:
+        listed = " and ".join(f"{code:g}" for code in codes)
+        said.append(f"{listed} seems to mean no value, so the range leaves it out")
+    said += [f"{code.value:g} may mean no value, and `clinmm check` says what to do" for code in found if not code.side]
+    is_code = value.cast(pl.Float32).is_in(pl.Series(codes, dtype=pl.Float32).implode())
+    return numbers.filter(~is_code), codes, "; ".join(said)
+
+
+def _levels(name: str, words: pl.DataFrame) -> dict[str, str]:
+    """Each code's level. The ways to write yes, no, male and female are each one level."""
+    levels = {code: code.removeprefix(f"{name}//") for code in words["code"].unique()}
+    if is_sex(name):
+        return {code: sex_of(level, levels.values()) or level for code, level in levels.items()}
+    if all(plain(level) in YES | NO | UNKNOWN and level.replace(" ", "").isalnum() for level in levels.values()):
+        answers = dict.fromkeys(YES, "yes") | dict.fromkeys(NO, "no")
+        merged = {code: answers.get(plain(level), level) for code, level in levels.items()}
+        if {"yes", "no"} <= set(merged.values()):
+            return merged
+    return levels
+
+
+def _too_little(answers: pl.DataFrame, sample: Sample) -> str:
+    """Why nothing could be learned from the column, if so. A blank is one more answer."""
+    patients, filled = len(sample.stays), answers["stay"].n_unique()
+    counts = answers["value"].value_counts(name="patients")["patients"]
+    if not filled:
+        return "it is never filled in by the time of a prediction"
+    if len(counts) == 1 and filled == patients:
+        return "it does not vary"
+    if patients - max([patients - filled, *counts]) < sample.least(_RARE):
+        return "too few patients differ in it"
+    if answers["site"].n_unique() < min(2, sample.stays["site"].n_unique()):
+        return "only one site has it"
+    return ""
+
+
+def _number(name: str, numbers: pl.DataFrame, codes: list[float], unit: str | None, is_series: bool) -> dict[str, Any]:
+    keys: dict[str, Any] = {"modality": "labs" if is_series else "static", "codes": [name]}
+    if name == meds.birth_code:
+        keys |= {"modality": "static", "unit": "a", "elapsed": True}
+    elif unit:
+        keys["unit"] = unit
+    return keys | scaling(numbers["value"].to_numpy(), codes, is_static=not is_series)
+
+
+def _category(name: str, words: pl.DataFrame, sample: Sample, *, has_reference: bool) -> _Features:
+    """A flag for each level. Without a reference, which is the commonest level, the flags compare with a blank."""
+    counts = words.group_by("value", "code").agg(patients=pl.col("stay").n_unique()).sort("value", "code")
+    codes, patients = defaultdict(list), defaultdict[str, int](int)
+    for level, code, count in counts.filter(pl.col("patients") >= sample.least()).iter_rows():
+        codes[level].append(code)
+        patients[level] += count
+    levels = sorted(codes, key=lambda level: -patients[level])
+    is_open = len(levels) > _MOST_LEVELS or sum(patients.values()) < 0.9 * len(words)
+    if is_open:  # Such as a diagnosis. The common levels compare with all the rest, which are not listed.
+        levels = [level for level in levels[:_MOST_LEVELS] if patients[level] >= sample.least(_RARE_AMONG_MANY)]
+    elif len(levels) > _FEW_LEVELS:
+        rare = [level for level in levels if patients[level] < sample.least(_RARE)]
+        codes["other levels"] = [code for level in rare for code in codes[level]]
+        levels = [level for level in levels if level not in rare] + ["other levels"] * bool(rare)
+    features: _Features = {f"{name} {each}": {"modality": "static", "codes": codes[each]} for each in sorted(levels)}
+    if features and is_open:
+        features[f"{name} other levels"] = {"modality": "static", "codes": [name], "reference": True}
+    elif len(features) > 1 and has_reference:
+        features[f"{name} {levels[0]}"]["reference"] = True
+    return features
+
+
+def _judged(found: Candidate, numbers: pl.DataFrame, answers: pl.DataFrame, sample: Sample) -> Candidate:
+    stays = sample.stays
+    filled = stays.with_columns(value=pl.col("stay").is_in(answers["stay"].implode()))
+    levels = answers.with_columns(code="value").filter(pl.len().over("value") >= sample.least(_RARE))
+    is_number = "range" in next(iter(found.features.values()))
+    if is_number:
+        auroc, names_the_site = leaks.separation(numbers), leaks.names_the_site(numbers)
+    else:
+        among = answers if answers["value"].n_unique() > 1 else stays.join(answers["stay", "value"], "stay", "left")
+        commonest = levels["value"].value_counts().sort("count", "value")["value"].tail(_FEW_LEVELS)
+        names_the_site = any(leaks.names_the_site(among.with_columns(pl.col("value").eq_missing(c))) for c in commonest)
+        auroc = leaks.separation_by_code(stays, levels)
+    is_graded = is_number and numbers["value"].n_unique() > _FEW_LEVELS
+    sure = 0 if sample.is_quantity else leaks.sure_of_an_outcome(filled, stays)
+    sure = sure or (0 if sample.is_quantity or is_graded else leaks.sure_of_an_outcome(answers, stays))
+    return found.unless(NAMES_THE_SITE * names_the_site).judged(max(auroc, leaks.separation(filled)), sure)

@@ -1,0 +1,51 @@
+"""The lines of a drafted study's [features] table."""
+
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+import meds
+import polars as pl
+import tomli_w
+
+from clinmm.drafting.candidate import Candidate
+from clinmm.study.features import built_in_dictionary
+
+
+def feature_lines(candidates: Sequence[Candidate], codes: pl.DataFrame, *, by_description: bool) -> Iterator[str]:
+    """One for each feature. Those left out are comments, which the author can take back in."""
+    descriptions = dict(codes.drop_nulls("description").select("code", "description").iter_rows())
+    built_in, taken = built_in_dictionary("icu"), set[str]()
+    for each in candidates:
+        if each.left_out:
+            yield _comment(f"Left out {each.source}: {each.left_out}.") + "\n"
+        for text, keys in each.features.items():
+            code = keys["codes"][0]
+            described = "" if keys == built_in.get(text) else descriptions.get(code, "")
+            title = "age" if code == meds.birth_code else described if by_description and described else text
+            pairs = ", ".join(f"{key} = {_toml(value)}" for key, value in keys.items())
+            note = each.doubt or ("" if described.lower() == code else described)
+            line = f"{_fresh_name(title, taken)} = {{ {pairs} }}  {_comment(note) if note else ''}".rstrip()
+            yield f"{'# ' * bool(each.left_out)}{line}\n"
+
+
+def _comment(text: str) -> str:
+    return "# " + "".join(c if c.isprintable() else " " for c in text)[:200]
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_toml, value))}]"
+    return tomli_w.dumps({"v": value}).removeprefix("v = ").strip()
+
+
+def _fresh_name(text: str, taken: set[str]) -> str:
+    text = text.replace("<", " under ").replace(">", " over ")
+    plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode().lower()
+    name = stem = "_".join(re.findall("[a-z0-9]+", plain))[:50].rstrip("_") or "feature"
+    count = 1
+    while name in taken:
+        count += 1
+        name = f"{stem}_{count}"
+    taken.add(name)
+    return name
