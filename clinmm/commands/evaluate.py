@@ -16,13 +16,17 @@ def evaluate(
     model: Model,
     sites: Sites,
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="The folder to make.")],
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Give task.data_until or task.followed_until for these data."),
+    ] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Compute a saved model's exact metrics on local data."""
     from clinmm import predict
     from clinmm.evaluation.local import METRICS
 
-    _show_evaluation(predict.evaluate(model, sites, out, overwrite=overwrite))
+    _show_evaluation(predict.evaluate(model, sites, out, settings=settings or (), overwrite=overwrite))
     say(f"Metrics: {out / METRICS}")
 
 

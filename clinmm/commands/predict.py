@@ -1,13 +1,19 @@
 """`clinmm predict`."""
 
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from clinmm.commands.arguments import Model, Sites
 from clinmm.commands.flows import show_flows
+from clinmm.evaluation.words import counted
 from clinmm.terminal import Overwrite, say
+
+_MOST_NAMES = 10
+_NOT_LISTED = "They are new, or were too rare for the study. If one means a known level, map it in mapping.toml."
 
 
 def predict(
@@ -45,6 +51,9 @@ def predict(
     )
     show_flows(flows)
     say(f"Wrote {len(table):,} {'synthetic ' if 'note' in table.columns else ''}predictions to {out}.")
+    if warned := table["warning"].count():
+        say(f"Warning: in {warned:,} of them the model lacked something. The column `warning` says what.")
+        _show_problems(flows)
     if trajectories:
         say(f"Wrote the predictions at each step to {trajectories}.")
     if explain and not patient and len(table) > pages:
@@ -52,3 +61,17 @@ def predict(
         say(f"Explained {chosen} in {explain}. Use --pages or --patient for others.")
     elif explain:
         say(f"Wrote the explanations to {explain}.")
+
+
+def _show_problems(by_site: Mapping[str, Any]) -> None:
+    for key, title, remedy in (
+        ("stays_with_unseen", "Unseen categories", _NOT_LISTED),
+        ("stays_with_impossible", "Impossible values", "They count as missing. Check their units and codes."),
+    ):
+        counts = sum((Counter(flow[key]) for flow in by_site.values()), Counter[str]())
+        named = [f"{name:.80} ({counted(stays, 'stay')})" for name, stays in counts.most_common(_MOST_NAMES)]
+        if named:
+            rest = f" and {len(counts) - len(named):,} more" * (len(counts) > len(named))
+            say(f"  {title}: {', '.join(named)}{rest}. {remedy}")
+    if empty := sum(flow["empty_stays"] for flow in by_site.values()):
+        say(f"  Empty rows: {counted(empty, 'stay')} with none of the model's inputs, and so a blank record's result.")

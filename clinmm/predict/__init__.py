@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from clinmm.data.site import Cohort, input_problem, load_cohort, outcome_problem
+from clinmm.data.site import Cohort, input_problem, label_problem, load_cohort
 from clinmm.data.store import find_sites
 from clinmm.errors import ClinmmError, raise_problems
 from clinmm.evaluation.local import METRICS, scored_cohort, site_metrics
@@ -15,11 +15,13 @@ from clinmm.evaluation.page import FORMULA
 from clinmm.files import new_file, new_folder, write_json
 from clinmm.models.saved import load_model
 from clinmm.predict.explanation import Contribution, Explanation
+from clinmm.predict.input_problems import InputWatcher, problem_counts, warnings_by_stay
 from clinmm.predict.pages import explanation_pages
 from clinmm.predict.predictor import PASSES, Predictor
 
 __all__ = ["Contribution", "Explanation", "Predictor", "evaluate", "predict"]
 PAGES = 200
+_FOLLOW_UP = ("task.data_until", "task.followed_until")
 
 
 def predict(
@@ -56,17 +58,19 @@ def predict(
         synthetic = predictor.model.synthetic or any(folder.origin == "synthetic" for folder in folders)
         tables, by_step, flows, problems, cohorts = [], [], {}, [], []
         for folder in folders:
-            cohort = load_cohort(folder, predictor.study)
+            cohort = load_cohort(folder, predictor.study, mapper=InputWatcher(folder.path, predictor.study))
             if problem := input_problem(cohort, predictor.study):
                 problems.append(problem)
                 continue
             marks = {"site": pl.lit(folder.name)} | ({"note": pl.lit("synthetic")} if synthetic else {})
-            tables.append(predictor.predictions(cohort, passes).with_columns(**marks))
+            unusable = predictor.problems(cohort)
+            warning = warnings_by_stay(unusable, len(cohort.stays))
+            tables.append(predictor.predictions(cohort, passes).with_columns(**marks, warning=warning))
             if trajectories:
                 by_step.append(predictor.trajectories(cohort).with_columns(**marks))
             if explain:
                 cohorts.append(cohort)
-            flows[folder.name] = cohort.flow
+            flows[folder.name] = cohort.flow | problem_counts(unusable)
         raise_problems(problems)
         table = _write_csv(tables, drafts[out])
         if trajectories:
@@ -105,15 +109,20 @@ def _explanations(
     return sorted(found, key=lambda each: -each.prediction[predictor.main_column])
 
 
-def evaluate(model: Path, sites: Path, out: Path, *, overwrite: bool = False) -> dict[str, Any]:
-    """Write the exact metrics at each site. They are not private."""
+def evaluate(
+    model: Path, sites: Path, out: Path, *, settings: Sequence[str] = (), overwrite: bool = False
+) -> dict[str, Any]:
+    """Write the exact metrics at each site. They are not private. `settings` may say how far these data reach."""
+    if any(setting.partition("=")[0].strip() not in _FOLLOW_UP for setting in settings):
+        raise ClinmmError(f"A saved model's study is fixed. --set can change only {' and '.join(_FOLLOW_UP)}.")
     with new_folder(out, overwrite=overwrite, is_ours=_is_evaluation) as draft:
-        saved, by_site, problems = load_model(model), {}, []
+        saved, by_site, problems = load_model(model, settings), {}, []
         folders = find_sites(sites)
         for folder in folders:
             cohort = load_cohort(folder, saved.study)
-            if problem := outcome_problem(cohort.labelled(), saved.study):
-                problems.append(problem)
+            if problem := label_problem(cohort.labelled(), saved.study):
+                is_unfollowed = cohort.lost and saved.study.task.needs_follow_up
+                problems.append(problem + " For a saved model, use --set task.data_until=..." * bool(is_unfollowed))
                 continue
             by_site[folder.name] = {
                 **site_metrics(saved.study, scored_cohort(saved.network, cohort), cohort.labelled()),

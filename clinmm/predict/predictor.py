@@ -16,6 +16,7 @@ from clinmm.evaluation.local.recalibration import Recalibration
 from clinmm.models.saved import load_model
 from clinmm.models.scoring import among, at_step, run
 from clinmm.predict.explanation import Explanation, explanations
+from clinmm.predict.input_problems import InputWatcher
 from clinmm.study.features import MEASURED, names
 from clinmm.study.table import duration
 
@@ -40,7 +41,7 @@ class Predictor:
         folder, *others = find_sites(Path(site))
         if others:
             raise ClinmmError(f"{folder.path.parent}: holds several sites. Read one, such as {folder.path}.")
-        cohort = load_cohort(folder, self.study)
+        cohort = load_cohort(folder, self.study, mapper=InputWatcher(folder.path, self.study))
         if problem := input_problem(cohort, self.study):
             raise ClinmmError(problem)
         return cohort
@@ -61,6 +62,11 @@ class Predictor:
                 columns["plan"] = pl.Series(actions, dtype=pl.List(pl.String))
             parts.append(pl.DataFrame(columns))
         return cohort.folder.with_source_ids(cohort.stays.select(STAY)).hstack(pl.concat(parts))
+
+    def problems(self, cohort: Cohort) -> pl.DataFrame:
+        """What the model could not use in a cohort from `read`: the `stay`'s row, the `problem`, and its `name`."""
+        assert isinstance(cohort.mapper, InputWatcher)
+        return cohort.mapper.problems(cohort)
 
     def trajectories(self, cohort: Cohort, rows: Sequence[int] | None = None) -> pl.DataFrame:
         """A row for each `step` of the stays at these rows, or of all: the risk from the record up to that `time`."""

@@ -1,7 +1,6 @@
 import hashlib
 import json
 
-import pytest
 import tomli_w
 import torch
 

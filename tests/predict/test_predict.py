@@ -43,7 +43,7 @@ def test_the_command_writes_classes_uncertainty_plans_steps_and_pages(run, predi
     assert "Explained the 7 stays with the highest risk" in result.stdout
     table, task = pl.read_csv(tmp_path / "risk.csv"), predictor.study.task
     chances = [f"probability_{name}" for name in task.classes]
-    stay, more = ["subject_id", "prediction_time"], ["entropy", "risk_sd", "plan", "site", "note"]
+    stay, more = ["subject_id", "prediction_time"], ["entropy", "risk_sd", "plan", "site", "note", "warning"]
     assert table.columns == [*stay, "risk", "class", *chances, *more]
     assert table[chances].sum_horizontal().to_numpy() == pytest.approx(1, abs=1e-5)
     assert table["risk"].equals(table["probability_critical"])
