@@ -9,6 +9,7 @@ import polars as pl
 from clinmm.check.findings import findings_between, site_findings
 from clinmm.check.summary import summarise
 from clinmm.check.survey import Survey
+from clinmm.check.visits import unknown_kinds
 from clinmm.data.mapping.draft import accept_pending, add_draft
 from clinmm.data.mapping.file import NAME, entry_line
 from clinmm.data.mapping.findings import Finding, mapping_findings
@@ -66,6 +67,7 @@ def _check(study: Study, folder: SiteFolder, opted_out: Collection[int], accept:
         return _Checked(findings=[Finding("files", line, "", is_error=True) for line in str(error).split("\n")])
     summary, suggested, findings = summarise(cohort, survey, study), suggestions(survey), mapping_findings(survey)
     findings += site_findings(survey, summary, suggested, findings)
+    findings += unknown_kinds(survey)
     has_no_index = any(each.is_error and each.topic == "task" for each in findings)
     if not has_no_index and (problem := outcome_problem(replace(cohort, mapper=None), study)):
         text = problem.removeprefix(f"{folder.path}: ")

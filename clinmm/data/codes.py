@@ -6,6 +6,9 @@ from typing import Generic, TypeVar
 
 import polars as pl
 
+VISIT, UNIT, DISCHARGED_TO = "VISIT", "UNIT", "DISCHARGED_TO"
+"""Each is followed by `//` and the source's own code: for a visit that is not a stay, for a unit that is not known to
+be intensive care, and for a discharge disposition that is not known to mean life or death."""
 _ICD = re.compile(
     r"(?:DIAGNOSIS//)?ICD[-_ /]{0,2}(9|10)[-_ ]?(?:CM)?(?://?|:) ?([A-Z0-9][A-Z0-9.]*) ?(\*|//.*)?", re.IGNORECASE
 )
@@ -29,6 +32,12 @@ def canonical(code: str) -> str:
     if found := _LOINC.fullmatch(code):
         return f"LOINC/{found[1]}{found[2] or ''}"
     return code
+
+
+def end_code(start: str) -> str:
+    """`VISIT_END//x` for `VISIT//x`. Only visits of an unknown kind, and units, have such an event."""
+    family, separator, kind = start.partition("//")
+    return f"{family}_END{separator}{kind}"
 
 
 def is_standard(code: str) -> bool:

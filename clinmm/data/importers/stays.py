@@ -1,5 +1,6 @@
 """Admissions, discharges and deaths, put in an order from which a cohort can tell who died in hospital."""
 
+from collections.abc import Sequence
 from datetime import time, timedelta
 
 import meds
@@ -31,38 +32,43 @@ def end_of_day(times: pl.Expr) -> pl.Expr:
     return pl.when(times.dt.time() == time()).then(times + REST_OF_DAY).otherwise(times)
 
 
-def joined(stays: pl.DataFrame, job: Job, kind: str, *, touching: bool = False) -> pl.DataFrame:
-    """Stays in order, with those that overlap as one: a discharge inside a stay would end it early."""
+def joined(stays: pl.DataFrame, job: Job, kind: str, *, touching: bool = False, by: Sequence[str] = ()) -> pl.DataFrame:
+    """Stays in order. Those that overlap, and agree in `by`, are one: a discharge inside a stay would end it early."""
+    group = ["subject_id", *by]
     stays = job.keep(stays, _start.is_not_null(), f"{kind} with no start")
     stays = stays.with_columns(
         start=pl.when(_end.is_between(_start - REST_OF_DAY, _start)).then(_end).otherwise(_start),
         end=pl.when(_end < _start - REST_OF_DAY).then(_start).otherwise(_end),
-    ).sort("subject_id", "start", "end", "site", nulls_last=True)
-    reached = _end.fill_null(_start).cum_max().shift().over("subject_id")
-    goes_on = (_start <= reached if touching else _start < reached) | (_start == _start.shift().over("subject_id"))
+    ).sort(*group, "start", "end", "site", nulls_last=True)
+    reached = _end.fill_null(_start).cum_max().shift().over(group)
+    goes_on = (_start <= reached if touching else _start < reached) | (_start == _start.shift().over(group))
     numbered = stays.with_columns(stay=(~goes_on.fill_null(False)).cum_sum())
     whole = numbered.group_by("stay", maintain_order=True).agg(
-        pl.col("subject_id", "start").first(),
+        pl.col(*group, "start").first(),
         end=pl.when(~_end.has_nulls()).then(_end.max()),
         died=pl.col("died").max(),
         site=pl.col("site").drop_nulls().first(),
     )
     job.left_out[f"{kind} that overlap another, and were joined to it"] += len(stays) - len(whole)
-    return whole.select(STAYS.names())
+    return whole.select(*STAYS, *by)
 
 
 def stay_events(hospital: pl.DataFrame, icu: pl.DataFrame, deaths: pl.DataFrame) -> pl.DataFrame:
     """The events of `joined` stays and of `DEATHS`."""
     hospital, deaths = _with_deaths(_from_first_unit(hospital, icu), deaths)
-    parts = [*bounds(hospital, "HOSPITAL"), *bounds(icu, "ICU"), deaths.with_columns(code=pl.lit(meds.death_code))]
+    # Unless a discharge says otherwise, a study takes a death that is dated that day to be in the stay.
+    left_alive = ~pl.col("died") & (_end.dt.date() == pl.col("time").dt.date())
+    fate = pl.when(left_alive).then(pl.lit("//ALIVE")).otherwise(pl.lit(""))
+    parts = bounds(hospital.join(deaths, on="subject_id", how="left"), "HOSPITAL", fate)
+    parts += [*bounds(icu, "ICU"), deaths.with_columns(code=pl.lit(meds.death_code))]
     return pl.concat(parts, how="diagonal")
 
 
-def bounds(stays: pl.DataFrame, place: str) -> list[pl.DataFrame]:
-    """The admissions, which name the site, and the discharges."""
+def bounds(stays: pl.DataFrame, place: str, fate: pl.Expr | str = "") -> list[pl.DataFrame]:
+    """The admissions, which name the site, and the discharges, whose codes end with the `fate`."""
     return [
         stays.select("subject_id", "site", time=_start, code=pl.lit(f"{place}_ADMISSION")),
-        stays.drop_nulls("end").select("subject_id", time=_end, code=pl.lit(f"{place}_DISCHARGE")),
+        stays.drop_nulls("end").select("subject_id", time=_end, code=pl.lit(f"{place}_DISCHARGE") + fate),
     ]
 
 
@@ -117,7 +123,7 @@ def _with_deaths(hospital: pl.DataFrame, deaths: pl.DataFrame) -> tuple[pl.DataF
     that_day = _end.is_between(since, death) & (death - since < 2 * DAY) & (_end == _end.max().over("subject_id"))
     died = pl.col("died").fill_null(that_day).fill_null(False) & _end.is_not_null()
     just_after = (since == death) & death.is_between(_end, _end + DAY)
-    stays = stays.with_columns(died=died, end=pl.when(died & just_after).then(death).otherwise(_end))
-    in_hospital = stays.filter("died").select("subject_id", time=_end)
+    stays = stays.with_columns(in_stay=died, end=pl.when(died & just_after).then(death).otherwise(_end))
+    in_hospital = stays.filter("in_stay").select("subject_id", time=_end)
     deaths = pl.concat([deaths.select("subject_id", "time"), in_hospital]).group_by("subject_id").min()
     return stays.select(STAYS.names()), deaths

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from clinmm.data.mapping.file import read_mapping
 from clinmm.data.mapping.routes import Route, Router
+from clinmm.data.store import CODES, conform
 from clinmm.errors import ClinmmError
 from clinmm.study.schema import Study
 
@@ -54,8 +55,10 @@ class Mapper:
     keeps_all_values = False
 
     def __init__(self, site: Path, study: Study) -> None:
-        self.descriptions, parents = _read_codes(site / meds.code_metadata_filepath)
-        self.router = Router(study, read_mapping(site), parents)
+        codes = _read_codes(site / meds.code_metadata_filepath)
+        described = codes.filter(pl.col("description") != "").unique("code", keep="first")
+        self.descriptions: dict[str, str] = dict(described.select("code", "description").iter_rows())
+        self.router = Router(study, read_mapping(site), codes)
         self._routes: list[Route] = []
         self._table = _TABLE.to_frame()
         self._totals = pl.DataFrame(schema={"route": pl.UInt32} | dict.fromkeys(("e", "p", "n"), pl.Int64))
@@ -135,22 +138,12 @@ class Mapper:
         self._histogram = pl.concat([self._histogram, rounded], how="vertical_relaxed").group_by("route", "value").sum()
 
 
-def _read_codes(path: Path) -> tuple[dict[str, str], dict[str, list[str]]]:
+def _read_codes(path: Path) -> pl.DataFrame:
     """Each code's description and standard codes, where MEDS's list of codes gives them."""
-    descriptions: dict[str, str] = {}
-    parents: dict[str, list[str]] = {}
     if not path.exists():
-        return descriptions, parents
-    kinds = {"description": pl.String(), "parent_codes": pl.List(pl.String)}
+        return CODES.to_frame()
     try:
         table = pl.read_parquet(path, glob=False)
-        columns = ((pl.col(name) if name in table else pl.lit(None)).cast(kinds[name]).alias(name) for name in kinds)
-        table = table.select(pl.col("code").cast(pl.String), *columns)
+        return conform(table.filter(pl.col("code").is_not_null()), CODES)
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException):
         raise ClinmmError(f"{path}: not a readable list of MEDS codes. Import or copy the site's data again.") from None
-    for code, description, standard in table.drop_nulls("code").iter_rows():
-        if description:
-            descriptions.setdefault(code, description)
-        if standard:
-            parents[code] = sorted({*parents.get(code, ()), *filter(None, standard)})
-    return descriptions, parents

@@ -5,10 +5,11 @@ never follows from other events, so one patient's rows cannot change another's i
 """
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal
+
+import polars as pl
 
 from clinmm.data.codes import Patterns, canonical, diagnoses, is_standard
 from clinmm.data.mapping.concepts import concept_of, concepts, name_key
@@ -19,6 +20,7 @@ from clinmm.study.schema import Study
 
 ICD_TARGETS = {"icd": None, "icd9cm": "9", "icd10cm": "10"}
 """Targets that read the last part of a code as a diagnosis, and the revision that each means."""
+_DIAGNOSES = ("ICD9CM/", "ICD10CM/")
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,9 @@ class Route:
 
 
 class Router:
-    def __init__(self, study: Study, mapping: MappingFile, parents: Mapping[str, Sequence[str]]) -> None:
-        self.study, self.mapping, self._parents = study, mapping, parents
+    def __init__(self, study: Study, mapping: MappingFile, codes: pl.DataFrame) -> None:
+        """`codes` is the site's list of them, with their `parent_codes`."""
+        self.study, self.mapping = study, mapping
         self.features = Patterns((code, name) for name, feature in study.features.items() for code in feature.codes)
         self.task = Patterns((code, code) for code in task_codes(study))
         hidden = study.task.phenotypes.codes if study.task.phenotypes else []
@@ -66,6 +69,20 @@ class Router:
         ]
         self._in_any_case = Patterns((code.lower(), code.removesuffix("*")) for code in written)
         self._names = {name_key(name): name for name in study.features} | {name: name for name in study.features}
+        self._parents = self._useful_parents(codes)
+
+    def _useful_parents(self, codes: pl.DataFrame) -> dict[str, list[str]]:
+        """A concept of OMOP may have hundreds of ancestors, of which a study reads few."""
+        parents = pl.col("parent_codes")
+        pairs = codes.lazy().select("code", parents).explode("parent_codes").drop_nulls()
+        spelled = {code: canonical(code) for code in pairs.select(parents.unique()).collect().to_series()}
+        useful = [
+            code
+            for code, standard in spelled.items()
+            if self.reads(standard) or self._labelling.find(standard) or standard.startswith(_DIAGNOSES)
+        ]
+        pairs = pairs.filter(parents.is_in(useful))
+        return dict(pairs.group_by("code").agg(parents.unique().sort()).collect().iter_rows())
 
     def entries(self, code: str) -> list[str]:
         """The mapping's keys that match a code, the most exact first."""
@@ -132,7 +149,7 @@ class Router:
                 chosen.append(route)
                 served |= readers
         # Diagnoses that no feature reads still link to concepts.
-        diagnosed = {route.to: route for route in candidates if str(route.to).startswith(("ICD9CM/", "ICD10CM/"))}
+        diagnosed = {route.to: route for route in candidates if str(route.to).startswith(_DIAGNOSES)}
         taken = {canonical(route.to or "") for route in chosen}
         chosen += [route for code, route in diagnosed.items() if code == canonical(str(code)) and code not in taken]
         if len(rivals := sorted({route.number for route in chosen if route.by == "parent" and route.number})) > 1:

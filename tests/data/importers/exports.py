@@ -2,7 +2,9 @@
 
 import csv
 import gzip
+import shutil
 from datetime import datetime
+from pathlib import Path
 
 import polars as pl
 
@@ -20,6 +22,11 @@ def write_table(path, header, rows):
         writer.writerows(rows)
 
 
+def case(name, folder):
+    """A copy of one of tests/cases, beside which an import may write."""
+    return Path(shutil.copytree(Path(__file__).parents[2] / "cases" / name, folder / Path(name).name))
+
+
 def at(text):
     return datetime.fromisoformat(text)
 
@@ -28,7 +35,7 @@ class Sites:
     """An import, read back."""
 
     def __init__(self, format, *sources, **options):
-        out = sources[0].parent / "sites"
+        out = self.path = sources[0].parent / "sites"
         self.result = import_sites(format, sources, out, Job(**options), overwrite=True)
         self.left_out, self.remarks = dict(+self.result.left_out), " ".join(self.result.remarks)
         self.events = stored(out)
@@ -38,6 +45,10 @@ class Sites:
         """These columns of the code's events, in order of patient and time."""
         rows = self.events.filter(code=code).select(columns or "time")
         return rows.rows() if len(columns) > 1 else rows.to_series().to_list()
+
+    def spans(self, place):
+        """The start and the end of each stay, which must all have ended."""
+        return list(zip(self.of(f"{place}_ADMISSION"), self.of(f"{place}_DISCHARGE"), strict=True))
 
     def about(self, code):
         return self.codes.filter(code=code).select("description", "parent_codes").row(0)

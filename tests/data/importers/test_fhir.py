@@ -8,14 +8,17 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 
+from clinmm.data.cohort import find_stays
 from clinmm.data.importers.fhir import files
 from clinmm.errors import ClinmmError
+from clinmm.study.task import Task
 from clinmm_client.home import _read_opt_outs
-from tests.data.importers.exports import Sites, at
+from tests.data.importers.exports import Sites, at, case
 
 LOINC, SNOMED, ICD10CM = "http://loinc.org", "http://snomed.info/sct", "http://hl7.org/fhir/sid/icd-10-cm"
 RXNORM, MIMIC = "http://www.nlm.nih.gov/research/umls/rxnorm", "http://mimic.mit.edu/fhir/mimic/CodeSystem/mimic-"
 TAKEN, ISSUED = "2020-03-02T10:00:00-05:00", "2020-03-02T16:30:00.000Z"
+GERMAN, ICU = "http://fhir.de/CodeSystem/", ("ICU_ADMISSION", "ICU_DISCHARGE")
 DISCHARGE = at("2020-03-09 20:00")
 
 
@@ -208,6 +211,206 @@ def test_intensive_care_is_found_by_location_or_by_type(export):
 def test_deaths(export, death, disposition, label):
     stay = encounter(hospitalization={"dischargeDisposition": concept("", disposition)})
     assert Sites("fhir", export(patient(**death), stay, base=False)).died_in_hospital() == [label]
+
+
+def test_a_death_with_no_date_is_at_the_discharge_that_tells_of_it(tmp_path):
+    sites = Sites("fhir", case("fhir-death-without-date/in", tmp_path))
+    assert sites.of("MEDS_DEATH") == [at("2022-05-09 12:00")] * 4
+    assert sorted(sites.died_in_hospital()) == [False, True, True, True, True]
+
+
+def test_a_death_at_an_unknown_time_ends_the_follow_up(export):
+    sites = Sites("fhir", export(patient(deceasedBoolean=True), encounter(), base=False))
+    task = Task(index="HOSPITAL_ADMISSION", observe="1h", outcome="MEDS_DEATH", horizon="30d", data_until="2024-01-01")
+    assert find_stays(sites.events, task)["label"].to_list() == [None]
+    assert sites.left_out == {"deaths with no date": 1}
+
+
+@pytest.mark.parametrize(
+    ("disposition", "died", "event"),
+    [
+        (concept("http://terminology.hl7.org/CodeSystem/v2-0112", "20"), True, None),
+        (concept(SNOMED, "371828006"), True, None),
+        (concept(f"{GERMAN}dkgev/EntlassungsgrundErsteUndZweiteStelle", "20"), False, None),
+        (concept("http://www.nubc.org/patient-discharge", "07"), False, None),
+        (concept("https://a.example", "20"), False, "DISCHARGED_TO//20//a.example"),
+        (concept("https://a.example", "3") | {"text": "Décès"}, True, None),
+        ({"text": "Not deceased"}, False, "DISCHARGED_TO//Not deceased"),
+    ],
+)
+def test_a_disposition_is_read_in_its_own_system(export, disposition, died, event):
+    sites = Sites(
+        "fhir", export(patient(), encounter(hospitalization={"dischargeDisposition": disposition}), base=False)
+    )
+    assert sites.died_in_hospital() == [died]
+    assert [code for code in sites.events["code"] if code.startswith("DISCHARGED_TO")] == [event] * bool(event)
+
+
+def test_german_intensive_care(tmp_path):
+    sites = Sites("fhir", case("fhir-german-icu/in", tmp_path))
+    assert sites.spans("ICU") == [(at("2022-05-02 08:00"), at("2022-05-06 08:00"))]
+    assert sites.spans("HOSPITAL") == [(at("2022-05-01 08:00"), at("2022-05-09 12:00"))]
+
+
+def test_a_bed_is_in_its_unit_and_a_location_may_be_contained(tmp_path):
+    sites = Sites("fhir", case("fhir-location/export", tmp_path))
+    assert sites.spans("ICU") == [(at("2021-03-02 08:00"), at("2021-03-05 08:00"))] * 3
+
+
+def at_location(**location):
+    contained = [{"resourceType": "Location", "id": "u", "name": "4B", **location}]
+    return {"contained": contained, "location": [{"location": {"reference": "#u"}}]}
+
+
+@pytest.mark.parametrize(
+    ("elements", "start", "end"),
+    [
+        ({"serviceType": concept(f"{GERMAN}dkgev/Fachabteilungsschluessel-erweitert", "3618")}, *ICU),
+        ({"serviceType": concept("https://a.example", "3600")}, "UNIT//3600", "UNIT_END//3600"),
+        (at_location(type=[concept("urn:oid:2.16.840.1.113883.6.259", "1027-2")]), *ICU),
+        (at_location(name="Soins intensifs"), *ICU),
+        (at_location(type=[concept("https://a.example", "CCU")]), "UNIT//4B", "UNIT_END//4B"),
+        (at_location(partOf={"reference": "#u"}), "UNIT//4B", "UNIT_END//4B"),
+    ],
+)
+def test_a_part_of_a_stay_is_intensive_care_or_a_unit_to_map(export, elements, start, end):
+    period = {"start": "2020-03-01T10:00:00Z", "end": "2020-03-01T18:00:00Z"}
+    part = encounter(id="p", period=period, partOf={"reference": "Encounter/e"}, **elements)
+    sites = Sites(
+        "fhir", export(patient(), encounter(period={"start": "2020-03-01", "end": "2020-03-09"}), part, base=False)
+    )
+    assert sites.of(start) + sites.of(end) == [at("2020-03-01 10:00"), at("2020-03-01 18:00")]
+    assert len(sites.spans("HOSPITAL")) == 1
+
+
+@pytest.mark.parametrize(
+    ("system", "code", "contact", "start", "end"),
+    [
+        ("http://terminology.hl7.org/CodeSystem/v2-0004", "I", "", "HOSPITAL_ADMISSION", "HOSPITAL_DISCHARGE"),
+        ("http://hl7.org/fhir/v3/ActCode", "EMER", "", "HOSPITAL_ADMISSION", "HOSPITAL_DISCHARGE"),
+        ("https://a.example", "SS", "", "VISIT//SS//a.example", "VISIT_END//SS//a.example"),
+        ("", "IMP", "begleitperson", "VISIT//IMP//begleitperson", "VISIT_END//IMP//begleitperson"),
+    ],
+)
+def test_eight_days_are_a_stay_or_a_visit_to_map(export, system, code, contact, start, end):
+    stay = encounter(type=[concept(f"{GERMAN}kontaktart-de", contact)], **{"class": {"system": system, "code": code}})
+    sites = Sites("fhir", export(patient(), stay, base=False))
+    assert sites.of(start) + sites.of(end) == [at("2020-03-01 13:00"), DISCHARGE]
+    assert ("does not know: 1," in sites.remarks) == start.startswith("VISIT")
+
+
+def test_a_stay_that_is_part_of_an_emergency_keeps_its_own_end(export):
+    period = {"start": "2020-03-01T10:00:00Z", "end": "2020-03-01T14:00:00Z"}
+    first = encounter(id="d", period=period, **{"class": {"code": "EMER"}})
+    sites = Sites("fhir", export(patient(), first, encounter(partOf={"reference": "Encounter/d"}), base=False))
+    assert sites.spans("HOSPITAL") == [(at("2020-03-01 13:00"), DISCHARGE)]
+
+
+@pytest.mark.parametrize("name", ["2-since", "0-since"])
+def test_the_later_export_wins(tmp_path, name):
+    folder = case("fhir-incremental/export", tmp_path)
+    (folder / "2-since").rename(folder / name)
+    sites = Sites("fhir", folder)
+    assert sites.of("MEDS_DEATH") == sites.of("HOSPITAL_DISCHARGE") == [at("2021-03-06 12:00")]
+    assert sites.of("LOINC/2160-0", "numeric_value") == [pytest.approx(0.7)]
+    assert sites.left_out["Observation resources that were deleted"] == 1
+
+
+def write_lines(path, *resources):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(line) + "\n" for line in resources))
+    return path.parent
+
+
+def test_exports_with_no_versions_are_ordered_by_the_user_or_by_their_manifests(tmp_path):
+    gone = {"resourceType": "Bundle", "entry": [{"request": {"method": "DELETE", "url": "Observation/back"}}]}
+    old = write_lines(tmp_path / "all/z/a.ndjson", patient(), lab(id="o"), gone)
+    later = [lab(id=name, valueQuantity=quantity(value, "mg/dL")) for name, value in (("o", 2), ("back", 3))]
+    new = write_lines(tmp_path / "all/b/a.ndjson", *later)
+    with pytest.raises(ClinmmError, match="nothing says which is later"):
+        Sites("fhir", tmp_path / "all")
+    write_lines(new / "b.ndjson", patient(deceasedDateTime="2021-01-01"))
+    sites = Sites("fhir", old, new)
+    assert (sites.of("LOINC/2160-0", "numeric_value"), len(sites.of("MEDS_DEATH"))) == ([2, 3], 1)
+    for folder, year in ((old, 2021), (new, 2022)):
+        write_lines(folder / "manifest.json", {"transactionTime": f"{year}-01-01T00:00:00Z"})
+    assert_frame_equal(Sites("fhir", new, old).events, sites.events)
+
+
+def test_a_new_version_may_be_another_patients_but_another_person_is_no_new_version(export):
+    moved = lab(id="o", subject={"reference": "Patient/b"}, meta={"versionId": "10"})
+    sites = Sites("fhir", export(moved, lab(id="o", meta={"versionId": "9"}), patient(id="b", gender="female")))
+    assert sites.of("LOINC/2160-0", "subject_id") == sites.of("GENDER//F", "subject_id")
+    twins = [patient(birthDate=f"195{n}", meta={"lastUpdated": f"202{n}-01-01T00:00:00Z"}) for n in (1, 2)]
+    with pytest.raises(ClinmmError, match="add --site-by file"):
+        Sites("fhir", export(*twins, base=False))
+
+
+def test_bundles_that_number_their_own_resources_do_not_change_each_other(tmp_path):
+    def write(who, drug, day):
+        resources = [
+            patient(id=who),
+            encounter(period={"start": "2020-03-01", "end": f"2020-03-0{day}"}),
+            lab(id="1", valueQuantity=quantity(day, "mg/dL")),
+            resource("Condition", id="1", code=concept(ICD10CM, "I50"), encounter={"reference": "Encounter/e"}),
+            resource("MedicationRequest", authoredOn=TAKEN, medicationReference={"reference": "Medication/1"}),
+            {"resourceType": "Medication", "id": "1", "code": concept(RXNORM, drug)},
+            document("Note", {"contentType": "text/plain", "url": "Binary/1"}),
+            {"resourceType": "Binary", "id": "1", **attachment(f"Of {who}.")},
+        ]
+        text = json.dumps({"resourceType": "Bundle", "entry": [{"resource": item} for item in resources]})
+        write_lines(tmp_path / f"fhir/{who}.json", json.loads(text.replace("Patient/a", f"Patient/{who}")))
+        return Sites("fhir", tmp_path / "fhir").events.filter(subject_id=3)
+
+    alone = write("3", "161", 9)
+    assert len(alone) == 8
+    assert_frame_equal(write("1", "5224", 5), alone)
+    assert_frame_equal(write("2", "161", 6), alone)
+
+
+def test_what_is_not_plainly_the_patients_is_left_out_and_counted(tmp_path):
+    sites = Sites("fhir", case("fhir-modifiers/export", tmp_path))
+    assert sites.of("LOINC/2160-0", "numeric_value") == pytest.approx([15, 4.4])
+    assert [(why.split()[4], count) for why, count in sites.left_out.items()] == [
+        ("modifierExtension", 1),
+        ("patient", 1),
+        ("is", 1),
+    ]
+
+
+def test_a_focus_may_be_the_patients_own_and_a_manifest_names_the_server(export):
+    own = [lab(focus=[{"reference": name}]) for name in ("Condition/c", "Patient/a")]
+    own.append(lab(subject={"reference": "https://a.example/r4/Patient/a"}))
+    others = [lab(focus=[{"reference": "Patient/b"}]), lab(component=[{"modifierExtension": [{"url": "x"}]}])]
+    others.append(lab(subject={"reference": "https://b.example/r4/Patient/a"}))
+    manifest = {"transactionTime": ISSUED, "request": "https://a.example/r4/Group/1/$export?_type=Patient"}
+    assert len(Sites("fhir", export(manifest, *own, *others, patient(id="b"))).of("LOINC/2160-0")) == 3
+
+
+@pytest.mark.parametrize(
+    ("links", "people"),
+    [
+        ({"a": ("replaces", "Patient/b")}, 1),
+        ({"b": ("refer", "Patient/a")}, 1),
+        ({"a": ("seealso", "Patient/b"), "b": ("seealso", "Patient/a")}, 1),
+        ({"a": ("replaced-by", "Patient/b"), "b": ("replaced-by", "Patient/a")}, 1),
+        (dict.fromkeys("ab", ("refer", "https://index.example/Patient/7")), 1),
+        ({"a": ("seealso", "RelatedPerson/b")}, 2),
+        ({"a": ("seealso", "https://b.example/Patient/b")}, 2),
+    ],
+)
+def test_linked_records_are_one_person(export, links, people):
+    link = {who: [{"type": kind, "other": {"reference": other}}] for who, (kind, other) in links.items()}
+    records = [patient(id=who, link=link.get(who, [])) for who in "ba"]
+    sites = Sites("fhir", export(*records, lab(), lab(subject={"reference": "Patient/b"}), base=False))
+    assert (sites.result.patients.total(), len(sites.of("MEDS_BIRTH"))) == (people, people)
+    assert len(sites.of("LOINC/2160-0")) == 2
+
+
+def test_a_replaced_record_need_not_be_in_the_export(export):
+    record = patient(link=[{"type": "replaces", "other": {"reference": "Patient/old"}}])
+    sites = Sites("fhir", export(record, lab(subject={"reference": "Patient/old"}), base=False))
+    assert sites.of("LOINC/2160-0", "subject_id") == sites.of("MEDS_BIRTH", "subject_id")
 
 
 def test_merged_records_are_one_patient_and_sites_are_organizations(export):

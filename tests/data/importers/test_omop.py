@@ -5,14 +5,18 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
+from clinmm.check import check_sites
+from clinmm.data.store import find_sites
 from clinmm.errors import ClinmmError
-from tests.data.importers.exports import Sites, at, write_table
+from clinmm.study.file import load_study
+from tests.data.importers.exports import Sites, at, case, write_table
 
 HEADERS = {
     "person": """person_id gender_concept_id year_of_birth month_of_birth day_of_birth birth_datetime race_concept_id
         ethnicity_concept_id location_id provider_id care_site_id person_source_value gender_source_value""",
     "visit_occurrence": """visit_occurrence_id person_id visit_concept_id visit_start_date visit_start_datetime
-        visit_end_date visit_end_datetime visit_type_concept_id provider_id care_site_id discharged_to_concept_id""",
+        visit_end_date visit_end_datetime visit_type_concept_id provider_id care_site_id discharged_to_concept_id
+        visit_source_value discharged_to_source_value""",
     "visit_detail": """visit_detail_id person_id visit_detail_concept_id visit_detail_start_date
         visit_detail_start_datetime visit_detail_end_date visit_detail_end_datetime visit_detail_type_concept_id
         care_site_id discharged_to_concept_id visit_occurrence_id""",
@@ -32,6 +36,7 @@ HEADERS = {
     "note": "note_id person_id note_date note_datetime note_class_concept_id note_title note_text visit_occurrence_id",
     "image_occurrence": "image_occurrence_id person_id wadors_uri local_path image_occurrence_date modality_concept_id",
     "care_site": "care_site_id care_site_name place_of_service_concept_id location_id",
+    "concept_ancestor": "ancestor_concept_id descendant_concept_id",
     "location": "location_id address_1 city state zip",
 }
 CONCEPTS = [
@@ -156,12 +161,124 @@ def test_visits_and_intensive_care(export):
         (visit(end="2020-03-09"), "2020-03-09", True),
         (visit(end="2020-03-09"), "2020-03-10", False),
         (visit(discharged_to_concept_id=4216643), None, True),
+        (visit(discharged_to_concept_id=8536), "2020-03-09", False),
         (visit(visit_type_concept_id=32220), None, None),
     ],
 )
 def test_deaths(export, version, stay, day, label):
     folder = export(version=version, visit_occurrence=[stay], death=[{"death_date": day}] if day else [])
     assert Sites("omop", folder).died_in_hospital() == [label]
+
+
+def test_intensive_care_has_several_concepts(tmp_path):
+    sites = Sites("omop", case("omop-icu-concepts/in", tmp_path))
+    assert sites.spans("ICU") == [(at("2021-03-01 11:00"), at("2021-03-06 10:00"))] * 3
+
+
+def test_admissions_through_the_emergency_department_or_observation(tmp_path):
+    sites = Sites("omop", case("omop-admitted-through-emergency/in", tmp_path))
+    assert sites.spans("HOSPITAL") == [(at("2021-03-01 09:00"), at("2021-03-09 15:00"))] * 3
+
+
+def test_cdm_6_has_the_death_in_person(tmp_path):
+    sites = Sites("omop", case("omop-6-death-in-person/v6", tmp_path))
+    assert sites.of("MEDS_DEATH") == [at("2021-03-09 15:00")]
+    assert sites.died_in_hospital() == [True, False, False]
+
+
+def test_a_concept_matches_its_descendants(tmp_path):
+    folder = case("omop-hierarchy", tmp_path)
+    sites = find_sites(Sites("omop", folder / "export").path)
+    (summary,) = check_sites(load_study(str(folder / "study.toml"), []), sites)["sites"].values()
+    assert [summary["features"][name]["stays"] for name in ("metformin", "heart_failure", "male")] == [3, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("concept", "ancestors", "unit", "is_intensive"),
+    [
+        (2000000001, [4148981], None, True),
+        (2000000001, [9201, 32037], None, True),
+        (581383, [9201, 32037], "Cardiology", False),
+        (581381, [32037], None, False),
+        (9201, [], "Intensivstation 2", True),
+        (0, [], "Trauma SICU", True),
+        (9201, [], "ICU step-down", False),
+        (9202, [], "ICU", False),
+    ],
+)
+def test_intensive_care_by_ancestor_or_by_the_name_of_the_unit(export, concept, ancestors, unit, is_intensive):
+    folder = export(
+        visit_detail=[visit("2020-03-02 09:00", "2020-03-04 09:00", concept, "visit_detail", care_site_id=1)],
+        care_site=[{"care_site_id": 1, "care_site_name": unit}],
+        concept_ancestor=[{"ancestor_concept_id": one, "descendant_concept_id": concept} for one in ancestors],
+    )
+    assert len(Sites("omop", folder).spans("ICU")) == is_intensive
+
+
+@pytest.mark.parametrize(
+    ("visits", "stays"),
+    [
+        ([("01 22:00", "02 06:00", 9203)], []),
+        ([("01", "02", 9203)], []),
+        ([("01 08:00", "09 15:00", 9203)], [("01 08:00", "09 15:00")]),
+        ([("01 08:00", "03 10:00", 9203), ("03 10:30", "09 15:00", 9201)], [("03 10:30", "09 15:00")]),
+        ([("01 08:00", "01 15:00", 8883)], []),
+        ([("01 08:00", "02 10:00", 8883)], [("01 08:00", "02 10:00")]),
+        ([("01 08:00", "29 15:00", 9202)], []),
+    ],
+)
+def test_a_visit_that_goes_on_is_a_stay_unless_it_leads_to_one(export, visits, stays):
+    rows = [visit(f"2020-03-{start}", f"2020-03-{end}", concept) for start, end, concept in visits]
+    expected = [tuple(at(f"2020-03-{time}") for time in stay) for stay in stays]
+    assert Sites("omop", export(visit_occurrence=rows)).spans("HOSPITAL") == expected
+
+
+def test_a_death_in_the_emergency_department_is_a_death(export):
+    fatal = visit(end="2020-03-01 10:00", concept=9203, discharged_to_source_value="Expired")
+    assert Sites("omop", export(visit_occurrence=[fatal])).of("MEDS_DEATH") == [at("2020-03-01 10:00")]
+
+
+def test_another_patients_rows_change_nothing(export):
+    """Not even with the same visit_occurrence_id, and with the file's only time zone."""
+    diagnosis = {"condition_concept_id": 316139, "condition_start_date": "2020-01-07", "visit_occurrence_id": 5}
+    tables = {"condition_occurrence": [diagnosis], "visit_occurrence": [visit("2020-01-07", "2020-01-08", 9202)]}
+    tables["measurement"] = [creatinine(measurement_datetime="2020-03-02 12:00 AM")]
+    alone = Sites("omop", export(**tables), time_zone="UTC").events
+    tables["person"] = [{"gender_concept_id": 8532, "year_of_birth": 1950, "person_id": n} for n in (1, 2)]
+    tables["visit_occurrence"].append(visit("2020-01-01 08:00+01", person_id=2))
+    tables["visit_detail"] = [visit("2020-01-02 08:00", concept=32037, stem="visit_detail", person_id=2)]
+    assert_frame_equal(Sites("omop", export(**tables), time_zone="UTC").events.filter(subject_id=1), alone)
+
+
+def test_the_site_maps_the_kinds_of_visit_and_unit_that_are_not_known(export):
+    folder = export(
+        visit_occurrence=[
+            visit(concept=0, visit_source_value="STAT"),
+            visit("2021-01-01", "2021-01-01", 9202, visit_occurrence_id=6),
+        ],
+        visit_detail=[visit("2020-03-02 09:00", "2020-03-06 09:00", 9201, "visit_detail", care_site_id=1)],
+        care_site=[{"care_site_id": 1, "care_site_name": "4B"}],
+        death=[{"death_date": "2020-03-09"}],
+    )
+    sites, study = Sites("omop", folder), load_study("icu-mortality", [])
+    assert sites.spans("HOSPITAL") == [(at("2020-03-01 08:00"), DISCHARGE)]  # A night on a ward shows what it was.
+    (folder / "VISIT_DETAIL.csv").write_text((folder / "VISIT_DETAIL.csv").read_text().replace("9201", "0"))
+    sites = Sites("omop", folder)
+    assert "does not know: 1, most of all VISIT//0//STAT (1)" in sites.remarks
+
+    def check(mapping):
+        (sites.path / "omop/mapping.toml").write_text(mapping)
+        report = check_sites(study, find_sites(sites.path))
+        return report["sites"]["omop"]["flow"], [one for one in report["findings"] if one["topic"] == "unknown visits"]
+
+    flow, (visits, units) = check("")
+    assert flow["stays"] == 0
+    assert visits["text"].endswith("no admission: 1. They are VISIT//0//STAT (1).")
+    assert units["line"] == '"UNIT//0//4B" = "ICU_ADMISSION"\n"UNIT_END//0//4B" = "ICU_DISCHARGE"'
+    flow, (half,) = check(f"{visits['line'].splitlines()[0]}\n{units['line']}")
+    assert (half["level"], half["line"]) == ("error", '"VISIT_END//0//STAT" = "HOSPITAL_DISCHARGE"')
+    flow, left = check(f"{visits['line']}\n{units['line']}")
+    assert (flow["stays"], flow["outcomes"], left) == (1, 1, [])
 
 
 def test_observation_periods_that_touch_or_overlap_are_one(export):

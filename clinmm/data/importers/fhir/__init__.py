@@ -1,19 +1,20 @@
 """FHIR R4: a bulk export's NDJSON files, or Bundles."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import polars as pl
 
-from clinmm.data.importers.export import find_files
 from clinmm.data.importers.fhir.attachments import note_text
-from clinmm.data.importers.fhir.clinical import Event, LeftOut, events_of, is_unissued_lab
+from clinmm.data.importers.fhir.clinical import Event, events_of, is_unissued_lab
 from clinmm.data.importers.fhir.clock import Clock
 from clinmm.data.importers.fhir.codings import words
 from clinmm.data.importers.fhir.directory import KINDS, Directory
-from clinmm.data.importers.fhir.encounters import Timeline
-from clinmm.data.importers.fhir.files import SUFFIXES, entries
+from clinmm.data.importers.fhir.encounters import Encounters
+from clinmm.data.importers.fhir.modifiers import LeftOut
+from clinmm.data.importers.fhir.references import Index
+from clinmm.data.importers.fhir.versions import Resources
 from clinmm.data.importers.job import Job
 from clinmm.data.importers.meanings import Meaning, explained, icd_category, with_glasgow_totals
 from clinmm.data.importers.mimic import items as mimic
@@ -23,6 +24,7 @@ from clinmm.errors import ClinmmError
 
 Events = Iterator[tuple[str, Event]]
 """Each with its `subject_id`."""
+_UNUSED = "Binary resources that are not the text of a note"
 _BATCH_BYTES, _EVENT_BYTES = 24 << 20, 400
 _EVENTS = pl.Schema(
     {"subject_id": pl.String(), **dict.fromkeys(Event._fields, pl.String())}
@@ -31,32 +33,29 @@ _EVENTS = pl.Schema(
 
 
 def read(paths: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
-    files = find_files(paths, SUFFIXES, job)
-    directory = Directory(files, job.left_out)
-    if not directory.patients.all:
+    resources = Resources(paths, job)
+    directory = Directory(resources, job.left_out)
+    if not directory.people.records:
         raise ClinmmError(
             f"{', '.join(map(str, paths))}: has no Patient resource in any .ndjson, .ndjson.gz or .json file. "
             "Give the folder of the whole export, with Patient among its types."
         )
-    merged = ((patient.subject_id, directory.person(patient).subject_id) for patient in directory.patients.all)
-    job.former_ids |= {former: present for former, present in merged if former != present}
+    job.former_ids |= {former: present for former, present in directory.people.present.items() if former != present}
     clocks = directory.clocks(job.time_zone)
-    timeline = Timeline(directory, clocks, job)
-    yield from timeline.events()
-    binaries: Counter[Path] = Counter()
-    clinical = _with_binaries(_clinical_events(files, directory, clocks, binaries, job), binaries, job)
-    for events in _batches(clinical):
-        yield explained(at_discharge(events, timeline.hospital, pl.col("at_discharge")), job, _meaning)
+    encounters = Encounters(directory, clocks, job)
+    yield from encounters.events()
+    for events in _batches(_clinical_events(resources, directory, clocks, job)):
+        yield explained(at_discharge(events, encounters.timeline.hospital, pl.col("at_discharge")), job, _meaning)
 
 
-def _clinical_events(
-    files: Sequence[Path], directory: Directory, clocks: Mapping[str, Clock], binaries: Counter[Path], job: Job
-) -> Events:
-    """Counts each file's Binary resources in `binaries`."""
-    unissued = 0
-    for entry in (entry for file in files for entry in entries(file, job.left_out)):
+def _clinical_events(resources: Resources, directory: Directory, clocks: Mapping[str, Clock], job: Job) -> Events:
+    """A note whose text is in a Binary waits until those are read again."""
+    unissued, binaries, waiting = 0, Index[tuple[Path, int, int]](), []
+    for entry in resources.current():
         if entry.kind == "Binary":
-            binaries[entry.file] += 1
+            with entry.checked():
+                binaries.add(entry, entry.place)
+            job.left_out[_UNUSED] += 1
         elif entry.kind not in KINDS:
             try:
                 with entry.checked():
@@ -65,35 +64,23 @@ def _clinical_events(
             except LeftOut as reason:
                 job.left_out[f"{entry.kind} resources {reason}"] += 1
             else:
-                yield from ((subject_id, event) for event in events)
+                yield from ((subject_id, event) for event in events if not event.binary)
+                waiting += [(entry.file, subject_id, event) for event in events if event.binary]
+    awaited = defaultdict(list)
+    for file, subject_id, note in waiting:
+        awaited[binaries.get(note.binary, file)].append((subject_id, note))
+    for entry in resources.current(["Binary"]) if awaited else ():
+        with entry.checked():
+            text = words(note_text(entry.resource)) if entry.place in awaited else None
+        if text:
+            job.left_out[_UNUSED] -= 1
+            yield from ((subject_id, note._replace(text_value=text)) for subject_id, note in awaited.pop(entry.place))
+    job.left_out["notes whose text is in a Binary that the export lacks"] += sum(map(len, awaited.values()))
     if unissued:
         job.remarks.append(
             f"{unissued:,} laboratory results have no `issued`, so they are put at the time of sampling, "
             "which is before they were known. Export `issued` if the server has it."
         )
-
-
-def _with_binaries(events: Events, binaries: Counter[Path], job: Job) -> Events:
-    """A note whose text is in a Binary waits until those are read again."""
-    awaited: defaultdict[str, list[tuple[str, Event]]] = defaultdict(list)
-    for subject_id, event in events:
-        if event.binary:
-            awaited[event.binary].append((subject_id, event))
-        else:
-            yield subject_id, event
-    unused = binaries.total()
-    for entry in (entry for file in binaries if awaited for entry in entries(file, Counter(), ["Binary"])):
-        with entry.checked():
-            names = [
-                name for name in (entry.resource.get("id", ""), (entry.url or "").rpartition(":")[2]) if name in awaited
-            ]
-            text = words(note_text(entry.resource)) if names else None
-        if text:
-            unused -= 1
-            notes = [note for name in names for note in awaited.pop(name, ())]
-            yield from ((subject_id, note._replace(text_value=text)) for subject_id, note in notes)
-    job.left_out["Binary resources that are not the text of a note"] += unused
-    job.left_out["notes whose text is in a Binary that the export lacks"] += sum(map(len, awaited.values()))
 
 
 def _batches(events: Events) -> Iterator[pl.DataFrame]:

@@ -9,8 +9,10 @@ from typing import NamedTuple
 from clinmm.data.importers.fhir import attachments
 from clinmm.data.importers.fhir.clock import Clock
 from clinmm.data.importers.fhir.codings import Coded, codes, label, values, words
-from clinmm.data.importers.fhir.directory import VOID, Directory
+from clinmm.data.importers.fhir.directory import Directory
 from clinmm.data.importers.fhir.files import Entry, Json
+from clinmm.data.importers.fhir.modifiers import LeftOut, require_plain, subject_of
+from clinmm.data.importers.fhir.references import target
 from clinmm.data.importers.meanings import ICD
 
 _UCUM = "http://unitsofmeasure.org"
@@ -32,22 +34,14 @@ class Event(NamedTuple):
     """The id of the Binary that has a note's text."""
 
 
-class LeftOut(Exception):
-    """Its message completes "12 Observation resources ..."."""
-
-
 def events_of(entry: Entry, directory: Directory, clocks: Mapping[str, Clock]) -> tuple[str, list[Event]]:
     """The `subject_id` and the events. Raises `LeftOut` if there are none."""
     resource = entry.resource
     if entry.kind not in _READERS:
         raise LeftOut("of a type that is not imported")
-    statuses = {resource.get("status"), resource.get("docStatus"), *values(resource.get("verificationStatus"))}
-    if statuses & VOID or resource.get("doNotPerform") or resource.get("intent") in ("proposal", "option"):
-        raise LeftOut("whose status says that they did not happen")
-    patient = directory.patients.name(resource.get("subject") or resource.get("patient"))
-    if not (subject_id := directory.subject_id(patient)):
-        raise LeftOut("of an unlisted patient")
-    if not (events := list(_READERS[entry.kind](_Reader(directory, clocks[subject_id]), entry))):
+    require_plain(resource)
+    subject_id = subject_of(resource, directory.people)
+    if not (events := list(_READERS[entry.kind](_Reader(directory, subject_id, clocks[subject_id]), entry))):
         raise LeftOut("with no code")
     if any(event.time is None for event in events):
         raise LeftOut("that do not say when they were known")
@@ -63,8 +57,8 @@ def is_unissued_lab(entry: Entry) -> bool:
 class _Reader:
     """Of one patient's resources."""
 
-    def __init__(self, directory: Directory, clock: Clock) -> None:
-        self._directory, self._clock = directory, clock
+    def __init__(self, directory: Directory, subject_id: str, clock: Clock) -> None:
+        self._directory, self._subject_id, self._clock = directory, subject_id, clock
 
     def _issued(self, resource: Json) -> datetime | None:
         effective, issued = _when(resource, "effective", "end", "start"), resource.get("issued")
@@ -73,7 +67,8 @@ class _Reader:
         return max(self._clock.exact(issued), self._clock.earliest(effective or issued))
 
     def _encounter_end(self, reference: Json | None) -> str | None:
-        encounter = self._directory.encounters.find(reference)
+        cited = target(reference, "Encounter")
+        encounter = self._directory.encounter(self._subject_id, cited and cited.name)
         return encounter.end if encounter else None
 
     def observation(self, entry: Entry) -> Iterator[Event]:
@@ -106,13 +101,15 @@ class _Reader:
             billed = bool(re.match(ICD, code)) or not performed
             yield Event(code, name, self._clock.latest(performed, ended if billed else None), at_discharge=billed)
 
-    def _drugs(self, resource: Json) -> list[Coded]:
+    def _drugs(self, entry: Entry) -> list[Coded]:
+        resource = entry.resource
         if "medicationCodeableConcept" in resource:
             return codes(resource["medicationCodeableConcept"])
         contained = {f"#{item.get('id')}": item for item in resource.get("contained", ())}
 
         def medication(reference: Json) -> Json:
-            found = contained.get(reference.get("reference", "")) or self._directory.medications.find(reference)
+            name = cited.name if (cited := target(reference, "Medication")) else ""
+            found = contained.get(name) or self._directory.medications.get(name, entry.file)
             return found or {"code": {"text": reference.get("display")}}
 
         drug = medication(resource.get("medicationReference", {}))
@@ -138,7 +135,7 @@ class _Reader:
                 when = resource.get("whenHandedOver") or resource.get("whenPrepared")
             case _:
                 when = resource.get("dateAsserted") or self._encounter_end(resource.get("context"))
-        drugs = self._drugs(resource)
+        drugs = self._drugs(entry)
         amount = _quantity(dose) if dose and len(drugs) == 1 else (None, None)
         for code, name in drugs:
             yield Event(code, name, self._clock.latest(when), *amount)

@@ -50,6 +50,13 @@ def birth(text: str) -> datetime:
     return datetime.fromisoformat(text[:10] + {4: "-07-01", 7: "-15"}.get(len(text), ""))
 
 
+def dated(text: str | None) -> str | None:
+    """The text of a real date. It is read once the patient's zone is known, but a fault must be found at its line."""
+    if text and not 1 < parsed(text).year < 9999:
+        return None  # Some servers write the first or the last day there is for "not known".
+    return text or None
+
+
 def parsed(text: str) -> datetime:
     """FHIR allows a year or a month alone, and a leap second."""
     whole = text + {4: "-01-01", 7: "-01"}.get(len(text), "")

@@ -41,11 +41,11 @@ def codes(concept: Json | None, *, of_procedure: bool = False) -> list[Coded]:
         name = words(coding.get("display") or concept.get("text"))
         if not own or system.endswith(_NO_CODE):
             continue
-        if prefix := _PREFIXES.get(_bare(system).lower()):
+        if prefix := _PREFIXES.get(bare(system).lower()):
             prefix = "ICD9PROC" if of_procedure and prefix == "ICD9CM" else prefix
             standard[f"{prefix}/{own.replace('.', '') if re.match(ICD, prefix) else own}"] = name
         else:
-            local.append((f"FHIR//{_bare(system) or 'local'}//{own}", name))
+            local.append((f"FHIR//{bare(system) or 'local'}//{own}", name))
     if _OXIMETRY in standard:
         standard.pop(_ARTERIAL_SATURATION, None)  # The vital signs profile demands it of pulse oximetry too.
     text = words(concept.get("text"))
@@ -64,6 +64,11 @@ def label(concept: Json | None) -> str | None:
     return words(next(filter(None, names), None))
 
 
+def mimic_id(resource: Json, kind: str) -> str | None:
+    system = f"http://mimic.mit.edu/fhir/mimic/identifier/{kind}"
+    return next((item.get("value") for item in resource.get("identifier", ()) if item.get("system") == system), None)
+
+
 def words(value: object) -> str | None:
     """JSON can hold half of a surrogate pair, which is not text."""
     text = "" if value is None else str(value).strip()
@@ -71,5 +76,5 @@ def words(value: object) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def _bare(system: str) -> str:
+def bare(system: str) -> str:
     return re.sub(r"^https?://(www\.)?|/$", "", system.strip())

@@ -1,89 +1,141 @@
 """Patients and Encounters as births, sexes, visits, stays and deaths."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 
 import meds
 import polars as pl
 
+from clinmm.data.codes import DISCHARGED_TO
+from clinmm.data.importers.encounters import VISITS, Setting, Timeline
 from clinmm.data.importers.fhir.clock import Clock
-from clinmm.data.importers.fhir.directory import Directory, Encounter
+from clinmm.data.importers.fhir.directory import DEEPEST, Directory, Encounter, Place
 from clinmm.data.importers.job import Job
-from clinmm.data.importers.stays import DEATHS, STAYS, bounds, joined, stay_events
+from clinmm.data.importers.stays import DEATHS
 
-_INPATIENT = ["IMP", "ACUTE", "NONAC", "OBSENC", "SS"]
 _SEXES = {"male": "M", "female": "F"}
-_WARD = ("", False)
-_VISITS = pl.Schema({**STAYS, "setting": pl.String()})
-_PEOPLE = pl.Schema({"subject_id": pl.String(), "born": pl.Datetime("us"), "code": pl.String(), "site": pl.String()})
-_Visit = tuple[str, datetime | None, datetime | None, bool | None, str | None, str]
+_EVENTS = pl.Schema({"subject_id": pl.String(), "time": pl.Datetime("us"), "code": pl.String(), "site": pl.String()})
+_Span = tuple[str | None, str | None]
+_Visit = tuple[str, datetime | None, datetime | None, bool | None, str | None, str, str | None, None, bool]
 
 
-class Timeline:
+class Encounters:
+    """Once `events` is spent, `timeline.hospital` has the stays."""
+
     def __init__(self, directory: Directory, clocks: Mapping[str, Clock], job: Job) -> None:
         self._directory, self._clocks, self._job = directory, clocks, job
-        self._visits = pl.DataFrame(self._all_visits(), _VISITS, orient="row")
-        setting = pl.col("setting")
-        self.hospital = joined(self._visits.filter(setting.is_in(_INPATIENT)), job, "hospital stays")
-        self._icu = joined(self._visits.filter(setting == "icu"), job, "ICU stays", touching=True)
+        self.timeline = Timeline(job)
 
     def events(self) -> Iterator[pl.DataFrame]:
-        people, deaths = self._people()
-        yield people.drop_nulls("born").select("subject_id", time="born", code=pl.lit(meds.birth_code))
-        yield people
-        yield stay_events(self.hospital, self._icu, deaths)
-        others = self._visits.filter(~pl.col("setting").is_in([*_INPATIENT, "icu"]))
-        others = self._job.keep(others, pl.col("start").is_not_null(), "visits with no start")
-        is_emergency = pl.col("setting") == "EMER"
-        yield from bounds(others.filter(is_emergency), "EMERGENCY")
-        yield others.filter(~is_emergency).select(
-            "subject_id", "site", time="start", code="VISIT//" + pl.col("setting")
-        )
+        families = defaultdict(list)
+        for encounter in self._directory.encounters:
+            families[self._whole(encounter)].append(encounter)
+        rows = [visit for whole, family in families.items() for visit in self._visits(whole, family)]
+        visits = pl.DataFrame(rows, VISITS, orient="row")
+        yield pl.DataFrame([*self._people(), *self._unknown_fates()], _EVENTS, orient="row")
+        yield from self.timeline.add(visits)
+        deaths = pl.DataFrame(self._deaths(), DEATHS, orient="row")
+        yield from self.timeline.close(deaths)
+        yield self._last_seen(visits, deaths)
 
-    def _people(self) -> tuple[pl.DataFrame, pl.DataFrame]:
-        people, deaths = [], []
-        died_in_hospital = set(self.hospital.filter("died")["subject_id"])
-        for patient in self._directory.patients.all:
-            person = self._directory.person(patient)
-            if person is patient:
-                sex = _SEXES.get((patient.gender or "").lower(), "UNKNOWN")
-                people.append(
-                    (person.subject_id, patient.born, f"GENDER//{sex}", self._organization(patient.organization))
-                )
-            else:
-                self._job.left_out["Patient resources that another replaces, and whose events went to it"] += 1
-            if isinstance(death := patient.death, str):
-                clock = self._clocks[person.subject_id]
-                deaths.append((person.subject_id, clock.earliest(death), clock.latest(death)))
-            elif death and person.subject_id not in died_in_hospital:
-                self._job.left_out["deaths with no date"] += 1
-        return pl.DataFrame(people, _PEOPLE, orient="row"), pl.DataFrame(deaths, DEATHS, orient="row")
+    def _people(self) -> Iterator[tuple[str, datetime | None, str, str | None]]:
+        for subject_id, records in self._directory.people.records.items():
+            self._job.left_out["Patient resources linked to another, to which their events went"] += len(records) - 1
+            if born := next(filter(None, (record.born for record in records)), None):
+                yield subject_id, born, meds.birth_code, None
+            sex = next(filter(None, (_SEXES.get((record.gender or "").lower()) for record in records)), "UNKNOWN")
+            organization = next(filter(None, (record.organization for record in records)), None)
+            yield subject_id, None, f"GENDER//{sex}", self._organization(organization)
 
-    def _all_visits(self) -> Iterator[_Visit]:
-        for encounter in self._directory.encounters.all:
-            if not (subject_id := self._directory.subject_id(encounter.patient)):
-                self._job.left_out["Encounter resources of an unlisted patient"] += 1
-                continue
-            latest = self._clocks[subject_id].latest
-            site, start, end = self._site(encounter), latest(encounter.start), latest(encounter.end)
-            units = [place for place in encounter.locations if (self._directory.locations.get(place[0]) or _WARD)[1]]
-            periods = [(latest(since), latest(until) or end) for _, since, until in units if since]
-            if not periods and (encounter.intensive or (units and len(units) == len(encounter.locations))):
-                periods = [(start, end)]
-            for since, until in periods:
-                yield subject_id, since, until, None, site, "icu"
-            whole = self._directory.encounters.get(encounter.part_of)
-            if not (periods and whole and whole.setting in _INPATIENT and not encounter.died):
-                yield subject_id, start, end, encounter.died or None, site, encounter.setting
+    def _unknown_fates(self) -> Iterator[tuple[str, datetime | None, str, None]]:
+        for encounter in self._directory.encounters:
+            if encounter.unknown_fate and encounter.end:
+                time = self._clocks[encounter.subject_id].latest(encounter.end)
+                yield encounter.subject_id, time, f"{DISCHARGED_TO}//{encounter.unknown_fate}", None
+
+    def _deaths(self) -> Iterator[tuple[str, datetime, datetime | None]]:
+        for subject_id, records in self._directory.people.records.items():
+            for death in (record.death for record in records if isinstance(record.death, str)):
+                yield subject_id, self._clocks[subject_id].earliest(death), self._clocks[subject_id].latest(death)
+
+    def _last_seen(self, visits: pl.DataFrame, deaths: pl.DataFrame) -> pl.DataFrame:
+        """Someone who died at an unknown time was followed until their last encounter, and is no survivor after it."""
+        dead = {name for name, records in self._directory.people.records.items() if any(one.death for one in records)}
+        dead -= {*deaths["subject_id"], *visits.filter("died").drop_nulls("end")["subject_id"]}
+        self._job.left_out["deaths with no date"] += len(dead)
+        last = pl.max_horizontal("start", "end").max()
+        seen = visits.filter(pl.col("subject_id").is_in(dead)).group_by("subject_id").agg(time=last)
+        return seen.drop_nulls().with_columns(code=pl.lit("OBSERVATION_PERIOD_END"))
+
+    def _whole(self, encounter: Encounter) -> Encounter:
+        """The outermost stay that an encounter is part of, or an emergency that outlasts it, or else itself."""
+        whole = outer = encounter
+        latest = self._clocks[encounter.subject_id].latest
+        for _ in range(DEEPEST):
+            if not (found := self._directory.encounter(outer.subject_id, outer.part_of)):
+                break
+            outer = found
+            outlasts = outer.end and whole.end and latest(outer.end, whole.end) == latest(outer.end)
+            if outer.start and (outer.setting == Setting.HOSPITAL or (outer.setting == Setting.EMERGENCY and outlasts)):
+                whole = outer
+        return whole
+
+    def _visits(self, whole: Encounter, family: list[Encounter]) -> Iterator[_Visit]:
+        """`family` is `whole` and its parts."""
+        latest = self._clocks[whole.subject_id].latest
+        site = next(filter(None, map(self._site, [whole, *family])), None)
+
+        def visit(span: _Span, setting: Setting, kind: str | None, died: bool | None = None) -> _Visit:
+            return whole.subject_id, latest(span[0]), latest(span[1]), died, site, setting.value, kind, None, admitted
+
+        parts = [part for part in family if part is not whole]
+        intensive = _intensive_care(whole, parts)
+        admitted = bool(intensive) or any(part.setting == Setting.HOSPITAL for part in parts)
+        died = any(part.died and part.end for part in parts) or whole.died
+        yield visit((whole.start, whole.end), whole.setting, whole.kind, died)
+        yield from (visit(span, Setting.ICU, None) for span in intensive)
+        for part in parts:
+            if part.setting != Setting.HOSPITAL and not (part.intensive and intensive):
+                yield (*visit((part.start, part.end), part.setting, part.kind)[:-1], False)
+        if admitted or whole.setting == Setting.HOSPITAL:
+            yield from (visit(span, Setting.UNIT, name) for name, span in _units(whole, parts) if span not in intensive)
 
     def _site(self, encounter: Encounter) -> str | None:
         if self._job.site_by != "location":
             return self._organization(encounter.organization)
-        name = encounter.locations[0][0] if encounter.locations else None
-        location = self._directory.locations.get(name)
-        return location[0] if location else self._directory.shown.get(f"Location/{name}", name)
+        return encounter.places[0].name if encounter.places else None
 
     def _organization(self, name: str | None) -> str | None:
-        if self._job.site_by != "organization":
-            return None
-        return self._directory.organizations.get(name) or self._directory.shown.get(f"Organization/{name}", name)
+        return self._directory.organization(name) if self._job.site_by == "organization" else None
+
+
+def _intensive_care(whole: Encounter, parts: list[Encounter]) -> list[_Span]:
+    """By the finest and surest record that the stay has: its parts' and places' types, their names, or its own type."""
+    family = [whole, *parts]
+    if whole.setting == Setting.OUTPATIENT:  # Such as the unit's clinic for those who have left it.
+        return _spans(whole, [place for place in whole.places if place.typed_intensive and place.start])
+    typed = [span for one in family for span in _spans(one, [place for place in one.places if place.typed_intensive])]
+    typed += [(part.start, part.end) for part in parts if part.intensive and part.start]
+    named = [span for one in family for span in _spans(one, [place for place in one.places if place.named_intensive])]
+    return typed or named or ([(whole.start, whole.end)] if whole.intensive else [])
+
+
+def _spans(encounter: Encounter, places: list[Place]) -> list[_Span]:
+    """Places with no period of their own have the encounter's, unless it was also in another unit."""
+    timed: list[_Span] = [(place.start, place.end or encounter.end) for place in places if place.start]
+    only_there = places and all(place in places or not place.unit for place in encounter.places)
+    return timed or ([(encounter.start, encounter.end)] if only_there else [])
+
+
+def _units(whole: Encounter, parts: list[Encounter]) -> Iterator[tuple[str, _Span]]:
+    """Where a stay was spent, other than in what is known to be intensive care."""
+    for one in (whole, *parts):
+        if one is not whole and (one.intensive or one.setting != Setting.HOSPITAL):
+            continue
+        places = [place for place in one.places if place.unit and (place.start or one is not whole)]
+        for place in places:
+            if not (place.typed_intensive or place.named_intensive):
+                yield from ((str(place.unit), span) for span in _spans(one, [place]))
+        if one is not whole and not places and one.service:
+            yield one.service, (one.start, one.end)

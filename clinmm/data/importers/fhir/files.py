@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ Json = dict[str, Any]
 SUFFIXES = tuple(f"{suffix}{packing}" for suffix in (".ndjson", ".jsonl", ".json") for packing in ("", ".gz"))
 MOST_BYTES = 200_000_000
 """Of one resource or Bundle, which cannot be streamed."""
+_NAMED = re.compile(r"([A-Z][A-Za-z]+)/([^/?]+)(/_history/[^/]+)?$").search
 _TYPE = re.compile("[A-Za-z]{1,60}").fullmatch
 
 
@@ -28,10 +30,21 @@ class Entry:
     line: int
     url: str | None = None
     """Its `fullUrl` in a Bundle."""
+    number: int = 0
+    """Which of its line's records it is."""
+    is_deletion: bool = False
+    """Then `resource` has only the type, the id and the time of what a Bundle deletes."""
+    copies: frozenset[tuple[Path, str | None]] = frozenset()
+    """The file and the `fullUrl` of each other copy or earlier version, which references there may name."""
 
     @property
     def kind(self) -> str:
-        return str(self.resource["resourceType"])
+        """Empty for a bulk export's manifest or log."""
+        return str(self.resource.get("resourceType", ""))
+
+    @property
+    def place(self) -> tuple[Path, int, int]:
+        return self.file, self.line, self.number
 
     @contextmanager
     def checked(self) -> Iterator[None]:
@@ -46,24 +59,43 @@ class Entry:
 
 
 def entries(file: Path, left_out: Counter[str], kinds: Collection[str] = ()) -> Iterator[Entry]:
-    """The file's resources. With `kinds`, only those, and other lines are not even parsed."""
+    """The file's resources, deletions and manifests. With `kinds`, only those, and other lines are not even parsed."""
     names = "|".join([*kinds, "Bundle"])
     mentions = re.compile(rf'"resourceType"\s*:\s*"({names})"'.encode()).search
     for line, text in _documents(file):
         if kinds and not mentions(text):
             continue
         pending: list[tuple[Any, str | None]] = [(_parsed(text, file, line), None)]
+        numbers = count()
         while pending:
             resource, url = pending.pop()
+            number = next(numbers)
             if isinstance(resource, list):
                 pending += [(item, None) for item in reversed(resource)]
             elif not isinstance(resource, dict) or not _TYPE(str(resource.get("resourceType", ""))):
                 left_out["records that are not FHIR resources, such as an export's log"] += 1
+                if isinstance(resource, dict) and _is_manifest(resource) and not kinds:
+                    yield Entry(resource, file, line)
             elif resource["resourceType"] == "Bundle":
                 with Entry(resource, file, line).checked():
-                    pending += [(item.get("resource"), item.get("fullUrl")) for item in resource.get("entry", [])[::-1]]
+                    items = [(item, _deleted(item, resource)) for item in resource.get("entry", [])]
+                    pending += [(item.get("resource"), item.get("fullUrl")) for item, gone in items[::-1] if not gone]
+                for gone in (gone for _, gone in items if gone):
+                    yield Entry(gone, file, line, None, next(numbers), is_deletion=True)
             elif not kinds or str(resource["resourceType"]) in kinds:
-                yield Entry(resource, file, line, url)
+                yield Entry(resource, file, line, url, number)
+
+
+def _is_manifest(record: Json) -> bool:
+    return "resourceType" not in record and ("transactionTime" in record or "eventDetail" in record)
+
+
+def _deleted(item: Json, bundle: Json) -> Json | None:
+    request = item.get("request", {})
+    if request.get("method") != "DELETE" or not (found := _NAMED(request["url"])):
+        return None
+    moment = item.get("response", {}).get("lastModified") or bundle.get("meta", {}).get("lastUpdated")
+    return {"resourceType": found[1], "id": found[2], "meta": {"lastUpdated": moment}}
 
 
 def _documents(file: Path) -> Iterator[tuple[int, bytes]]:

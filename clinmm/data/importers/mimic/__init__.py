@@ -42,7 +42,7 @@ def read(paths: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
     yield stay_events(hospital, joined(icu, job, "ICU stays"), pl.concat(deaths).drop_nulls())
 
     coded = pl.when(pl.col("end").is_not_null()).then(pl.max_horizontal("start", "end", "deathtime"))
-    mimic = Mimic(export, admissions.select("hadm_id", discharge=coded))
+    mimic = Mimic(export, admissions.select("subject_id", "hadm_id", discharge=coded))
     for name, table in TABLES.items():
         for events in table(mimic, name) if name in export else ():
             yield explained(export.usable(name, events, listed), job, items.meaning)

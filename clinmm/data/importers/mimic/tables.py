@@ -15,6 +15,7 @@ from clinmm.data.importers.stays import end_of_day
 Events = Iterator[pl.DataFrame]
 DICTIONARIES = ("d_items", "d_labitems", "d_icd_diagnoses", "d_icd_procedures")
 _ITEM = "MIMIC/" + pl.col("itemid")
+_SPECIMEN = pl.concat_str("subject_id", "specimen_id", separator=" ")
 _STORED = pl.max_horizontal("charttime", "storetime")
 _SYSTEMS = {
     "diagnoses_icd": {"9": "ICD9CM/", "10": "ICD10CM/"},
@@ -24,7 +25,7 @@ _GIVEN = r"(?i)^(delayed |partial )?(administered|started|restarted|applied)|app
 
 
 class Mimic:
-    """`discharges` has each `hadm_id` and its `discharge`."""
+    """`discharges` has each `subject_id` and `hadm_id`, and its `discharge`."""
 
     def __init__(self, export: Export, discharges: pl.DataFrame) -> None:
         self.export, self.job, self._discharges = export, export.job, discharges
@@ -41,7 +42,7 @@ class Mimic:
         return rows.select("subject_id", "description", **{"code": _ITEM, **columns})
 
     def _discharged(self, rows: pl.DataFrame) -> pl.DataFrame:
-        return rows.join(self._discharges, on="hadm_id", how="left")
+        return rows.join(self._discharges, on=["subject_id", "hadm_id"], how="left")
 
     def coded(self, name: str) -> Events:
         """Procedures too are put at discharge: a code such as "ventilation for over 96 hours" tells what came later."""
@@ -61,7 +62,8 @@ class Mimic:
             yield self._discharged(rows).select("subject_id", time="discharge", code=code)
 
     def labs(self, name: str) -> Events:
-        is_arterial = pl.col("itemid").is_in(list(BLOOD_GASES)) & pl.col("specimen_id").is_in(self._arterial(name))
+        is_gas = pl.col("itemid").is_in(list(BLOOD_GASES))
+        is_arterial = is_gas & _SPECIMEN.is_in(self._arterial(name))
         code = pl.when(is_arterial).then(_ITEM + ARTERIAL).otherwise(_ITEM)
         yield from self._charted(name, code, specimen_id=key, comments=optional(text))
 
@@ -70,8 +72,9 @@ class Mimic:
         uncounted = copy(self.export)
         uncounted.job = replace(self.job, left_out=Counter())
         found = [pl.Series(dtype=pl.String)]
-        for rows in uncounted.read(name, specimen_id=key, itemid=key, value=text):
-            found.append(rows.filter(pl.col("value").str.starts_with("ART"), itemid=SPECIMEN_TYPE)["specimen_id"])
+        for rows in uncounted.read(name, subject_id=key, specimen_id=key, itemid=key, value=text):
+            arterial = rows.filter(pl.col("value").str.starts_with("ART"), itemid=SPECIMEN_TYPE)
+            found.append(arterial.select(_SPECIMEN).to_series())
         return pl.concat(found).implode()
 
     def chart(self, name: str) -> Events:

@@ -1,4 +1,4 @@
-"""The OMOP Common Data Model, 5.3 and 5.4."""
+"""The OMOP Common Data Model, 5.3, 5.4 and 6.0."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,10 +15,10 @@ from clinmm.data.importers.omop.periods import period_events
 from clinmm.data.importers.omop.times import span
 from clinmm.data.importers.omop.visits import Visits
 from clinmm.data.importers.source import Source
-from clinmm.data.importers.stays import DEATHS, stay_events
+from clinmm.data.importers.stays import DEATHS
 
 _FRAME = ["person", "death", "observation_period", "visit_occurrence", "visit_detail", "care_site", "location"]
-_FRAME += ["concept"]
+_FRAME += ["concept", "concept_ancestor"]
 _SEXES = {8507: "M", 8532: "F"}
 _SPELLED = {"m": "M", "male": "M", "f": "F", "female": "F"}
 
@@ -26,14 +26,15 @@ _SPELLED = {"m": "M", "male": "M", "f": "F", "female": "F"}
 def read(paths: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
     export = Export(paths, job, [*_FRAME, *TABLES], unquoted=["concept"])  # As Athena gives the vocabulary.
     export.require("person", "OMOP")
-    export.expect("observation_period", "visit_occurrence", "death", "condition_occurrence", "measurement")
     people = _people(export)
+    deaths = [] if people["death_datetime"].struct.field("time").count() else ["death"]  # CDM 6 has no such table.
+    export.expect("observation_period", "visit_occurrence", *deaths, "condition_occurrence", "measurement")
+    if "concept_ancestor" not in export:
+        job.remarks.append("Without the vocabulary's CONCEPT_ANCESTOR.csv, a concept does not match its descendants.")
     listed, concepts = pl.col("subject_id").is_in(people["subject_id"].implode()), Concepts(export)
     visits = Visits(export, concepts, listed)
     yield from _demographics(visits.with_sites(people), job)
-    for events in visits.read():
-        yield explained(events, job, icd_category)
-    yield stay_events(visits.hospital, visits.icu, _deaths(export, listed))
+    yield from visits.read(_deaths(export, people, listed))
     yield period_events(export, listed)
     unknown = 0
     for events in Clinical(export, concepts, visits, listed).read():
@@ -54,6 +55,7 @@ def _people(export: Export) -> pl.DataFrame:
         year_of_birth=number,
         **dict.fromkeys(("month_of_birth", "day_of_birth"), optional(number)),
         birth_datetime=optional(time),
+        death_datetime=optional(span),
         gender_source_value=optional(text),
         care_site_id=optional(key),
     )
@@ -77,12 +79,13 @@ def _demographics(people: pl.DataFrame, job: Job) -> Iterator[pl.DataFrame]:
     yield people.select("subject_id", "site", code="GENDER//" + sex)
 
 
-def _deaths(export: Export, listed: pl.Expr) -> pl.DataFrame:
+def _deaths(export: Export, people: pl.DataFrame, listed: pl.Expr) -> pl.DataFrame:
     deaths = export.whole("death", person_id=key, death_date=span, death_datetime=optional(span))
     timed = pl.col("death_datetime").struct.field("time").is_not_null()
     when = pl.when(timed).then("death_datetime").otherwise("death_date").struct.unnest()
     deaths = deaths.select(when, subject_id="person_id", code=pl.lit(meds.death_code))
-    return export.usable("death", deaths, listed).select(DEATHS.names())
+    of_people = people.select("subject_id", pl.col("death_datetime").struct.unnest()).drop_nulls("time")
+    return pl.concat([export.usable("death", deaths, listed).select(DEATHS.names()), of_people])
 
 
 SOURCE = Source(

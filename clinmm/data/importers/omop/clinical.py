@@ -40,8 +40,13 @@ class Clinical:
     listed: pl.Expr
 
     def read(self) -> Events:
+        used = pl.Series(dtype=pl.Int64)
         for table, (stem, clock) in CODED.items():
-            yield from self._coded(table, stem, clock)
+            for events in self._coded(table, stem, clock):
+                if (column := f"{stem}_concept_id") in events:
+                    used = used.append(events[column].drop_nulls()).unique()
+                yield events
+        self.export.job.describe(self.concepts.parent_codes(used))
         yield from self._notes()
         yield from self._images()
 
@@ -100,7 +105,7 @@ class Clinical:
         if not rows.select(which.any()).item():
             return rows
         rows = at_discharge(rows, self.visits.hospital, which).join(
-            self.visits.ends, on="visit_occurrence_id", how="left"
+            self.visits.ends, on=["subject_id", "visit_occurrence_id"], how="left"
         )
         return rows.with_columns(time=pl.when(which).then(pl.max_horizontal("time", "end")).otherwise("time")).drop(
             "end"

@@ -1,5 +1,7 @@
 """The vocabulary of an OMOP export."""
 
+from typing import Literal
+
 import polars as pl
 
 from clinmm.data.importers.export import Export, optional, text
@@ -15,10 +17,16 @@ def concept_id(rows: Rows, column: str) -> pl.Series:
 CONCEPT = optional(concept_id)
 
 
+def _plain_id(rows: Rows, column: str) -> pl.Series:
+    """A quicker `concept_id`, for a table of the vocabulary."""
+    return rows.table[column].cast(pl.Float64, strict=False).cast(pl.Int64, strict=False)
+
+
 class Concepts:
     """Looks ids up by bisection, since a join would go through millions of concepts for every batch."""
 
     def __init__(self, export: Export) -> None:
+        self._export = export
         vocabulary, own = pl.col("vocabulary_id").str.to_uppercase(), pl.col("concept_code")
         own = pl.when(vocabulary.str.contains(ICD)).then(own.str.replace(".", "", literal=True)).otherwise(own)
         code = vocabulary.str.replace_all(" ", "_", literal=True) + "/" + own
@@ -32,3 +40,21 @@ class Concepts:
         """The `code` and the `name` of each, or null."""
         found = self._table[self._table["id"].search_sorted(ids.fill_null(0)).clip(0, len(self._table) - 1)]
         return found.select(pl.when(pl.col("id") == ids).then(pl.col("code", "name")))
+
+    def codes(self, ids: pl.Series) -> pl.Series:
+        """The code of each, which is such as `OMOP/123` for one that the vocabulary lacks."""
+        return self.find(ids)["code"].fill_null("OMOP/" + ids.cast(pl.String))
+
+    def ancestry(self, side: Literal["ancestor", "descendant"], ids: pl.Series) -> pl.DataFrame:
+        """The pairs of `ancestor` and `descendant` that have one of `ids` on this `side`. The table is streamed."""
+        columns = {"ancestor_concept_id": "ancestor", "descendant_concept_id": "descendant"}
+        wanted = pl.col(side).is_in(ids.implode()) & (pl.col("ancestor") != pl.col("descendant"))
+        batches = self._export.read("concept_ancestor", **dict.fromkeys(columns, _plain_id)) if len(ids) else ()
+        none = pl.DataFrame(schema=dict.fromkeys(columns.values(), pl.Int64))
+        return pl.concat([none, *(rows.rename(columns).filter(wanted) for rows in batches)])
+
+    def parent_codes(self, ids: pl.Series) -> pl.DataFrame:
+        """The `code` of each that has ancestors, and theirs as `parent_codes`."""
+        pairs = self.ancestry("descendant", ids).unique().sort(pl.all())
+        named = pl.DataFrame({"code": self.codes(pairs["descendant"]), "parent_codes": self.codes(pairs["ancestor"])})
+        return named.group_by("code").agg("parent_codes")

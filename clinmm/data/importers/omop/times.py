@@ -1,22 +1,27 @@
 """OMOP's times: a date that is required, and a datetime that is midnight or null where the source had none."""
 
+from datetime import time
+
 import polars as pl
 
 from clinmm.data.importers.export import Column, optional
 from clinmm.data.importers.rows import Rows
-from clinmm.data.importers.stays import REST_OF_DAY, end_of_day
+from clinmm.data.importers.stays import REST_OF_DAY
 
-_MIDNIGHT = r"[ T]00:00(:00(\.0*)?)?( ?[A-Z+-]|$)"
+_ZONED = r"(?i):\d\d(\.\d*)? ?(z|utc|gmt|[+-]\d)"
+_MIDNIGHT = r"(?i)[ T]0?0:00(:00(\.0*)?)? ?[a-z+-]"
 
 
 def latest(rows: Rows, column: str) -> pl.Series:
     """The last moment that the cell can mean."""
     times, kind = rows.time(column), rows.table[column].dtype
-    if rows.job.clocks.get(True) or (isinstance(kind, pl.Datetime) and kind.time_zone):
+    is_date = times.dt.time() == time()
+    if kind == pl.String or (isinstance(kind, pl.Datetime) and kind.time_zone):
         # Midnight in the cell's own zone is no longer midnight in `times`.
-        cells = rows.text(column)
-        return (times + REST_OF_DAY).zip_with(cells.str.contains(_MIDNIGHT) | ~cells.str.contains(":"), times)
-    return pl.select(end_of_day(pl.lit(times))).to_series()
+        cells = rows.table[column].cast(pl.String)
+        if (zoned := cells.str.contains(_ZONED)).any():
+            is_date = cells.str.contains(_MIDNIGHT).zip_with(zoned, is_date)
+    return (times + REST_OF_DAY).zip_with(is_date.fill_null(False), times)
 
 
 def span(rows: Rows, column: str) -> pl.Series:

@@ -1,0 +1,65 @@
+"""The kinds of visit, unit and discharge that an import did not know, and that the site has not yet mapped."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import meds
+
+from clinmm.data.codes import DISCHARGED_TO, UNIT, VISIT, end_code
+from clinmm.data.mapping.file import IGNORE, NAME, Rule, entry_line
+from clinmm.data.mapping.findings import Finding, listed
+from clinmm.data.mapping.mapper import Mapper
+
+
+def unknown_kinds(mapper: Mapper) -> Iterator[Finding]:
+    """Each finding has the lines for the commonest kind."""
+    router, task = mapper.router, mapper.router.study.task
+    counts = {each.route.code: each.events for each in mapper.traffic}
+    undecided = {code: sum(each.events for each in group) for code, group in mapper.unmapped().items()}
+    kinds = [
+        (VISIT, "Visits of a kind that clinmm does not know, which count as no admission", "stays in hospital"),
+        (UNIT, "Stays in a unit that clinmm does not know, which count as no ICU stay", "intensive care"),
+        (DISCHARGED_TO, "Discharges of a kind that clinmm does not know, which count as no death", "deaths"),
+    ]
+    targets = {
+        VISIT: ["HOSPITAL_ADMISSION", "HOSPITAL_DISCHARGE"],
+        UNIT: ["ICU_ADMISSION", "ICU_DISCHARGE"],
+        DISCHARGED_TO: [meds.death_code],
+    }
+    for family, what, meaning in kinds:
+        has_end = len(targets[family]) > 1
+        found = Counter(
+            {
+                code: count
+                for code, count in undecided.items()
+                if code.startswith(f"{family}//") and (end_code(code) in counts or not has_end)
+            }
+        )
+        if found and (family == VISIT or any(map(router.reads, targets[family]))):
+            commonest = found.most_common(1)[0][0]
+            pairs = zip((commonest, end_code(commonest)), targets[family], strict=False)
+            yield Finding(
+                "unknown visits",
+                f"{what}: {found.total():,}. They are {listed(_counted(mapper, found))}.",
+                f'Map those that are {meaning} in {NAME}, as below, and the others to "{IGNORE}":',
+                "\n".join(entry_line(code, Rule(to=[target])) for code, target in pairs),
+            )
+    if task.horizon == "discharge":
+        yield from _unended(mapper, undecided)
+
+
+def _counted(mapper: Mapper, found: Counter[str]) -> Iterator[str]:
+    for code, count in found.most_common():
+        name = mapper.name_of(code)
+        yield f"{code} ({name}{': ' * bool(name)}{count:,})"
+
+
+def _unended(mapper: Mapper, undecided: dict[str, int]) -> Iterator[Finding]:
+    """Such a stay would run on to the discharge of a later one, and take its outcome."""
+    task = mapper.router.study.task
+    start = task.discharge.replace("_DISCHARGE", "_ADMISSION")
+    mapped = {each.route.code for each in mapper.traffic if each.route.by == "mapping" and each.route.to == start}
+    if ends := sorted(end for code in mapped if (end := end_code(code)) in undecided):
+        text = f"{NAME} maps the start of some visits to {start}, but not their end."
+        lines = "\n".join(entry_line(code, Rule(to=[task.discharge])) for code in ends)
+        yield Finding("unknown visits", text, "Add:", lines, is_error=True)
