@@ -206,7 +206,9 @@ def _one_by_one(rows: pl.DataFrame, size: int) -> tuple[NDArray[np.int64], NDArr
 def _static(rows: pl.DataFrame, size: int, layout: Layout) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
     runs = _Runs(rows, layout.static)
     static, known = np.zeros(size * layout.static, np.float32), np.zeros(size * layout.static, bool)
-    latest, is_flag = runs.value[runs.last], rows["low"].is_null().to_numpy()[runs.rows[runs.last]]
-    static[runs.cell[runs.last]] = np.where(is_flag, latest > 0, latest)  # Any one of a flag's codes turns it on.
+    latest, mean = rows.select("low", "scale")[runs.rows[runs.last]], pl.lit(pl.Series(runs.value[runs.last]))
+    flag = (mean > 0) / pl.col("scale").fill_null(1)  # Any one of a flag's codes turns it on.
+    value = pl.when(pl.col("low").is_null()).then(flag).otherwise(mean)
+    static[runs.cell[runs.last]] = latest.select(value).to_series().to_numpy()
     known[runs.cell[runs.last]] = True
     return static.reshape(size, layout.static), known.reshape(size, layout.static)

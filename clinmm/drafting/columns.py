@@ -17,11 +17,12 @@ from clinmm.study.spellings import NO, UNKNOWN, YES, is_sex, plain, sex_of
 
 _Features = dict[str, dict[str, Any]]
 _FEW_LEVELS, _MOST_LEVELS = 12, 30
-_RARE, _RARE_AMONG_MANY = 0.002, 0.02
+_RARE, _RARE_AMONG_MANY = 0.002, 0.01
 """The shares of patients under which a column or a level is too rare to learn from."""
 _OFTEN_BLANK = 0.05
 _LEAST_RETURNING = 10
 _LEAST_ZEROS = 20
+_LARGE_SAMPLE, _LEAST_FLAG_SCALE = 4000, 0.4
 
 
 def draft_column(name: str, rows: pl.DataFrame, sample: Sample, *, has_window: bool) -> Candidate:
@@ -42,9 +43,9 @@ def draft_column(name: str, rows: pl.DataFrame, sample: Sample, *, has_window: b
     is_often_blank = answers["stay"].n_unique() < (1 - _OFTEN_BLANK) * len(sample.stays)
     features: _Features = {}
     if is_flag and all(plain(word) in YES | NO | UNKNOWN for word in words["value"].unique()):
-        features[name] = {"modality": "static", "codes": [name]}
+        features[name] = _flag([name], len(answers.filter(pl.col("value").is_in(["1", "yes"]))), sample)
         if is_often_blank:
-            features[f"{name} recorded"] = features[name] | {"any_value": True}
+            features[f"{name} recorded"] = {"modality": "static", "codes": [name], "any_value": True}
     else:
         if len(numbers) >= sample.least() and numbers["value"].n_unique() > 1:
             features[name] = _number(name, numbers, codes, units[-1] if len(units) else None, is_series)
@@ -136,13 +137,24 @@ def _category(name: str, words: pl.DataFrame, sample: Sample, *, has_reference: 
     elif len(levels) > _FEW_LEVELS:
         rare = [level for level in levels if patients[level] < sample.least(_RARE)]
         codes["other levels"] = [code for level in rare for code in codes[level]]
+        patients["other levels"] = sum(patients[level] for level in rare)
         levels = [level for level in levels if level not in rare] + ["other levels"] * bool(rare)
-    features: _Features = {f"{name} {each}": {"modality": "static", "codes": codes[each]} for each in sorted(levels)}
+    features = {f"{name} {level}": _flag(codes[level], patients[level], sample) for level in sorted(levels)}
     if features and is_open:
         features[f"{name} other levels"] = {"modality": "static", "codes": [name], "reference": True}
     elif len(features) > 1 and has_reference:
-        features[f"{name} {levels[0]}"]["reference"] = True
+        features[f"{name} {levels[0]}"] = {"modality": "static", "codes": codes[levels[0]], "reference": True}
     return features
+
+
+def _flag(codes: list[str], patients: int, sample: Sample) -> dict[str, Any]:
+    """A rare flag has a small gradient, and so is learned too slowly unless it is scaled up.
+
+    That scales up the noise on its weight too, which only a large cohort can afford.
+    """
+    share, keys = min(patients / len(sample.stays), 0.5), {"modality": "static", "codes": codes}
+    scale = round(max(2 * (share * (1 - share)) ** 0.5, _LEAST_FLAG_SCALE), 1)
+    return keys | {"scale": scale} if scale < 1 and len(sample.stays) >= _LARGE_SAMPLE else keys
 
 
 def _judged(found: Candidate, numbers: pl.DataFrame, answers: pl.DataFrame, sample: Sample) -> Candidate:

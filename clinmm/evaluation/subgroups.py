@@ -68,7 +68,7 @@ def _by_sex(static: _Static) -> Iterator[list[Subgroup]]:
             continue
         # A number is 0 or 1, or else 1 or 2. A reference level is 0 wherever it is known.
         first = 1 if feature.range and (feature.centre or 0) > 1 else 0
-        edge = feature.scaled(first + 0.5) if feature.range else -math.inf if feature.reference else 0.5
+        edge = feature.scaled(first + 0.5) if feature.range else -math.inf if feature.reference else 1e-6
         if sex:
             titles = sex.capitalize(), f"{_OTHER_SEX[sex]} or unknown"
         elif is_sex(column):

@@ -31,6 +31,7 @@ class Feature(Table):
     range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     centre: float | None = None
     scale: Annotated[float, Field(gt=0)] | None = None
+    """A static flag may have one too, and its input is then 1 / scale, at most `BOUND`, where it is on."""
     log: bool = False
     long_tail: bool = False
     """Takes the inverse hyperbolic sine of the scaled value, so that large values stay apart. Zero is allowed."""
@@ -57,7 +58,9 @@ class Feature(Table):
         if self.reference and (self.modality != "static" or self.range):
             raise ValueError('reference = true needs modality "static", and no range')
         if self.range is None or self.centre is None or self.scale is None:
-            if self.modality in MEASURED or self.log or self.elapsed or self.range or self.scale:
+            has_flag_scale = self.modality == "static" and self.centre is None and (self.scale or 0) >= 1 / BOUND
+            is_number = self.modality in MEASURED or self.log or self.elapsed or self.range
+            if is_number or (self.scale and not has_flag_scale):
                 raise ValueError("a number needs all of range, centre and scale")
             return self
         if self.modality in CODED + EMBEDDED:
