@@ -41,6 +41,8 @@ _KINDS: dict[object, str] = {
     pl.List: "a list",
 }
 _OURS = Path("metadata", "clinmm.json")
+_FORMAT = 2
+"""The second has `patient_ids`."""
 _REMEDY = "Import or copy the site's data again."
 
 
@@ -100,7 +102,7 @@ class SiteFolder:
                 raise ClinmmError(f"{path}: the import wrote this file, but it is gone. {_REMEDY}")
 
     def _about(self) -> dict[str, Any]:
-        return read_json(self.path / _OURS) if (self.path / _OURS).exists() else {}
+        return read_json(self.path / _OURS, _FORMAT) if (self.path / _OURS).exists() else {}
 
     def _files(self) -> list[Path]:
         self.check_complete()
@@ -135,7 +137,7 @@ def _is_meds(folder: Path) -> bool:
 
 
 def _open(path: Path) -> SiteFolder:
-    origin = read_json(path / _OURS).get("origin") if (path / _OURS).exists() else "hospital"
+    origin = read_json(path / _OURS, _FORMAT).get("origin") if (path / _OURS).exists() else "hospital"
     if origin not in get_args(Origin):
         raise ClinmmError(f"{path / _OURS}: damaged. {_REMEDY}")
     return SiteFolder(path.resolve().name if path.name in ("", "..") else path.name, path, origin)  # type: ignore[arg-type]
@@ -276,7 +278,7 @@ class SiteWriter:
         if len(ids):
             self._write(ids.to_arrow(), SOURCE_IDS)
         about = {"origin": origin, "files": self._files, "rows_apart": rows_apart, "patient_ids": patient_ids}
-        write_json(self._path / _OURS, about)
+        write_json(self._path / _OURS, about, _FORMAT)
 
 
 def write_sites(folder: Path, shards: Iterable[tuple[str, pl.DataFrame]], origin: Origin, source: str) -> None:

@@ -58,6 +58,14 @@ def test_2012_records_become_cohorts(source, tmp_path):
     assert cohort.inputs.static[:, 0].tolist() == pytest.approx([1, 1, 1])
 
 
+def test_a_2012_stay_of_unknown_length_has_no_length_to_predict(source, tmp_path):
+    (source / "Outcomes-a.txt").write_text(OUTCOMES + "1,16,8,-1,1,1\n2,-1,-1,-1,-1,0\n")
+    import_sites("physionet2012", [source], tmp_path / "out")
+    site = find_sites(tmp_path / "out")[1]
+    assert load_cohort(site, load_study("length-of-stay")).labelled().stays["subject_id"].to_list() == [3]
+    assert load_cohort(site, load_study("icu-mortality")).stays["label"].to_list() == [True, False, False]
+
+
 def test_the_site_and_the_scores_are_in_no_event(source, tmp_path):
     import_sites("physionet2012", [source], tmp_path / "out")
     by_site = stored(tmp_path / "out")
@@ -151,6 +159,8 @@ def test_2019_records_become_the_sepsis_cohort(tmp_path):
     assert imported.outcomes == {"hospital-a": 3, "hospital-b": 3}
     cohort = load_cohort(find_sites(tmp_path / "out")[0], load_study("sepsis"))
     assert cohort.stays.select("subject_id", "label").rows() == [(1, False), (2, True), (3, True), (6, False)]
+    ends = {(row[0], row[2]) for row in stored(tmp_path / "out")["hospital-a"] if "DISCHARGE" in row[2]}
+    assert {who for who, code in ends if code == "ICU_DISCHARGE//TIME_UNKNOWN"} == {2, 3, 4}  # Cut short by sepsis.
     assert cohort.inputs.values.abs().max() == 0  # The pulse rises only after hour 12.
     assert cohort.inputs.seen.any(2).sum(1).tolist() == [6, 6, 4, 6]  # ICULOS, not the row, is the hour.
 

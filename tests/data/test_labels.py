@@ -86,7 +86,7 @@ def test_label_files_as_other_programs_write_them(site, column, kind, refusal):
 
 
 def test_the_label_of_an_absent_patient_goes_to_no_other(tmp_path):
-    (tmp_path / "t.csv").write_text("id,x\n7,2\n8,3\n")
+    (tmp_path / "t.csv").write_text("mrn,x\n7,2\n8,3\n")
     import_sites("table", [tmp_path / "t.csv"], tmp_path / "out")
     labels = pl.DataFrame({"subject_id": ["007", "8"], "boolean_value": [True, False]})
     labels.with_columns(prediction_time=START).write_parquet(tmp_path / "out/t/labels/y.parquet")
@@ -94,7 +94,7 @@ def test_the_label_of_an_absent_patient_goes_to_no_other(tmp_path):
 
 
 def test_labels_and_opt_outs_may_use_the_ids_of_the_source(tmp_path):
-    (tmp_path / "t.csv").write_text("id,x\n007,1\n7,2\nMRN-9,3\nMRN-10,4\n")
+    (tmp_path / "t.csv").write_text("mrn,x\n007,1\n7,2\nMRN-9,3\nMRN-10,4\n")
     import_sites("table", [tmp_path / "t.csv"], tmp_path / "out")
     labels = {"subject_id": ["007", "7", "MRN-9", "MRN-10", "other"], "boolean_value": [True, False, True, True, True]}
     pl.DataFrame(labels).with_columns(prediction_time=START).write_parquet(tmp_path / "out/t/labels/y.parquet")
@@ -118,16 +118,16 @@ def test_what_is_wrong_with_labels_is_named(site):
         cohort_of(site, "task.index=A")
 
 
-@pytest.mark.parametrize(("time", "values", "old"), [(None, [1, 3], [1, 0]), ("n", [1, 2], [1, 1])])
+@pytest.mark.parametrize(("time", "values", "old"), [(None, [1, 3], [1, 0]), ("n", [1, 2], [1, 0])])
 def test_rows_see_each_other_only_when_they_have_an_order(tmp_path, time, values, old):
-    (tmp_path / "t.csv").write_text("id,n,x,kind,y\n1,1,1,old,1\n1,2,3,new,0\n")
+    (tmp_path / "t.csv").write_text("mrn,n,x,kind,y\n1,1,1,old,1\n1,2,3,new,0\n")
     import_sites("table", [tmp_path / "t.csv"], tmp_path / "out", columns=Columns(label="y", time=time))
     inputs = cohort_of(tmp_path / "out").inputs
     assert (inputs.values.flatten().tolist(), inputs.static.flatten().tolist()) == (values, old)
 
 
 def test_an_age_is_that_at_the_prediction_however_long_the_window(tmp_path):
-    (tmp_path / "t.csv").write_text("id,dob,date,y\n1,2020-01-01,2022-01-01,1\n")
+    (tmp_path / "t.csv").write_text("mrn,dob,date,y\n1,2020-01-01,2022-01-01,1\n")
     import_sites("table", [tmp_path / "t.csv"], tmp_path / "out", columns=Columns(label="y"))
     age = 'modality = "static", codes = ["MEDS_BIRTH"], unit = "a", elapsed = true, range=[0,9], centre=0, scale=1'
     cohort = cohort_of(tmp_path / "out", f"features={{ age = {{ {age} }} }}", "task.observe=3000d")
@@ -136,9 +136,10 @@ def test_an_age_is_that_at_the_prediction_however_long_the_window(tmp_path):
 
 def test_importing_again_keeps_the_label_files_that_were_added(tmp_path):
     def again(label):
-        import_sites("table", [tmp_path / "t.csv"], tmp_path / "out", columns=Columns(label=label), overwrite=True)
+        columns = Columns(label=label)
+        import_sites("table", [tmp_path / "t.csv"], tmp_path / "out", None, columns, overwrite=True, new_recipe=True)
 
-    (tmp_path / "t.csv").write_text("id,x,y,z\n1,1,1,0\n2,3,0,1\n")
+    (tmp_path / "t.csv").write_text("mrn,x,y,z\n1,1,1,0\n2,3,0,1\n")
     again("z")
     write_labels(tmp_path / "out/t/labels/y/train/0.parquet", (1, 1, True))
     again(None)
@@ -149,7 +150,7 @@ def test_importing_again_keeps_the_label_files_that_were_added(tmp_path):
 
 
 def test_a_lost_label_file_is_noticed(tmp_path):
-    (tmp_path / "t.csv").write_text("id,x,y\n1,1,1\n2,3,\n")
+    (tmp_path / "t.csv").write_text("mrn,x,y\n1,1,1\n2,3,\n")
     import_sites("table", [tmp_path / "t.csv"], tmp_path / "out", columns=Columns(label="y"))
     (tmp_path / "out/t/labels/y/0.parquet").unlink()
     with pytest.raises(ClinmmError, match="it is gone"):

@@ -56,13 +56,14 @@ def test_from_init_to_export_and_a_follow_up_at_a_new_hospital(tmp_path, sites, 
     shown = client("a", "studies")
     assert all(part in shown for part in (study_hash, "lactate", "15 updates", "b (trains)", "Epsilon 8", "pending"))
     assert all(release.text in " ".join(shown.split()) for release in evaluation_releases(study()).values())
+    assert "Patients are told apart by the source's own ids" in shown
     checked = client("a", "check")
     assert [line[:2] for line in checked.split("\n\n")[0].splitlines()] == ["ok"] * 11
     assert all(part in checked for part in ("Patient flow", "  opted out", "heart_rate"))
     assert "20 have opted out" in checked
     assert "whole hash" in client("a", "approve", study_hash[:8], status=1)
     for name in "ab":
-        client(name, "approve", study_hash)
+        assert "Patients are told apart by" in client(name, "approve", study_hash)
     assert all(part in server("status") for part in ("connected", "b: approved", "c: pending", "waiting for c"))
     assert json.loads(client("a", "ledger", "--json"))["studies"][0]["releases"] == 0
     client("c", "approve", study_hash)

@@ -1,13 +1,16 @@
 """Importers turn a source's files into one MEDS folder per site. `source` says how to write the reader of a format."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
 from clinmm.data.importers.engine import Imported, run_import
-from clinmm.data.importers.job import Job
+from clinmm.data.importers.job import OPTIONS, Job
 from clinmm.data.importers.layout import Columns
+from clinmm.data.importers.recipe import AFRESH, RECIPE, Options, Recipe, earlier_recipe
 from clinmm.data.importers.table import table_source
+from clinmm.data.store import is_import
 from clinmm.errors import ClinmmError
 
 __all__ = ["FORMATS", "Columns", "Imported", "Job", "import_sites"]
@@ -31,15 +34,47 @@ def import_sites(
     columns: Columns | None = None,
     *,
     overwrite: bool = False,
+    recipe: Path | None = None,
+    new_recipe: bool = False,
 ) -> Imported:
-    """Read `sources` into `out`. A failed import leaves `out` as it was. `columns` are for the format `table`."""
+    """Read `sources` into `out`. A failed import leaves `out` as it was. `columns` are for the format `table`.
+
+    The import follows `recipe` or else, unless `new_recipe` is set, that of the import which it replaces.
+    """
     format, job, columns = format.lower(), job or Job(), columns or Columns()
-    if format == "table":
-        source = table_source(columns, job.site_by)
-    elif format not in FORMATS:
+    if format != "table" and format not in FORMATS:
         raise ClinmmError(f"There is no format called {format!r}. Name one of: table, {', '.join(FORMATS)}.")
-    elif given := [flag for flag, value in vars(columns).items() if value]:
-        raise ClinmmError(f"--{given[0].replace('_', '-')} is only for `clinmm import table`. Leave it out.")
-    else:
-        source = import_module(f"{__name__}.{FORMATS[format]}").SOURCE
-    return run_import(source, sources, out, job, overwrite=overwrite)
+    if format != "table" and (flags := [flag for flag, value in vars(columns).items() if value]):
+        raise ClinmmError(f"--{flags[0].replace('_', '-')} is only for `clinmm import table`. Leave it out.")
+    if recipe and new_recipe:
+        raise ClinmmError("--recipe follows a recipe, and --new-recipe makes one. Give one of them.")
+    earlier = _named_recipe(recipe, format) if recipe else None
+    if not recipe and overwrite and not new_recipe and out.is_dir() and is_import(out):
+        earlier = earlier_recipe(out)
+    if not earlier or earlier.source != format:
+        earlier = Recipe(source=format)
+    given = Options.of({option: getattr(job, option) for option in OPTIONS} | vars(columns))
+    followed = earlier.with_options(given)
+    if earlier.path and not followed.path:
+        job.remarks.append("The id, the time or a measurement's column has changed, so the recipe was made afresh.")
+    options = followed.options.model_dump()
+    job = replace(job, recipe=followed, **{option: options.pop(option) for option in OPTIONS})
+    try:
+        if format == "table":
+            source = table_source(Columns(**options), job, may_lack_label=bool(recipe))
+        else:
+            source = import_module(f"{__name__}.{FORMATS[format]}").SOURCE
+        return run_import(source, sources, out, job, overwrite=overwrite)
+    except ClinmmError as error:
+        if earlier.path:
+            afresh = "To make its choices afresh, leave out --recipe." if recipe else AFRESH
+            raise ClinmmError(f"{error}\nThis import follows {earlier.path}. {afresh}") from None
+        raise
+
+
+def _named_recipe(place: Path, format: str) -> Recipe:
+    if not (recipe := earlier_recipe(place)):
+        raise ClinmmError(f"{place}: there is no recipe there. Give --recipe a site's {RECIPE}.")
+    if recipe.source != format:
+        raise ClinmmError(f"{recipe.path}: is a recipe for `clinmm import {recipe.source}`. Leave out --recipe.")
+    return recipe

@@ -1,7 +1,7 @@
 """The events that the cells of a plain table stand for.
 
-A number is an event with that value, and a word is the code `NAME//WORD`. That is settled cell by cell, so that two
-hospitals' tables give the same codes whatever else is in them.
+A number is an event with that value, and a word is the code `NAME//WORD`. In a category, a number is a word too. The
+recipe says which columns those are, and all else is settled cell by cell.
 """
 
 import re
@@ -13,13 +13,14 @@ import meds
 import polars as pl
 
 from clinmm.data.importers.header import words
+from clinmm.data.importers.personal import is_contact
 from clinmm.data.importers.rows import Rows
 from clinmm.data.mapping.units import is_unit
 
 LONGEST_CATEGORY = 60
 _IMAGE = r"(?i)\.(png|jpe?g|tiff?|bmp|dcm)$"
 _NOTES = r"\b(notes?|text|report|comments?)\b"
-_CODED = r"\b(id|code|icd\d*(cm)?|diag\d*|diagnosis|dx\d*|drg|zip|postcode|type)\b"
+_CODED = r"\b(id|code|icd\d*(cm)?|diag\d*|diagnosis|dx\d*|drg|type)\b"
 _COUNTED = r"\b(number|num|n|count|age|days|months|years|since|at)\b"
 _QUANTITY = r"^(?<amount>(?:[<>≤≥]=? ?)?-?\d[\d.,]*)(?<unit>\s?%|\s[gmlL]|\s\D\S{1,15})$"
 _PARTS = ("amount", "unit")
@@ -48,8 +49,8 @@ def is_coded(column: str) -> bool:
 def dated_events(rows: Rows, column: str) -> pl.DataFrame:
     """A date is an event at the last instant of its day, and so is hidden from any prediction on or before it."""
     name = words(column)
-    code = meds.birth_code if re.search(r"birth|\b(dob|born)\b", name) else column
-    code = meds.death_code if re.search(r"death|\b(dod|died)\b", name) else code
+    code = meds.birth_code if re.search(r"birth|geburts|naissance|nacimiento|\b(dob|born)\b", name) else column
+    code = meds.death_code if re.search(r"death|sterbe|todes|d[eé]c[eè]s\b|defunci|\b(dod|died)\b", name) else code
     time = rows.time(column, strict=False)
     if code != meds.birth_code:
         known = rows.known(column, strict=False)
@@ -60,13 +61,20 @@ def dated_events(rows: Rows, column: str) -> pl.DataFrame:
     return time.to_frame("time").with_columns(code=pl.when(time.is_not_null()).then(pl.lit(code)))
 
 
-def values(rows: Rows, column: str, code: str | pl.Series, *, coded: bool = False) -> pl.DataFrame:
-    """`code`, `numeric_value`, `text_value` and `unit` for each row. With one `code`, a missing cell has none."""
-    number = pl.Series([None] * len(rows), dtype=pl.Float64) if coded else rows.number(column, strict=False)
-    text = rows.text(column) if coded or not rows.table[column].dtype.is_numeric() else number.clear(len(rows))
+def values(rows: Rows, column: str, code: str | pl.Series, kind: str = "number") -> pl.DataFrame:
+    """`code`, `numeric_value`, `text_value` and `unit` for each row. With one `code`, a missing cell has none.
+
+    `kind` is one of the recipe's. A cell that is an email or a phone number counts as missing.
+    """
+    coded, numeric = kind == "category", kind == "number"
+    number = rows.number(column, strict=False) if numeric else pl.Series(dtype=pl.Float64).clear(len(rows))
+    text = rows.text(column) if not numeric or not rows.table[column].dtype.is_numeric() else number.clear(len(rows))
     text, unit = text.cast(pl.String), pl.Series(dtype=pl.String).clear(len(rows))
     others = text.filter(number.is_null()).drop_nulls()
-    if not coded and len(others) and len(quantities := _quantities(others)):
+    if len(others) and len(contacts := others.filter(is_contact(others))):
+        rows.job.left_out["cells that are emails or phone numbers"] += len(contacts)
+        text = text.set(text.is_in(contacts.implode()).fill_null(False), None)
+    if numeric and len(others) and len(quantities := _quantities(others)):
         amount, unit = (text.replace_strict(quantities["text"], quantities[part], default=None) for part in _PARTS)
         number = number.fill_null(replace(rows, table=amount.to_frame(column)).number(column, strict=False))
     table = pl.DataFrame({"numeric_value": number, "text": text, "unit": unit}).with_columns(

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
 
 import polars as pl
 
 from clinmm.data.importers.header import words
+from clinmm.data.importers.recipe import FileFormat, TimeUnit
 from clinmm.data.importers.rows import Rows
 from clinmm.data.importers.source import ADMISSION
 
@@ -16,87 +17,89 @@ _LIKE_A_DATE = (
     r"|\d\d?\W{0,2}[A-Za-z]{3,9}\W{0,2}\d{4}|[A-Za-z]{3,9}\.? \d\d?, \d{4})"
 )
 _CLOCK = r"^\d\d?:\d\d(:\d\d)?( ?[AaPp][Mm])?$"
-_SECONDS_IN = {
-    "seconds?|secs?": 1.0,
-    "minutes?|mins?": 60.0,
-    "hours?|hrs?|h": 3600.0,
-    "days?|d": 86400.0,
-    "weeks?": 7 * 86400.0,
-    "months?": 30.4375 * 86400,
-    "years?": 365.25 * 86400,
+_UNITS: dict[TimeUnit, tuple[str, float]] = {
+    "seconds": ("seconds?|secs?", 1.0),
+    "minutes": ("minutes?|mins?", 60.0),
+    "hours": ("hours?|hrs?|h", 3600.0),
+    "days": ("days?|d", 86400.0),
+    "weeks": ("weeks?", 7 * 86400.0),
+    "months": ("months?", 30.4375 * 86400),
+    "years": ("years?", 365.25 * 86400),
 }
+"""How a column's name may give each unit, and its seconds."""
 _SPREADSHEET_EPOCH = datetime(1899, 12, 30)
 _COMPACT = r"^(19|20)\d\d(0\d|1[012])[0-3]\d(\d{4}|\d{6})?$"
-_NAMED_A_DATE = r"\b(\w*date|dob|dod)\b"
+_DAY_NUMBER = r"^[1-9]\d{4}([.,]\d+)?$"
+_ANY_DAY_NUMBER = r"^\d{1,5}([.,]\d+)?$"
+"""With those before 1927, which alone would not show that a column holds dates."""
+_NAMED_A_DATE = r"\b(\w*date|\w*datum|fecha|dob|dod)\b"
+
+
+def is_named_a_date(column: str) -> bool:
+    return bool(re.search(_NAMED_A_DATE, words(column))) and not _unit_of(column)
+
+
+def like_dates(rows: Rows, column: str, *, day_numbers: bool = False) -> pl.Series:
+    """Whether each cell has the look of a date, readable or not. Digits alone need a column that is named a date."""
+    looks = [_LIKE_A_DATE, *([_COMPACT, *[_DAY_NUMBER] * day_numbers] if is_named_a_date(column) else [])]
+    return rows.text(column).str.contains("|".join(looks))
 
 
 def is_dated(rows: Rows, column: str) -> bool:
-    """Whether most of the column has the look of dates, readable or not."""
-    cells = rows.text(column).drop_nulls().head(200)
-    look = f"{_LIKE_A_DATE}|{_COMPACT}" if re.search(_NAMED_A_DATE, words(column)) else _LIKE_A_DATE
-    return cells.str.contains(look).sum() > len(cells) / 2
+    """Whether most of the column's first cells have the look of dates."""
+    first = rows.text(column).drop_nulls().head(200)
+    return _most(like_dates(replace(rows, table=first.to_frame(column)), column))
 
 
-def day_number_columns(rows: Rows) -> list[str]:
-    """The columns of dates that a spreadsheet saved as its numbers of days."""
-    found = []
-    for column in rows.table.columns:
-        if re.search(_NAMED_A_DATE, words(column)) and not _seconds_in_unit(column) and not is_dated(rows, column):
-            days = rows.number(column, strict=False).drop_nulls()
-            if len(days) == rows.text(column).count() and days.is_between(1, 1e5).all() and (days > 1e4).any():
-                found.append(column)
-    if found:
-        rows.job.remarks.append(f"Read as a spreadsheet's day numbers (45292 is 2024-01-01): {', '.join(found)}.")
-    return found
+def has_day_numbers(rows: Rows, column: str) -> bool:
+    """Whether the column holds dates that a spreadsheet saved as its numbers of days."""
+    if not is_named_a_date(column):
+        return False
+    cells = rows.text(column)
+    return _most(cells.str.contains(_ANY_DAY_NUMBER)) and cells.str.contains(_DAY_NUMBER).any()
 
 
 def with_dates(rows: Rows, day_numbers: Sequence[str]) -> Rows:
-    dates = [_after(_SPREADSHEET_EPOCH, rows, column, 86400.0) for column in day_numbers]
+    """A cell that is no day number stays as it is."""
+    dates = []
+    for column in set(day_numbers).intersection(rows.table.columns):
+        cells = rows.text(column)
+        days = replace(rows, table=cells.set(~cells.str.contains(_ANY_DAY_NUMBER).fill_null(True), None).to_frame())
+        dates.append(
+            _after(_SPREADSHEET_EPOCH, days, column, 86400.0).dt.strftime("%Y-%m-%d %H:%M:%S").fill_null(cells)
+        )
     return replace(rows, table=rows.table.with_columns(dates))
 
 
-@dataclass(frozen=True)
-class Clock:
-    """How a column gives the time: as dates, as a number of units of `seconds` each, or only as an order."""
-
-    column: str
-    seconds: float | None = None
-    is_order: bool = False
-    time_of_day: str | None = None
-    """A second column, that has the hours and minutes."""
-
-    @classmethod
-    def of(cls, rows: Rows, column: str) -> "Clock":
-        cells, name = rows.text(column).drop_nulls(), words(column)
-        is_number = cells.str.contains(r"^-?[\d.,]+$").sum() > len(cells) / 2
-        if cells.str.contains(_COMPACT).all() or not is_number or is_dated(rows, column):
-            partners = [other for other in rows.table.columns if words(other) == name.replace("date", "time") != name]
-            clocks = (other for other in partners if rows.text(other).str.contains(_CLOCK).all())
-            return cls(column, time_of_day=next(clocks, None))
-        if seconds := _seconds_in_unit(column):
-            return cls(column, seconds)
-        rows.job.remarks.append(
-            f"{column} is a number with no unit, so it only orders each patient's rows, which are put a day apart. "
-            "If it has a unit, put that in its name, such as (hours)."
-        )
-        return cls(column, 1e-3, is_order=True)
-
-    @property
-    def has_dates(self) -> bool:
-        return self.seconds is None
-
-    def read(self, rows: Rows) -> pl.Series:
-        if self.seconds is not None:
-            return _after(ADMISSION, rows, self.column, self.seconds)
-        if self.time_of_day:
-            day = rows.text(self.column).str.replace(r" 00:00:00(\.0+)?$", "")
-            joined = (day + " " + rows.text(self.time_of_day)).fill_null(day)
-            rows = replace(rows, table=joined.to_frame(self.column))
-        return rows.known(self.column)
+def choose_clock(rows: Rows, column: str) -> tuple[TimeUnit, str | None]:
+    """What the column's times are in, and the second column, if there is one, that has their hours and minutes."""
+    cells, name = rows.text(column), words(column)
+    if _most(cells.str.contains(r"^-?[\d.,]+$")) and not (
+        _most(cells.str.contains(_COMPACT)) or is_dated(rows, column)
+    ):
+        return _unit_of(column) or "order", None
+    partners = [other for other in rows.table.columns if words(other) == name.replace("date", "time") != name]
+    clocks = (other for other in partners if not _most(~rows.text(other).str.contains(_CLOCK)))
+    return "dates", next(clocks, None)
 
 
-def _seconds_in_unit(column: str) -> float | None:
-    return next((seconds for unit, seconds in _SECONDS_IN.items() if re.search(rf"\b({unit})\b", words(column))), None)
+def read_times(rows: Rows, column: str, format: FileFormat) -> pl.Series:
+    """Each row's time. Where the column only gives an order, the times are a thousandth of a second for each step."""
+    if format.time_unit != "dates":
+        return _after(ADMISSION, rows, column, _UNITS[format.time_unit][1] if format.time_unit in _UNITS else 1e-3)
+    if format.time_of_day:
+        day = rows.text(column).str.replace(r" 00:00:00(\.0+)?$", "")
+        joined = (day + " " + rows.text(format.time_of_day)).fill_null(day)
+        rows = replace(rows, table=joined.to_frame(column))
+    return rows.known(column)
+
+
+def _most(are: pl.Series) -> bool:
+    return 2 * are.sum() > are.count()
+
+
+def _unit_of(column: str) -> TimeUnit | None:
+    return next((unit for unit, (names, _) in _UNITS.items() if re.search(rf"\b({names})\b", words(column))), None)
 
 
 def _after(start: datetime, rows: Rows, column: str, unit: float) -> pl.Series:

@@ -14,6 +14,7 @@ from clinmm.data.importers.grouping import ahead, whole_patients
 from clinmm.data.importers.header import column_name
 from clinmm.data.importers.job import Job
 from clinmm.data.importers.placing import MOST_SITES, NO_SITE, Placing, folder_name
+from clinmm.data.importers.recipe import RECIPE, Recipe
 from clinmm.data.importers.source import Source
 from clinmm.data.importers.tables import table_name
 from clinmm.data.labels import carry_labels
@@ -34,6 +35,7 @@ class Imported:
     outcome_name: str
     left_out: Counter[str]
     remarks: list[str]
+    recipe: Recipe
     patients: Counter[str] = field(default_factory=Counter)
     events: Counter[str] = field(default_factory=Counter)
     outcomes: Counter[str] = field(default_factory=Counter)
@@ -47,7 +49,7 @@ def run_import(source: Source, paths: Sequence[Path], out: Path, job: Job, *, ov
         if path.resolve().is_relative_to(out.resolve()):
             raise ClinmmError(f"{path} is inside --out, which an import replaces. Choose another --out.")
     paths = list({path.resolve(): path for path in paths}.values())
-    imported, placing = Imported(source.outcome_name, job.left_out, job.remarks), Placing(job)
+    imported, placing = Imported(source.outcome_name, job.left_out, job.remarks, job.recipe), Placing(job)
     with new_folder(out, overwrite=overwrite, is_ours=is_import) as draft:
         sites: dict[str, SiteWriter] = {}
         subjects, merged = [], []
@@ -70,11 +72,13 @@ def run_import(source: Source, paths: Sequence[Path], out: Path, job: Job, *, ov
         former = _by_site(pl.concat(merged))
         placing.conclude(ids_may_be_local=job.site_by == "file" or source.ids_may_be_local)
         source.conclude(job)
-        codes = job.codes()
+        job.recipe.close()
+        codes, recipe = job.codes(), job.recipe.text()
         ids = job.patient_ids or f"the source's own ids ({source.title})"
         for name, site in sites.items():
             site.add_former_ids(former[name])
             site.close(origin, source.title, codes, rows_apart=job.rows_apart, patient_ids=ids)
+            (draft / name / RECIPE).write_text(recipe, encoding="utf-8")
         carry_mappings(out, draft)
         carry_labels(out, draft)
     job.remarks[:] = filter(None, dict.fromkeys([*job.remarks, *_about_sites(imported, origin), source.remark]))
@@ -103,13 +107,16 @@ def _settle_sites(source: Source, job: Job) -> Origin:
 
 def _read(source: Source, paths: Sequence[Path], job: Job, placing: Placing) -> Iterator[pl.DataFrame]:
     if job.site_by == "file":
-        parts = [(name, [path], replace(job, site_by=None)) for name, path in zip(_names(paths), paths, strict=True)]
+        named = zip(_names(paths), paths, strict=True)
+        parts = [(name, [path], replace(job, site_by=None, part=name)) for name, path in named]
     else:
         parts = [("" if job.site_by else _names(paths)[0] if len(paths) == 1 else "site", list(paths), job)]
     subject, compact = pl.col("subject_id"), pl.Categorical(pl.Categories.random())
     for site, its_paths, its_job in parts:
         for batch in source.read(its_paths, its_job):
-            batch = conform(batch.with_columns(site=pl.lit(site)) if site else batch, _READ)
+            if site:
+                batch = batch.with_columns(site=pl.coalesce("^dealt$", pl.lit(None)) if job.deal else pl.lit(site))
+            batch = conform(batch, _READ)
             batch = job.keep(batch, subject != "", "events with no patient id")
             batch = job.keep(batch, pl.col("code") != "", "events with no code")
             placing.learn(batch)
@@ -166,7 +173,9 @@ def _check(paths: Sequence[Path], job: Job, sites: int, subjects: list[pl.Series
     if pl.concat(subjects).is_duplicated().any():
         raise ClinmmError(f"{where}: two patients' ids give the same number. Put a letter before every id.")
     if job.deal and sites < job.deal:
-        raise ClinmmError(f"{where}: has too few patients for --deal {job.deal}. Give a smaller number.")
+        raise ClinmmError(
+            f"{where}: has too few patients for --deal {job.deal}: a site got none. Give a smaller number."
+        )
 
 
 def _about_sites(imported: Imported, origin: Origin) -> Iterator[str]:

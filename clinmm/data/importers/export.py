@@ -109,7 +109,7 @@ class Export:
         spare = [column for column, read in columns.items() if isinstance(read, _Optional)]
         required = [column for column in columns if column not in spare]
         for file in self.files.get(name, ()):
-            table = TableFile(file, self.job, required, bare_tabs=name in self._unquoted)
+            table = TableFile(file, self.job, required, name=name, bare_tabs=name in self._unquoted)
             for rows in table.batches(required, spare):
                 yield _typed(rows, columns)
 

@@ -6,7 +6,11 @@ from typing import Literal
 
 import polars as pl
 
+from clinmm.data.importers.recipe import Mark, Order, Recipe
 from clinmm.data.store import CODES, conform
+
+OPTIONS = ("site_by", "deal", "ids", "dates", "time_zone", "decimal")
+"""The fields of a job that the user sets."""
 
 
 @dataclass
@@ -16,10 +20,15 @@ class Job:
     deal: int | None = None
     ids: Literal["shared", "per-site"] | None = None
     """Whether an id means the same patient at every site."""
-    dates: Literal["day-first", "month-first"] | None = None
+    dates: Order | None = None
     time_zone: str | None = None
     """The zone of times that name none. Times that name one are moved to it, or to UTC."""
+    decimal: Mark | None = None
 
+    recipe: Recipe = field(default_factory=Recipe)
+    """A reader that chooses anything by looking at several patients records it here, and follows what is here."""
+    part: str = ""
+    """With `--site-by file`, the name of the source that is being read."""
     left_out: Counter[str] = field(default_factory=Counter)
     """Rows read but not stored. A key completes "Left out: 12 ...", such as "rows of labevents with no time"."""
     remarks: list[str] = field(default_factory=list)

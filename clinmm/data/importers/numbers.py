@@ -1,10 +1,16 @@
 """Numbers as people write them."""
 
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
 import polars as pl
 
+from clinmm.data.importers.recipe import Mark
+
+SIGNS: dict[Mark, str] = {"point": ".", "comma": ","}
+OTHER: dict[Mark, Mark] = {"point": "comma", "comma": "point"}
 _BOUND = r"^(?:[<>]=?|[≤≥])\s*"
-_SURELY_A_POINT = r"\.(\d\d?|\d{4,})([eE]|$)|(^[+-]?0?|\d{4})\.\d"
-"""Of a plain number, whose point cannot be a thousands separator."""
 _SPACED = r"^[+-]?\d{1,3}(?:[ '\u2019]\d{3})+(?:[.,]\d+)?$"
 
 
@@ -30,41 +36,56 @@ def _readings(texts: pl.Series) -> tuple[pl.Series, pl.Series]:
     return read(".", ","), read(",", ".")
 
 
-def decimal_marks(texts: pl.Series) -> set[str]:
-    """The decimal marks that these texts prove: 1,25 proves a comma, and 1,250 proves nothing."""
-    if texts.is_empty():
-        return set()
-    point, comma = _readings(texts)
-    proofs = {".": point.is_not_null() & comma.is_null(), ",": comma.is_not_null() & point.is_null()}
-    return {mark for mark, proof in proofs.items() if proof.any()}
+@dataclass(frozen=True)
+class Marks:
+    """How many cells have each mark, where it is `proved` to be decimal (1,25) and where that is `unsure` (1,250)."""
+
+    proved: Counter[Mark]
+    unsure: Counter[Mark]
+    has_separators: bool = False
+    """Whether any cell is such as 1,234.5 or 1.234.567."""
+
+    @classmethod
+    def of(cls, texts: pl.Series) -> "Marks":
+        counts = texts.filter(texts.str.contains_any([".", ","])).rename("text").value_counts()
+        if counts.is_empty():
+            return cls(Counter(), Counter())
+        texts, (point, comma) = counts["text"], _readings(counts["text"])
+        only = {"point": point.is_not_null() & comma.is_null(), "comma": comma.is_not_null() & point.is_null()}
+        proved, unsure, has_separators = Counter[Mark](), Counter[Mark](), False
+        for mark, sign in SIGNS.items():
+            proved[mark] = int(counts["count"].filter(only[mark]).sum())
+            unsure[mark] = int(counts["count"].filter((point != comma) & texts.str.contains(sign, literal=True)).sum())
+            has_separators |= texts.filter(only[mark]).str.contains(SIGNS[OTHER[mark]], literal=True).any()
+        return cls(proved, unsure, has_separators)
+
+    def count(self, mark: Mark) -> int:
+        return self.proved[mark] + self.unsure[mark]
+
+    @property
+    def is_tied(self) -> bool:
+        return self.proved["point"] == self.proved["comma"] > 0
 
 
-def parse_numbers(texts: pl.Series, marks: set[str], marks_nearby: set[str]) -> tuple[pl.Series, pl.Series]:
-    """The numbers, null where there is none, and whether each is null for being ambiguous.
+def parse_numbers(texts: pl.Series, is_decimal: Mapping[Mark, bool]) -> tuple[pl.Series, pl.Series]:
+    """The numbers, null where there is none, and whether each is null for being ambiguous. No cell affects another.
 
-    A bound such as `<0.01` is its number. `marks` are the decimal marks that this column has proved so far, and is
-    added to; `marks_nearby` are those of the rest of the file.
+    A bound such as `<0.01` is its number. `is_decimal` says, where that is known, what each mark is in such as 1,250.
     """
     plain = texts.cast(pl.Float64, strict=False)
-    if "." not in marks and texts.filter(plain.is_not_null()).head(1000).str.contains(_SURELY_A_POINT).any():
-        marks.add(".")
-    unusual = texts.filter(plain.is_null()).drop_nulls().unique()
-    marks |= decimal_marks(unusual)
-    proved = marks or marks_nearby
-    if "," in proved:
-        unusual = texts.drop_nulls().unique()
+    unusual = (texts.filter(plain.is_null()) if is_decimal.get("point") else texts).drop_nulls().unique()
     if unusual.is_empty():
         return _finite(plain), plain.is_null() & False
     point, comma = _readings(unusual)
     differ = (point != comma).fill_null(False)
-    settled = proved == {"."} or marks == {","}
-    # With no proof in the column, the mark in 1.250 or 1,250 is decimal if it is the file's usual one.
-    usual = unusual.str.contains(",", literal=True) == (proved == {","})
-    ambiguous = differ & (pl.repeat(len(marks) == 2, len(unusual), eager=True) | ~(usual | settled))
-    first, second = (comma, point) if proved == {","} else (point, comma)
-    read = pl.select(pl.when(~ambiguous).then(first.fill_null(second))).to_series()
-    numbers = texts.replace_strict(unusual, read, default=plain, return_dtype=pl.Float64)
-    return _finite(numbers), texts.is_in(unusual.filter(ambiguous).implode()).fill_null(False)
+    as_decimal = {"point": point, "comma": comma}
+    read = pl.when(~differ).then(point.fill_null(comma).fill_null(unusual.cast(pl.Float64, strict=False)))
+    for mark, decimal in is_decimal.items():
+        has_mark = unusual.str.contains(SIGNS[mark], literal=True)
+        read = read.when(has_mark).then(as_decimal[mark if decimal else OTHER[mark]])  # type: ignore[assignment]
+    found = pl.select(read).to_series()
+    numbers = texts.replace_strict(unusual, found, default=plain, return_dtype=pl.Float64)
+    return _finite(numbers), texts.is_in(unusual.filter(differ & found.is_null()).implode()).fill_null(False)
 
 
 def _finite(numbers: pl.Series) -> pl.Series:

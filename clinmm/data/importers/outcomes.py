@@ -1,11 +1,17 @@
-"""A plain table's label, as yes or no, as classes, or as a number. All of its rows together settle which."""
+"""A plain table's label, as yes or no, as a date, as classes, or as a number. The recipe says which."""
 
+import re
+import shlex
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable
+from functools import cached_property
 
 import polars as pl
 
 from clinmm.data.importers.cells import category
+from clinmm.data.importers.clock import like_dates
+from clinmm.data.importers.layout import Columns
+from clinmm.data.importers.recipe import Label, Recipe
 from clinmm.data.importers.rows import Rows
 from clinmm.errors import ClinmmError
 from clinmm.study.task import MOST_CLASSES
@@ -13,73 +19,175 @@ from clinmm.study.task import MOST_CLASSES
 _MOST_REMEMBERED = 1000
 _YES = {"1", "TRUE", "T", "YES", "Y", "POSITIVE"}
 _NO = {"0", "FALSE", "F", "NO", "N", "NEGATIVE"}
+_NO_ANSWER = (
+    r"^(U|UN|UK|UNK|UNKN|N/?K|N[./]?D|DK|TBD|LTFU|LFU|\W+)$|UNKNOWN|UNSURE|UNCERTAIN|UNCLEAR|UNDETERMINED|MISSING"
+    r"|\b(NOT|DON.?T) (KNOWN?|AVAILABLE|APPLICABLE|RECORDED|REPORTED|DOCUMENTED|DONE|ASSESSED|STATED|SURE)\b"
+    r"|\bNO DATA|\bPENDING|\bLOST\b|WITHDR[AE]W"
+    r"|UNBEKANNT|KEINE ANGABE|INCONNU|DESCONOCID|DESCONHECID|IGNORADO|SCONOSCIUT|ONBEKEND|UKENDT|OKÄND"
+)
+_NO_ANSWER_NUMBERS = {"9", "99", "999", "9999", "77", "88", "98", "777", "888", "998", "-1", "-7", "-8", "-9"}
+_NO_ANSWER_NUMBERS |= {"-88", "-99", "-999", "-9999"}
+_PLACEHOLDER = r"^(0000|1899|1900|9999)([-/.]|\d{4}$)|[-/. ](0000|1899|1900|9999)( |$)"
+"""Dates that databases write for "none"."""
+_DATE, _UNKNOWN = "a date", "no label"
+"""These stand for cells. No cell's own text is in lower case."""
 
 
 class Outcomes:
-    def __init__(self, column: str, positive: Sequence[str]) -> None:
-        self.column, self._seen = column, Counter[str]()
-        self._positive = set(category(pl.Series(positive, dtype=pl.String).str.strip_chars()))
-        self._odd_cell = ""
-        """The first that is neither yes nor no."""
-        self._cells, self._numbers, self._first_word, self._has_marks = 0, 0, "", False
+    """`read` takes every batch, before any is `settled`."""
+
+    def __init__(self, columns: Columns, recipe: Recipe) -> None:
+        self.column, self._recipe, self._is_new = str(columns.label), recipe, recipe.label is None
+        self._positive, self._unknown, self._known = map(_tidy, (columns.positive, columns.unknown, columns.known))
+        if twice := self._unknown & (self._positive | self._known):
+            raise ClinmmError(f"Two options name the label's value {min(twice)}. Give it to one of them.")
+        self._seen = Counter[str]()
+        self._words = Counter[str]()
+        self._places: dict[str, str] = {}
+        self._cells, self._numbers, self._unknowns, self._has_marks = 0, 0, 0, False
 
     def read(self, rows: Rows) -> pl.DataFrame:
+        if self.column not in rows.table:
+            return pl.select(numeric_value=pl.lit(None, pl.Float64), text_value=pl.repeat(_UNKNOWN, len(rows)))
+        written = category(rows.table[self.column].cast(pl.String))
         cells = category(rows.text(self.column))
-        counts = cells.drop_nulls().rename("cell").value_counts(sort=True)
+        is_unknown = (written.is_in({*self._unknown, "?"}) | cells.is_in(self._unknown)).fill_null(False)
+        is_date = like_dates(rows, self.column, day_numbers=True) & ~cells.str.contains(_PLACEHOLDER)
+        cells = cells.set(is_date.fill_null(False), _DATE).set(is_unknown, None)
+        numbers = pl.Series(dtype=pl.Float64).clear(len(rows))
+        if not self._positive:
+            numbers = rows.number(self.column, strict=False).set(cells.is_null() | (cells == _DATE), None)
         self._cells += cells.count()
-        self._seen.update(dict(counts.head(_MOST_REMEMBERED).iter_rows()))
-        if not self._odd_cell and (odd := ~cells.is_in(_YES | _NO)).any():
-            self._odd_cell = rows.cell(odd, self.column)
-        if self._positive:
-            return cells.to_frame("text_value")
-        numbers = rows.number(self.column, strict=False)
         self._numbers += numbers.count()
+        self._unknowns += int(is_unknown.sum())
         self._has_marks |= bool((numbers.is_not_null() & cells.cast(pl.Float64, strict=False).is_null()).any())
-        if not self._first_word and (words := cells.is_not_null() & numbers.is_null()).any():
-            self._first_word = rows.cell(words, self.column)
-        return pl.DataFrame({"numeric_value": numbers, "text_value": cells})
+        for counts, some in ((self._seen, cells), (self._words, cells.filter(numbers.is_null()))):
+            counts.update(dict(some.drop_nulls().rename("cell").value_counts(sort=True).head(_MOST_REMEMBERED).rows()))
+        for value in [value for value in self._seen if value not in self._places][:MOST_CLASSES]:
+            if len(self._places) < _MOST_REMEMBERED and (cells == value).any():
+                self._places[value] = rows.cell(cells == value, self.column)
+        return pl.DataFrame({"numeric_value": numbers, "text_value": cells.set(is_unknown, _UNKNOWN)})
 
-    @property
-    def _is_number(self) -> bool:
-        """A few plain numbers stay classes, which a regression reads too. `2,5` and `> 30` it could not."""
-        is_varied = len(self._seen) > MOST_CLASSES or self._has_marks
-        return is_varied and self._numbers > 0.98 * self._cells
+    @cached_property
+    def _label(self) -> Label:
+        """The recipe's or, once all rows are read, a new one."""
+        if self._recipe.label:
+            return self._recipe.label
+        seen, plain = self._seen, sum(self._seen[value] for value in _YES | _NO)
+        if seen[_DATE] > max(seen.values(), default=0) / 2 or seen[_DATE] > 1:
+            return Label(kind="date")
+        if self._positive:
+            negative = sorted(set(seen) - _alike(self._positive))
+            return Label(kind="yes or no", values=negative if len(negative) <= MOST_CLASSES else None)
+        # A few plain numbers stay classes, which a regression reads too. `2,5` and `> 30` it could not.
+        if (len(seen) > MOST_CLASSES or self._has_marks) and self._numbers > 0.9 * self._cells:
+            return Label(kind="number")
+        is_asked = set(seen) - self._known - self._doubtful <= _YES | _NO or plain > 0.98 * self._cells
+        if is_asked and not self._known & set(seen):
+            return Label(kind="yes or no")
+        return Label(kind="classes", values=sorted(seen))
 
-    def settled(self, labels: pl.DataFrame) -> pl.DataFrame:
-        """Once all rows are read: `numeric_value` is 1 or 0, or `text_value` is the class, or a number has both."""
-        if self._is_number:
-            return labels
-        if not (positive := _alike(self._positive) or (not self._odd_cell and _YES)):
-            return labels.with_columns(numeric_value=pl.lit(None, pl.Float32))
-        is_positive = pl.col("text_value").is_in(positive)
-        return labels.with_columns(numeric_value=is_positive.cast(pl.Float32), text_value=pl.lit(None, pl.String))
+    @cached_property
+    def _doubtful(self) -> set[str]:
+        """The values that look like codes for "not known": such a word, or such a number far from the others."""
+        values = pl.Series(list(self._seen), dtype=pl.String)
+        found = set(values.filter(values.str.contains(_NO_ANSWER)))
+        if {"Y", "YES", "TRUE"} & set(values) and {"N", "NO", "FALSE"} & set(values):
+            found |= set(values) - _YES - _NO
+        usual = values.filter(~values.is_in(_NO_ANSWER_NUMBERS)).cast(pl.Float64, strict=False).drop_nulls().to_list()
+        if len(usual) > 1 or (len(usual) == 1 and usual[0] in (0, 1) and "-1" not in self._seen):
+            codes = _NO_ANSWER_NUMBERS & set(values)
+            found |= {code for code in codes if int(code) < 0 <= min(usual) or int(code) > 1.4 * max(usual) >= 0}
+        return found - self._known - _alike(self._positive) - {_DATE}
 
-    def conclude(self, where: str) -> str:
-        """What was done with the values, if they made a label at all."""
-        seen = self._seen
-        if not seen:
+    def settled(self, labels: pl.DataFrame, *, is_long: bool) -> pl.DataFrame:
+        """`numeric_value` is 1 or 0, or `text_value` is the class, or a number has both."""
+        cell, kind = pl.col("text_value"), self._label.kind
+        known = pl.when(cell != _UNKNOWN).then(cell)
+        if kind == "number":
+            return labels.with_columns(text_value=known)
+        if kind == "classes":
+            return labels.with_columns(numeric_value=pl.lit(None, pl.Float32), text_value=known)
+        outcome = known.is_in({*_alike(self._positive), _DATE} if kind == "date" else _alike(self._positive) or _YES)
+        if kind == "date":  # Where each row is a measurement, a patient's date need not be on all of them.
+            is_blank = cell.is_null().all().over("subject_id") if is_long else cell.is_null()
+            outcome = pl.when(is_blank).then(False).otherwise(outcome)
+        return labels.with_columns(numeric_value=outcome.cast(pl.Float32), text_value=pl.lit(None, pl.String))
+
+    def conclude(self, where: str) -> list[str]:
+        """Refuse values whose meaning is not settled, and say what was done with the others."""
+        seen, label = self._seen, self._label
+        if self._is_new and not seen:
             raise ClinmmError(f"{where}: the column {self.column} is empty. Name another with --label.")
-        if absent := [value for value in self._positive if not _alike({value}) & set(seen)]:
+        if self._is_new and (absent := [value for value in self._positive if not _alike({value}) & set(seen)]):
             raise ClinmmError(
                 f"{where}: no {self.column} is {absent[0]}. Give --positive one of: {self._listed(seen)}."
             )
-        if self._positive:
-            return f"Labelled as without the outcome: {self._listed(set(seen) - _alike(self._positive))}."
-        if not self._odd_cell:
-            return ""
-        if self._is_number and self._first_word:
-            raise ClinmmError(f"{self._first_word} is not a number. Correct it, or leave the cell empty.")
-        if self._is_number:
-            return f"{self.column} is a number, for a regression. For a yes-or-no outcome, name it with --positive."
-        if sum(seen[value] for value in _YES | _NO) > 0.98 * seen.total():
-            raise ClinmmError(f"{self._odd_cell} is neither yes nor no. Correct it, or add --positive.")
-        if not 2 < len(seen) <= MOST_CLASSES:
+        if unsettled := self._unsettled():
+            raise self._asking_about(unsettled, where)
+        if self._is_new and label.kind == "classes" and not 2 < len(seen) <= MOST_CLASSES:
             raise ClinmmError(f"{where}: {self.column} is {self._listed(seen)}. Name the outcome with --positive.")
-        return f"{self.column} has classes: {self._listed(seen)}. For a yes-or-no outcome, name it with --positive."
+        self._recipe.label = label
+        remarks = [f"{self._unknowns:,} rows have no label, as their {self.column} is unknown."] * bool(self._unknowns)
+        advice = "For a yes-or-no outcome, name it with --positive."
+        if label.kind == "number":
+            remarks.append(f"{self.column} is a number, for a regression. {advice}")
+        elif label.kind == "classes" and seen:
+            remarks.append(f"{self.column} has classes: {self._listed(seen)}. {advice}")
+        elif self._positive and seen:
+            negative = set(seen) - _alike(self._positive) - {_DATE}
+            remarks.append(f"Labelled as without the outcome: {self._listed(negative)}.")
+        return remarks
+
+    def _unsettled(self) -> set[str]:
+        label, values = self._label, set(self._seen) - _alike(self._positive)
+        if label.kind == "number":
+            return self._doubtful | set(self._words)
+        values -= self._known
+        if label.kind == "date":
+            return values - _NO - {_DATE}
+        if label.kind == "yes or no" and not self._positive:
+            return values - _YES - _NO
+        if self._is_new or label.values is None:
+            return self._doubtful
+        new = values - _alike(set(label.values))
+        return new & (self._doubtful | set(self._words)) if label.kind == "classes" else new
+
+    def _asking_about(self, values: set[str], where: str) -> ClinmmError:
+        ranked = sorted(values, key=lambda value: (-self._seen[value], value))[:12]
+        first, kind = ranked[0], self._label.kind
+
+        def pasted(option: str, values: Iterable[str] = ranked) -> str:
+            return " ".join(f"{option} {shlex.quote(value)}" for value in values)
+
+        place = self._places.get(first, f"{where}, column {self.column}: {first!r}")
+        cause = {"date": "is not a date", "number": "is not a number"}.get(kind, "is not in the recipe")
+        if kind in ("yes or no", "classes") and (self._is_new or not self._label.values):
+            cause = "is neither yes nor no"
+        if first in self._doubtful and _is_no_answer(first):
+            cause = "may be a code for an unknown outcome"
+        lines = [f"{place} {cause}. The label's values are {self._listed(self._seen)}."]
+        if _DATE in values:
+            return ClinmmError(f"{lines[0]} Correct it, or leave the cell empty.")
+        lines.append(f"If those rows should have no label, add: {pasted('--unknown')}")
+        if kind == "date" or self._positive:
+            lines.append(f"If they are without the outcome, add: {pasted('--known')}")
+            lines.append(f"If they have it, give: {pasted('--positive', [*sorted(self._positive), *ranked])}")
+        elif not (kind == "number" and first in self._words):
+            lines.append(f"If it is a real {'value' if kind == 'number' else 'class'}, add: {pasted('--known')}")
+        return ClinmmError("\n".join(lines))
 
     def _listed(self, values: Collection[str]) -> str:
         common = [f"{value} ({count:,})" for value, count in self._seen.most_common() if value in values]
         return ", ".join(common[:12]) + (f" and {len(common) - 12:,} more" if len(common) > 12 else "") or "none"
+
+
+def _is_no_answer(value: str) -> bool:
+    return value in _NO_ANSWER_NUMBERS or bool(re.search(_NO_ANSWER, value))
+
+
+def _tidy(values: Iterable[str]) -> set[str]:
+    return set(category(pl.Series(list(values), dtype=pl.String).str.strip_chars()))
 
 
 def _alike(values: set[str]) -> set[str]:

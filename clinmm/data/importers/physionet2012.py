@@ -6,6 +6,8 @@ from pathlib import Path
 
 import polars as pl
 
+from clinmm.data.codes import matches
+from clinmm.data.cohort import UNTIMED_DISCHARGE
 from clinmm.data.importers.job import Job
 from clinmm.data.importers.offsets import demographics, events, measurements
 from clinmm.data.importers.records import Records, find_records, numbered_batches
@@ -89,12 +91,13 @@ def _read_outcomes(paths: Sequence[Path]) -> pl.DataFrame:
     records.refuse(~died.is_in([0.0, 1.0]), "In-hospital_death should be 0 or 1")
     records.refuse(~record.is_between(0, 1e15) | ~record.is_first_distinct(), "the RecordID is missing or repeated")
     records.refuse((days.abs() > 1e5) | (survival.abs() > 1e5), "a number of days is missing or impossible")
-    # Every stay outlasted its record, but lengths are whole days and may be -1.
+    # Every stay outlasted its record, but lengths are whole days. One of -1 is unknown, and ends just after the record.
     discharge = pl.max_horizontal(days * 24, _RECORD_HOURS + 1)
     death = (
         pl.when(died == 1).then(discharge).when(survival >= 0).then(pl.max_horizontal(survival * 24, discharge + 24))
     )
-    return records.table.select(subject_id=record.cast(pl.Int64), discharge=discharge, death=death)
+    code = pl.when(days >= 0).then(pl.lit("HOSPITAL_DISCHARGE")).otherwise(pl.lit(UNTIMED_DISCHARGE))
+    return records.table.select(subject_id=record.cast(pl.Int64), discharge=discharge, leaving=code, death=death)
 
 
 def _read_stays(paths: list[Path], subjects: pl.Series, outcomes: pl.DataFrame, left_out: Counter[str]) -> pl.DataFrame:
@@ -136,14 +139,14 @@ def _read_stays(paths: list[Path], subjects: pl.Series, outcomes: pl.DataFrame, 
             events(stays, "ICU_ADMISSION", 0),
             measurements(rows, VARIABLES, hours),
             events(rows.filter(variable == "MechVent", value == 1), "SNOMED/40617009", hours),
-            events(stays, "HOSPITAL_DISCHARGE", pl.col("discharge")),
+            events(stays, pl.col("leaving"), pl.col("discharge")),
             events(stays.drop_nulls("death"), "MEDS_DEATH", pl.col("death")),
         ]
     )
 
 
 def _deaths_in_hospital(stored: pl.DataFrame) -> int:
-    ends = stored.filter(pl.col("code").is_in(["HOSPITAL_DISCHARGE", "MEDS_DEATH"])).select("subject_id", "time")
+    ends = stored.filter(matches(["HOSPITAL_DISCHARGE", "MEDS_DEATH"])).select("subject_id", "time")
     return len(ends) - ends.n_unique()
 
 

@@ -50,6 +50,8 @@ VARIABLES = {
     "Platelets": ("777-3", "10*3/uL"),
 }
 COLUMNS = (*VARIABLES, "Age", "Gender", "Unit1", "Unit2", "HospAdmTime", "ICULOS", "SepsisLabel")
+_MOST_HOURS = 336
+"""A record stops here, or soon after the onset of sepsis, though its stay went on."""
 _FIRST_OF_HOSPITAL_B = 100_000  # The publisher's folder names vary between downloads; the numbers do not.
 
 
@@ -81,6 +83,8 @@ def _read_stays(paths: list[Path], subjects: pl.Series) -> pl.DataFrame:
         onset=hour.filter(label == 1).min(),
         end=hour.max(),
     )
+    is_cut = pl.col("onset").is_not_null() | (pl.col("end") >= _MOST_HOURS)
+    leaving = pl.when(is_cut).then(pl.lit("ICU_DISCHARGE//TIME_UNKNOWN")).otherwise(pl.lit("ICU_DISCHARGE"))
     long = rows.unpivot(list(VARIABLES), index=["site", "subject_id", "ICULOS"]).drop_nulls("value")
     return pl.concat(
         [
@@ -91,7 +95,7 @@ def _read_stays(paths: list[Path], subjects: pl.Series) -> pl.DataFrame:
             events(stays.filter(Unit2=1), "ICU_TYPE//SURGICAL", 0),
             measurements(long, VARIABLES, hour),
             events(stays.drop_nulls("onset"), "SEPSIS_LABEL", pl.col("onset")),
-            events(stays, "ICU_DISCHARGE", pl.col("end")),
+            events(stays, leaving, pl.col("end")),
         ]
     )
 

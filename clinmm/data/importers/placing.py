@@ -3,13 +3,12 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from functools import cached_property
 
 import numpy as np
 import polars as pl
 
+from clinmm.data.ids import hashed_id
 from clinmm.data.importers.job import Job
-from clinmm.data.numbering import numbered
 from clinmm.errors import ClinmmError
 
 NO_SITE = "_no-site"
@@ -25,7 +24,7 @@ def folder_name(text: str) -> str:
 
 
 class Placing:
-    """Values that differ only in letter case or punctuation are one site, named as most events spell it."""
+    """Values that differ only in letter case or punctuation are one site, as the recipe or most events spell it."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -33,14 +32,12 @@ class Placing:
         self._seen_at: Counter[str] = Counter()
         self._also_elsewhere: Counter[str] = Counter()
         self._moved = 0
-        self._to_deal = [pl.Series(dtype=pl.String)]
+        self._names = {name.casefold(): folder_name(name) for name in job.recipe.sites}
 
     def learn(self, events: pl.DataFrame) -> None:
         """Every event passes here before any patient is placed."""
         if self._job.deal:
-            self._to_deal.append(events["subject_id"].unique())
-            if sum(map(len, self._to_deal)) > 2 * len(self._to_deal[0]):
-                self._to_deal = [pl.concat(self._to_deal).unique()]
+            return
         for text, count in events["site"].drop_nulls().value_counts().iter_rows():
             if name := folder_name(text):
                 self._spellings[name.casefold()][text] += count
@@ -57,7 +54,8 @@ class Placing:
     def place(self, events: pl.DataFrame) -> pl.DataFrame:
         """`subject_id` and `site`, for the events of whole patients."""
         if self._job.deal:
-            return self._dealt[self._dealt["subject_id"].search_sorted(events["subject_id"].unique())]
+            given = events.group_by("subject_id").agg(pl.col("site").drop_nulls().first().cast(pl.String))
+            return given.with_columns(pl.col("site").fill_null(dealt(given["subject_id"], self._job.deal)))
         visits = events.group_by("subject_id", "site").agg(pl.col("time").min())
         visits = visits.group_by("subject_id", self.key()).agg(pl.col("time").min())
         known = visits.drop_nulls("site")
@@ -85,24 +83,36 @@ class Placing:
                 f"Patients at more than one site: {self._moved:,}. Each is at their first, with all their events."
                 + (" If they only share an id, add --ids per-site." if ids_may_be_local and not job.ids else "")
             )
+        if job.site_by not in (None, "file"):
+            job.recipe.sites = sorted({*self._names.values(), *map(self._name, self._spellings)})
         for key, spellings in self._spellings.items():
             if len(spellings) > 1:
                 job.remarks.append(f"{' and '.join(map(repr, sorted(spellings)))} are one site, {self._name(key)}.")
 
-    @cached_property
-    def _dealt(self) -> pl.DataFrame:
-        subjects = numbered(pl.concat(self._to_deal).unique())["subject_id"]
-        return _deal(subjects, self._job.deal or 1).sort("subject_id")
-
     def _name(self, key: str) -> str:
         spellings = self._spellings[key]
-        return folder_name(max(sorted(spellings), key=spellings.__getitem__))
+        return self._names.get(key) or folder_name(max(sorted(spellings), key=spellings.__getitem__))
 
 
-def _deal(subjects: pl.Series, count: int) -> pl.DataFrame:
-    """Equal shares in the order of a fixed hash (SplitMix64), so that the same data is always dealt the same way."""
-    mixed = subjects.to_numpy().view(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+def dealt(numbers: pl.Series, count: int) -> pl.Series:
+    """One of `count` sites for each Int64, by a fixed hash (SplitMix64) of it alone."""
+    mixed = numbers.to_numpy().view(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
-    share = (pl.int_range(pl.len()) * count // pl.len() + 1).cast(pl.String).str.zfill(len(str(count)))
-    return subjects.gather(np.argsort(mixed)).to_frame("subject_id").with_columns(site="dealt-" + share)
+    return "dealt-" + pl.Series(mixed % np.uint64(count) + np.uint64(1)).cast(pl.String).str.zfill(len(str(count)))
+
+
+class RowDealer:
+    """Deals rows that have no id by what they hold, since their numbers shift when one is added.
+
+    Identical rows are different patients, so each also goes by how many like it came before.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._count, self._before = count, pl.Series("row", dtype=pl.Int64)
+
+    def deal(self, contents: pl.Series) -> pl.Series:
+        hashes = pl.concat([self._before, pl.Series("row", map(hashed_id, contents), pl.Int64)])
+        copies = hashes.to_frame().select(pl.col("row") + pl.int_range(pl.len()).over("row")).to_series()
+        sites, self._before = dealt(copies[len(self._before) :], self._count), hashes
+        return sites

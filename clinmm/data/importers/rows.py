@@ -1,36 +1,21 @@
 """A batch of a table's rows, and its columns as text, numbers or times."""
 
 import datetime
-from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import polars as pl
 
 from clinmm.data.importers.job import Job
-from clinmm.data.importers.numbers import decimal_marks, parse_numbers
+from clinmm.data.importers.notation import Notation
 from clinmm.data.importers.stays import REST_OF_DAY
-from clinmm.data.importers.times import date_orders, parse_times
 from clinmm.errors import ClinmmError
 
 MISSING = ["?", "NA", "na", "N/A", "n/a", "N/a", "n.a.", "NULL", "null", "Null", "NaN", "nan", "NAN", "NaT", "<NA>"]
 MISSING += ["\\N", ".", "#N/A", "#NV", "#NULL!", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?"]
 _MISSING = pl.Series(MISSING).implode()
-_NO_NUMBER = ["-", "--", "\u2013", "none", "missing", "unknown", "na", "nan", "null", "inf", "-inf", "infinity"]
+NO_NUMBER = ["-", "--", "\u2013", "none", "missing", "unknown", "na", "nan", "null", "inf", "-inf", "infinity"]
 _NO_TIME_OF_DAY = r"^[^:]{0,10}$|^[^:]*[1-9]\d{3}$"
-
-
-class Habits:
-    """How one file writes numbers and dates, as far as it has shown."""
-
-    def __init__(self, cells: Sequence[str] = (), *, points_only: bool = False) -> None:
-        texts = pl.Series(cells, dtype=pl.String)
-        self.file_marks = decimal_marks(texts)
-        self.marks: defaultdict[str, set[str]] = defaultdict(lambda: {"."} if points_only else set())
-        self.orders = date_orders(texts)
-        self.timed: set[str] = set()
-        """The columns that have shown a time of day."""
 
 
 @dataclass(frozen=True)
@@ -45,14 +30,14 @@ class Rows:
     job: Job
     numbers: pl.Series | None = None
     """Each row's number in the file."""
-    habits: Habits = field(default_factory=Habits)
+    notation: Notation = field(default_factory=Notation)
 
     def __len__(self) -> int:
         return len(self.table)
 
     def filter(self, wanted: pl.Series) -> "Rows":
         numbers = None if self.numbers is None else self.numbers.filter(wanted)
-        return Rows(self.path, self.table.filter(wanted), self.job, numbers, self.habits)
+        return Rows(self.path, self.table.filter(wanted), self.job, numbers, self.notation)
 
     def text(self, column: str) -> pl.Series:
         """Null for `?`, `NA`, `NULL` and the like."""
@@ -78,14 +63,15 @@ class Rows:
         if cells.dtype.is_numeric() or cells.dtype == pl.Boolean:
             return cells.cast(pl.Float64).fill_nan(None)
         texts = self.text(column)
-        numbers, ambiguous = parse_numbers(texts, self.habits.marks[column], self.habits.file_marks)
+        numbers, ambiguous = self.notation.numbers(column, texts, self.job.decimal)
         self.refuse(
             ambiguous,
             column,
-            "could have a decimal mark or a thousands separator. Save the file with decimal points and no separators",
+            "could have a decimal mark or a thousands separator. "
+            "Name the decimal mark with --decimal point or --decimal comma",
         )
         if strict and numbers.null_count() > texts.null_count():
-            wrong = numbers.is_null() & ~texts.str.to_lowercase().is_in(_NO_NUMBER)
+            wrong = numbers.is_null() & ~texts.str.to_lowercase().is_in(NO_NUMBER)
             self.refuse(wrong, column, "is not a number. Correct it, or leave the cell empty")
         return numbers.alias(column)
 
@@ -97,13 +83,13 @@ class Rows:
         if cells.dtype in (pl.Datetime, pl.Date):
             return cells.cast(pl.Datetime("us"))
         texts = self.text(column)
-        time, zoned, ambiguous = parse_times(texts, {job.dates} if job.dates else self.habits.orders)
-        remedy = "the file has dates in both orders. Write them as 2024-01-31"
-        if not (job.dates or self.habits.orders):
+        (time, zoned, ambiguous), orders = self.notation.times(texts, job.dates)
+        remedy = "the dates are in both orders, or against --dates or the recipe. Write them as 2024-01-31"
+        if not orders:
             remedy = "nothing in the file says which. Add --dates day-first or --dates month-first"
         self.refuse(ambiguous, column, f"could have the day or the month first, and {remedy}")
         if strict and time.null_count() > texts.null_count():
-            wrong = time.is_null() & ~texts.str.to_lowercase().is_in(_NO_NUMBER)
+            wrong = time.is_null() & ~texts.str.to_lowercase().is_in(NO_NUMBER)
             self.refuse(
                 wrong, column, "is not a date with a four-digit year. Write it as 2024-01-31 or 2024-01-31 08:30"
             )
@@ -115,12 +101,11 @@ class Rows:
     def known(self, column: str, *, strict: bool = True) -> pl.Series:
         """As `time`, but a date with no time of day is the end of that day, when what happened on it was known.
 
-        Spreadsheets and Parquet store such a date as midnight, so a column with no other time holds dates.
+        Spreadsheets and Parquet store such a date as midnight, so in a column that is not timed, midnight is one.
         """
         time = self.time(column, strict=strict)
         is_date = time.dt.time() == datetime.time()
-        if not is_date.all() or column in self.habits.timed:
-            self.habits.timed.add(column)
+        if self.notation.is_timed(column, time):
             if not is_date.any():
                 return time
             is_date &= self.text(column).str.contains(_NO_TIME_OF_DAY)

@@ -10,6 +10,7 @@ order: the engine brings each patient's events together on disk, and makes the s
     numeric_value, text_value, unit     optional
     site            optional: the value of the column `job.site_by`, on any of a patient's events. A patient goes to the
                     site of their earliest event that has one. It is ignored when `job.site_by` is None
+    dealt           optional, under `job.deal`: the site from `placing.dealt`, where the id is not the patient's own
 
 Other columns are ignored. The engine counts events with no id or no code as left out. A reader counts whatever else it
 drops with `job.keep` or `job.left_out`, and names its codes with `job.describe`. `tables.read_table` reads its files:

@@ -8,6 +8,7 @@ import polars as pl
 
 from clinmm.data.importers.header import HEAD_ROWS, find_header, has_names
 from clinmm.data.importers.job import Job
+from clinmm.data.importers.recipe import FileFormat
 from clinmm.errors import ClinmmError
 
 SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
@@ -18,9 +19,9 @@ _NO_DAY = "1899-12-31 "
 
 
 class Spreadsheet:
-    """The one sheet with the expected columns, or else the one with the most cells. Otherwise as `Delimited`."""
+    """The format's sheet, or the one with the expected columns, or else the largest. Otherwise as `Delimited`."""
 
-    def __init__(self, path: Path, job: Job, expected: Sequence[str]) -> None:
+    def __init__(self, path: Path, job: Job, expected: Sequence[str], format: FileFormat) -> None:
         if path.stat().st_size > MOST_BYTES:
             raise ClinmmError(f"{path}: larger than the limit of {MOST_BYTES:,} bytes. Save it as CSV.")
         book = fastexcel.read_excel(path)
@@ -28,6 +29,8 @@ class Spreadsheet:
         sheets = {sheet.name: sheet.to_polars() for sheet in loaded if sheet.height and sheet.visible == "visible"}
         heads = {name: cells.head(HEAD_ROWS).fill_null("").rows() for name, cells in sheets.items()}
         fitting = [name for name, head in heads.items() if has_names(head, expected)]
+        if format.sheet in sheets:
+            fitting = [str(format.sheet)]
         if len(fitting) > 1:
             raise ClinmmError(
                 f"{path}: has several sheets that could be the table ({', '.join(fitting)}). "
@@ -38,6 +41,7 @@ class Spreadsheet:
         self.header = find_header(path, self.head, expected)
         self._cells = sheets.pop(chosen)
         if sheets:
+            format.sheet = chosen
             job.remarks.append(f"Of {path.name}, only the sheet {chosen} was read, and not {', '.join(sheets)}.")
 
     def read(self, picked: Sequence[int]) -> Iterator[pl.DataFrame]:

@@ -4,6 +4,7 @@ The label is never an event. It goes to MEDS label files, with the time of its r
 """
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,15 +14,19 @@ from pathlib import Path
 import polars as pl
 
 from clinmm.data.importers import cells
-from clinmm.data.importers.clock import Clock, day_number_columns, is_dated, with_dates
+from clinmm.data.importers.clock import choose_clock, has_day_numbers, read_times, with_dates
 from clinmm.data.importers.export import find_files
-from clinmm.data.importers.header import column_name, words
+from clinmm.data.importers.header import words
 from clinmm.data.importers.job import Job
-from clinmm.data.importers.layout import Columns, complete, is_identifier
+from clinmm.data.importers.kinds import Kinds
+from clinmm.data.importers.layout import Columns, complete
 from clinmm.data.importers.outcomes import Outcomes
-from clinmm.data.importers.placing import folder_name
-from clinmm.data.importers.rows import MISSING, Rows
+from clinmm.data.importers.personal import is_personal_code
+from clinmm.data.importers.placing import RowDealer, folder_name
+from clinmm.data.importers.recipe import FileFormat
+from clinmm.data.importers.rows import Rows
 from clinmm.data.importers.source import ADMISSION, Source, count_deaths
+from clinmm.data.importers.spellings import Spellings
 from clinmm.data.importers.stays import with_deaths_by_discharge
 from clinmm.data.importers.tables import SUFFIXES, TableFile, table_name
 from clinmm.data.store import LABEL_CODE
@@ -30,19 +35,23 @@ from clinmm.study.roster import Origin
 
 VISIT = "VISIT"
 """The code of each row of a table of patients or visits."""
-ROWS_AS_PATIENTS = "row numbers, since whoever imported the table declared that no patient has more than one row"
+_ROWS_AS_PATIENTS = "row numbers, since whoever imported the table declared that no patient has more than one row"
 _TOTALS = ["total", "totals", "grand total", "subtotal", "sum", "summe", "gesamt", "mean", "average", "median"]
 _TIMELESS = r"(?i)^(gender|sex|race|ethnicity|blood[ _]?(type|group)|demographics?)(\b|_)"
 _TEXT = "text_value"
 """Where MEDS keeps a note, beside the column of numbers."""
+_ONCE = "\0once"
+"""Begins the code of a fact that each of a patient's rows repeats, until `finish` has kept the first."""
 _UNITS = r"\b(ward|unit|icu|careunit|department|clinic)\b"
 
 
-def table_source(columns: Columns, site_by: str | None = None) -> Source:
-    columns, site = columns.checked(), column_name(site_by or "")
+def table_source(columns: Columns, job: Job, *, may_lack_label: bool = False) -> Source:
+    """A table that is only to be predicted for `may_lack_label`."""
+    columns.check()
+    site = job.site_by or ""
     if site in (*columns.roles(), *columns.exclude):
         raise ClinmmError(f"Two options name the column {site}. Give it to one of them.")
-    reader = _Reader(columns)
+    reader = _Reader(columns, job, may_lack_label=may_lack_label)
     origin: Origin = "unit" if re.search(_UNITS, words(site)) else "hospital"
     return Source(
         "A table",
@@ -63,90 +72,89 @@ def _count_labels(events: pl.DataFrame) -> int:
 
 
 class _Reader:
-    def __init__(self, columns: Columns) -> None:
-        self._asked = columns
-        self._outcomes = Outcomes(columns.label, columns.positive) if columns.label else None
+    def __init__(self, columns: Columns, job: Job, *, may_lack_label: bool) -> None:
+        self._asked, self._may_lack_label = columns, may_lack_label
+        self._outcomes = Outcomes(columns, job.recipe) if columns.label else None
+        self._kinds, self._spellings = Kinds(job), Spellings(job)
+        self._dealer = RowDealer(job.deal) if job.deal else None
         self._shape: tuple[bool, str] | None = None
         self._paths: list[Path] = []
-        self._ids = ""
-        self._rows, self._repeats = 0, False
-        self._spellings: dict[str, str] = {}
-        self._once: set[str] = set()
-        """The codes of columns that repeat one fact on each of a patient's rows."""
-        self._numbers, self._words = Counter[str](), Counter[str]()
+        self._ids: dict[str, None] = {}
+        self._rows, self._repeats, self._has_facts = 0, False, False
+        self._words = Counter[str]()
 
     def read(self, paths: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
+        names = Counter[str]()
         for path in [file for given in paths for file in _tables_in(given, job)]:
             self._paths.append(path)
-            yield from self._read_file(path, job)
+            names[name := table_name(path)] += 1
+            yield from self._read_file(path, name if names[name] == 1 else f"{name} ({names[name]})", job)
 
-    def _read_file(self, path: Path, job: Job) -> Iterator[pl.DataFrame]:
+    def _read_file(self, path: Path, name: str, job: Job) -> Iterator[pl.DataFrame]:
         asked = self._asked
-        named = [*asked.roles(), *asked.category, *filter(None, [job.site_by])]
-        file = TableFile(path, job, named)
-        file.require(asked.exclude)
+        spare = [asked.label] if self._may_lack_label else []
+        named = [name for name in filter(None, [*asked.roles(), *asked.category, job.site_by]) if name not in spare]
+        file = TableFile(path, job, named, name=name)
+        format = file.format
+        if file.is_new and job.recipe.path:
+            raise ClinmmError(f"{path}: the recipe has several formats, and none for this file. Name it as before.")
+        file.require([*format.roles.values(), *filter(None, [format.time_of_day])])
+        file.require([name for name in asked.exclude if not job.recipe.path])
         batches = file.batches([*named, *(name for name in file.columns if name not in asked.exclude)])
         if (first := next(batches, None)) is None:
             raise ClinmmError(f"{path}: has a header but no rows. Export it again.")
-        columns = complete(asked, first, job.site_by)
-        sample = replace(_of_patients(file, replace(first, job=Job()), columns.subject), job=job)
-        day_numbers = day_number_columns(sample)
-        sample = with_dates(sample, day_numbers)
-        clock = Clock.of(sample, columns.time) if columns.time else None
-        if clock and clock.is_order and not asked.time:
+        columns = complete(asked, first, job.site_by, format, is_new=file.is_new)
+        if file.is_new:
+            _choose_layout(file, first, columns)
+        if columns.time and not format.time_unit:
+            raise ClinmmError(f"{path}: the recipe does not say what {columns.time} is in.")
+        if format.time_unit == "order" and not asked.time:
             raise ClinmmError(
-                f"{path}: {clock.column} is a number with no unit. Put (hours), (days) or the like in its name, or "
-                f"(date) for a spreadsheet's day numbers. If it only orders the rows, add --time {clock.column!r}."
+                f"{path}: {columns.time} is a number with no unit. Put (hours), (days) or the like in its name, or "
+                "(date) for a spreadsheet's day numbers. If it only orders the rows, add: "
+                f"--time {shlex.quote(str(columns.time))}"
             )
-        self._ids = f"the column {columns.subject} of a table" if columns.subject else ROWS_AS_PATIENTS
-        self._check_shape(path, columns, clock)
-        others = self._other_columns(sample, columns, clock, job)
+        self._ids[f"the column {columns.subject} of a table" if columns.subject else _ROWS_AS_PATIENTS] = None
+        self._check_shape(path, columns, format)
+        taken = (*columns.roles(), job.site_by, format.time_of_day, columns.code and _TEXT)
+        free = [name for name in file.columns if name not in (*taken, *asked.exclude)]
         for rows in chain([first], batches):
-            rows = with_dates(_of_patients(file, rows, columns.subject), day_numbers)
-            base = self._who_and_when(rows, columns, clock)
-            known = base["time"].is_not_null()
-            if columns.code:
-                base = base.with_columns(code=self._codes(rows, columns.code))
-                known |= base["code"].str.contains(_TIMELESS).fill_null(False)
-            base, rows = job.keep(base, known, "rows with no time"), rows.filter(known)
-            yield self._measurements(rows, base, columns) if columns.code else base.with_columns(code=pl.lit(VISIT))
-            if self._outcomes or not columns.code:
-                yield self._labels(rows, base, is_long=bool(columns.code))
-            for column, is_date in others.items():
-                events = self._column_events(rows, base, column, file.headers[column], is_date)
-                if columns.code or is_date:
-                    self._once.update(events["code"].unique())
-                    events = _first_of_each(events)
-                yield events
+            rows = _of_patients(file, rows, columns.subject)
+            if file.is_new:
+                unseen = [name for name in free if name not in format.day_numbers and self._kinds.is_open(name)]
+                format.day_numbers += [name for name in unseen if has_day_numbers(rows, name)]
+            rows = with_dates(rows, format.day_numbers)
+            kinds = self._kinds.of(rows, free, columns, has_dates=format.time_unit == "dates")
+            yield from self._events(rows, file, columns, kinds)
 
-    def _check_shape(self, path: Path, columns: Columns, clock: Clock | None) -> None:
-        times = "no times" if not clock else "an order" if clock.is_order else "times"
+    def _events(self, rows: Rows, file: TableFile, columns: Columns, kinds: dict[str, str]) -> Iterator[pl.DataFrame]:
+        job, base = rows.job, self._who_and_when(rows, columns, file.format)
+        if self._dealer and not columns.subject:
+            base = base.with_columns(dealt=self._dealer.deal(_contents(rows, [*columns.roles(), *kinds])))
+        known = base["time"].is_not_null()
+        if columns.code:
+            base = base.with_columns(code=self._spellings.read(rows, columns.code))
+            known |= base["code"].str.contains(_TIMELESS).fill_null(False)
+        base, rows = job.keep(base, known, "rows with no time"), rows.filter(known)
+        yield self._measurements(rows, base, columns) if columns.code else base.with_columns(code=pl.lit(VISIT))
+        if self._outcomes or not columns.code:
+            yield self._labels(rows, base, is_long=bool(columns.code))
+        for column, kind in kinds.items():
+            events = self._column_events(rows, base, column, file.headers[column], kind)
+            if columns.code or kind == "date":
+                self._has_facts = True
+                events = _first_of_each(events).with_columns(code=_ONCE + pl.col("code"))
+            yield events
+
+    def _check_shape(self, path: Path, columns: Columns, format: FileFormat) -> None:
+        times = "no times" if not columns.time else "an order" if format.time_unit == "order" else "times"
         self._shape = self._shape or (bool(columns.code), times)
         if self._shape != (bool(columns.code), times):
             raise ClinmmError(
                 f"{path}: its rows or times are of another kind than {self._paths[0]}'s. Make them alike."
             )
 
-    def _other_columns(self, sample: Rows, columns: Columns, clock: Clock | None, job: Job) -> dict[str, bool]:
-        """The columns with no role that become events, and whether each holds dates."""
-        taken, kept = (*columns.roles(), job.site_by, clock and clock.time_of_day, columns.code and _TEXT), {}
-        skipped: dict[str, list[str]] = {}
-        for column in (name for name in sample.table.columns if name not in taken):
-            is_date = is_dated(sample, column)
-            if column in columns.category:
-                kept[column] = False
-            elif is_identifier(sample, column):
-                skipped.setdefault("they only name or number the rows", []).append(column)
-            elif is_date and not (clock and clock.has_dates):
-                skipped.setdefault("they are dates, and --time names no column of dates", []).append(column)
-            elif columns.code and not _describes_patients(sample, str(columns.subject), column):
-                skipped.setdefault("they do not hold one fact about each patient", []).append(column)
-            else:
-                kept[column] = is_date
-        job.remarks += [f"Columns not read, as {why}: {', '.join(names)}." for why, names in skipped.items()]
-        return kept
-
-    def _who_and_when(self, rows: Rows, columns: Columns, clock: Clock | None) -> pl.DataFrame:
+    def _who_and_when(self, rows: Rows, columns: Columns, format: FileFormat) -> pl.DataFrame:
         job, numbers = rows.job, pl.Series(rows.numbers)
         if columns.subject:
             subject = rows.ids(columns.subject)
@@ -157,23 +165,16 @@ class _Reader:
         order = 0 if columns.code else pl.int_range(self._rows, self._rows + len(rows))
         self._rows += len(rows)
         return subject.to_frame("subject_id").with_columns(
-            time=clock.read(rows) if clock else ADMISSION + pl.duration(microseconds=order),
+            time=read_times(rows, columns.time, format)
+            if columns.time
+            else ADMISSION + pl.duration(microseconds=order),
             site=rows.text(job.site_by) if job.site_by else None,
         )
 
-    def _codes(self, rows: Rows, column: str) -> pl.Series:
-        """Codes that differ only in letter case are spelled as the commonest. `NA` is a code: it is sodium."""
-        codes = rows.table[column].cast(pl.String) if rows.table[column].dtype == pl.String else rows.text(column)
-        changes: dict[str, str | None] = {}
-        for code, _ in codes.drop_nulls().rename("code").value_counts().sort("count", "code", descending=True).rows():
-            usual = self._spellings.setdefault(column_name(code), code)
-            if code in MISSING and code.lower() != "na":
-                changes[code] = None
-            elif usual != code:
-                changes[code] = usual
-        return codes.replace(changes) if changes else codes
-
     def _measurements(self, rows: Rows, base: pl.DataFrame, columns: Columns) -> pl.DataFrame:
+        if personal := [code for code in base["code"].drop_nulls().unique() if is_personal_code(code)]:
+            wanted = ~base["code"].is_in(personal).fill_null(False)
+            base, rows = rows.job.keep(base, wanted, "rows of names, addresses or other contacts"), rows.filter(wanted)
         events = base.with_columns(cells.values(rows, columns.value, base["code"])) if columns.value else base
         if _TEXT in rows.table and columns.value != _TEXT:
             events = events.with_columns(pl.coalesce(rows.text(_TEXT), pl.col(f"^{_TEXT}$")))
@@ -186,13 +187,12 @@ class _Reader:
             labels = labels.with_columns(self._outcomes.read(rows))
         return (labels.unique() if is_long else labels).drop_nulls("time").with_columns(code=pl.lit(LABEL_CODE))
 
-    def _column_events(self, rows: Rows, base: pl.DataFrame, column: str, header: str, is_date: bool) -> pl.DataFrame:
-        if is_date:
+    def _column_events(self, rows: Rows, base: pl.DataFrame, column: str, header: str, kind: str) -> pl.DataFrame:
+        if kind == "date":
             return base.with_columns(cells.dated_events(rows, column)).drop_nulls(["code", "time"]).drop("site")
-        found = cells.values(rows, column, column, coded=column in self._asked.category or cells.is_coded(column))
+        found = cells.values(rows, column, column, kind)
         is_number = found["numeric_value"].is_not_null()
-        self._numbers[column] += int(is_number.sum())
-        self._words[column] += found["code"].count() - int(is_number.sum())
+        self._words[column] += found["code"].count() - int(is_number.sum()) if kind == "number" else 0
         rows.job.describe(pl.DataFrame({"code": [column], "description": [header]}))
         unit = pl.when(is_number).then(pl.coalesce("unit", pl.lit(cells.header_unit(header), pl.String)))
         return base.with_columns(found).with_columns(unit=unit).drop_nulls(["code", "time"])
@@ -200,17 +200,17 @@ class _Reader:
     def finish(self, events: pl.DataFrame, job: Job) -> pl.DataFrame:
         assert self._shape
         is_long, times = self._shape
-        if self._once:
-            repeats = pl.col("code").is_in(self._once)
-            events = pl.concat([events.filter(~repeats), _first_of_each(events.filter(repeats))])
+        is_fact = pl.col("code").str.starts_with(_ONCE) if self._has_facts else pl.lit(False)
+        if is_long and not self._outcomes:
+            ends = events.filter(~is_fact).group_by("subject_id").agg(pl.col("time").max()).drop_nulls()
+            events = pl.concat([events, ends.with_columns(code=pl.lit(LABEL_CODE))], how="diagonal")
+        if self._has_facts:
+            facts = _first_of_each(events.filter(is_fact)).with_columns(pl.col("code").str.strip_prefix(_ONCE))
+            events = pl.concat([events.filter(~is_fact), facts])
         if self._outcomes:
             is_label = pl.col("code") == LABEL_CODE
-            labels = self._outcomes.settled(events.filter(is_label))
+            labels = self._outcomes.settled(events.filter(is_label), is_long=is_long)
             events = pl.concat([events.filter(~is_label), _last_of_each_run(labels) if is_long else labels])
-        elif is_long:
-            rows = events.filter(~pl.col("code").is_in(self._once)) if self._once else events
-            ends = rows.group_by("subject_id").agg(pl.col("time").max()).drop_nulls()
-            events = pl.concat([events, ends.with_columns(code=pl.lit(LABEL_CODE))], how="diagonal")
         if is_long:
             events = with_deaths_by_discharge(events)
         if times != "times":
@@ -220,17 +220,20 @@ class _Reader:
         return events
 
     def conclude(self, job: Job) -> None:
+        where = ", ".join(map(str, self._paths))
+        self._kinds.conclude(where)
+        self._spellings.conclude()
         if self._outcomes:
-            job.remarks.append(self._outcomes.conclude(", ".join(map(str, self._paths))))
+            job.remarks += self._outcomes.conclude(where)
         if self._outcomes and self._shape and self._shape[0]:
             job.remarks.append(
                 "A prediction is made at the last row of each label, and sees all rows until then. "
                 "Remove those from after the time when you would want it."
             )
         for column, count in self._words.items():
-            if 0 < count < self._numbers[column]:
-                job.remarks.append(f"{column} is mostly numbers. Its {count:,} other cells were stored as words.")
-        job.patient_ids = self._ids
+            if count:
+                job.remarks.append(f"{column} is read as numbers. Its {count:,} other cells were stored as words.")
+        job.patient_ids = ", or by ".join(self._ids)
         job.rows_apart = self._shape == (False, "no times")
         if job.rows_apart and self._repeats:
             job.remarks.append("The rows have no order, so each prediction sees its own row alone. --time gives one.")
@@ -243,18 +246,34 @@ def _tables_in(path: Path, job: Job) -> list[Path]:
     return found
 
 
+def _choose_layout(file: TableFile, first: Rows, columns: Columns) -> None:
+    """Settle which rows are totals, and what the times are in."""
+    format = file.format
+    if not columns.subject:
+        starts = first.text(_first_column(file, first))
+        format.not_totals = sorted(starts.filter(_is_one_of(starts, _TOTALS) & starts.is_duplicated()).unique())
+    if columns.time:
+        sample = replace(_of_patients(file, replace(first, job=Job()), columns.subject), job=first.job)
+        format.day_numbers = [columns.time] * has_day_numbers(sample, columns.time)
+        format.time_unit, format.time_of_day = choose_clock(with_dates(sample, format.day_numbers), columns.time)
+
+
+def _first_column(file: TableFile, rows: Rows) -> str:
+    return next(name for name in file.columns if name in rows.table)
+
+
+def _is_one_of(texts: pl.Series, words: list[str]) -> pl.Series:
+    cases = (str.lower, str.upper, str.title, str.capitalize, str)
+    return texts.is_in([case(word) + end for word in words for case in cases for end in ("", ":")])
+
+
 def _of_patients(file: TableFile, rows: Rows, subject: str | None) -> Rows:
     """Without the rows that are not a patient's, such as units under the header or a total at the end."""
-    column = subject or next(name for name in file.columns if name in rows.table)
+    column = subject or _first_column(file, rows)
     ids = rows.text(column)
-
-    def is_one_of(words: list[str]) -> pl.Series:
-        cases = (str.lower, str.upper, str.title, str.capitalize, str)
-        return ids.is_in([case(word) + end for word in words for case in cases for end in ("", ":")])
-
     unwanted = {
-        "rows of totals": is_one_of(_TOTALS) & (bool(subject) or ids.is_unique()),
-        "repeats of the header": is_one_of([file.headers[column]]),
+        "rows of totals": _is_one_of(ids, _TOTALS) & ~ids.is_in(file.format.not_totals),
+        "repeats of the header": _is_one_of(ids, [file.headers[column]]),
         "rows with no patient id": ids.is_null() & bool(subject),
     }
     for reason, which in unwanted.items():
@@ -263,10 +282,10 @@ def _of_patients(file: TableFile, rows: Rows, subject: str | None) -> Rows:
     return rows.filter(~gone) if gone.any() else rows
 
 
-def _describes_patients(sample: Rows, subject: str, column: str) -> bool:
-    """Whether the column differs between patients, and seldom within one."""
-    pairs = pl.DataFrame({"who": sample.text(subject), "what": sample.text(column)}).drop_nulls().unique()
-    return pairs["what"].n_unique() > 1 and len(pairs) <= 1.5 * pairs["who"].n_unique()
+def _contents(rows: Rows, columns: Sequence[str]) -> pl.Series:
+    """What each row holds in these columns, as one text that does not depend on their order or on empty ones."""
+    filled = [f"{name}=" + cells.category(rows.text(name)) for name in sorted(columns) if name in rows.table]
+    return pl.select(pl.concat_str(*filled, pl.repeat("", len(rows)), separator="\n", ignore_nulls=True)).to_series()
 
 
 def _first_of_each(events: pl.DataFrame) -> pl.DataFrame:

@@ -21,7 +21,8 @@ from clinmm.data.importers.delimited import BLOCK_BYTES, Delimited
 from clinmm.data.importers.grouping import ahead, filled
 from clinmm.data.importers.header import column_name
 from clinmm.data.importers.job import Job
-from clinmm.data.importers.rows import Habits, Rows
+from clinmm.data.importers.notation import Notation
+from clinmm.data.importers.rows import Rows
 from clinmm.errors import ClinmmError
 
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", *spreadsheet.SUFFIXES)
@@ -58,13 +59,17 @@ class _Parquet:
 class TableFile:
     """`columns` are the names in lower case, and `headers` gives each as the file spells it."""
 
-    def __init__(self, path: Path, job: Job, expected: Sequence[str] = (), *, bare_tabs: bool = False) -> None:
-        """With `bare_tabs`, a quotation mark in a file that has tabs between its cells is text like any other."""
+    def __init__(
+        self, path: Path, job: Job, expected: Sequence[str] = (), *, name: str = "", bare_tabs: bool = False
+    ) -> None:
+        """`name` is the table's in the recipe. With `bare_tabs`, quotation marks in a file of tabs are plain text."""
         self.path, self.job, suffix = path, job, path.suffix.lower()
+        self.format, self.is_new = job.recipe.format_of("/".join(filter(None, [job.part, name or table_name(path)])))
+        expected = [*expected, *self.format.roles.values()]
         file: _Parquet | spreadsheet.Spreadsheet | Delimited
         with self._errors():
             if suffix in spreadsheet.SUFFIXES:
-                file = spreadsheet.Spreadsheet(path, job, expected)
+                file = spreadsheet.Spreadsheet(path, job, expected, self.format)
             else:
                 file = _Parquet(path) if suffix == ".parquet" else Delimited(path, expected, bare_tabs=bare_tabs)
         self._file = file
@@ -72,7 +77,9 @@ class TableFile:
         if len(header) > MOST_COLUMNS:
             raise ClinmmError(f"{path}: has more than {MOST_COLUMNS:,} columns. Save it with those that matter.")
         cells = {cell.strip() for row in below for cell in row if len(cell) < 40}
-        self._habits = Habits(list(cells), points_only=not isinstance(file, Delimited))
+        self._notation = Notation(
+            self.format, list(cells), is_new=self.is_new, has_types=not isinstance(file, Delimited)
+        )
         self._names = [column_name(cell) or f"unnamed {number}" for number, cell in enumerate(header, 1)]
         self.headers = {name: cell.strip() for name, cell in zip(self._names, header, strict=True)}
         self.columns = list(self.headers)
@@ -99,7 +106,7 @@ class TableFile:
                 table = table.with_columns(text.str.strip_chars()).with_columns(pl.when(text != "").then(text))
                 numbers = pl.int_range(next_row, next_row + len(table), eager=True)
                 next_row += len(table)
-                rows = Rows(self.path, table.with_columns(absent), self.job, numbers, self._habits)
+                rows = Rows(self.path, table.with_columns(absent), self.job, numbers, self._notation)
                 used = table.select(pl.any_horizontal(pl.all().is_not_null())).to_series()
                 self.job.left_out["empty rows"] += len(table) - int(used.sum())
                 if used.any():

@@ -2,6 +2,8 @@
 
 import polars as pl
 
+from clinmm.data.importers.recipe import Order
+
 _MONTHS = ["january", "february", "march", "april", "may", "june", "july"]
 _MONTHS += ["august", "september", "october", "november", "december"]
 _MONTH_NUMBERS = {
@@ -24,15 +26,16 @@ _DATES = (
 _COMMON = {"%Y-%m-%d %H:%M:%S": (19, False), "%Y-%m-%dT%H:%M:%S": (19, False), "%Y-%m-%d": (10, None)}
 
 
-def date_orders(texts: pl.Series) -> set[str]:
+def date_orders(texts: pl.Series) -> set[Order]:
     """The orders that these texts prove: 31/01/2024 and 01.02.2024 are day-first, and 01/02/2024 proves nothing."""
     parts = texts.str.extract_groups(_EITHER_WAY).struct.unnest().cast({"day": pl.Int8, "month": pl.Int8})
     month_first = (parts["month"] > 12) & (parts["day"] <= 12)
     day_first = (parts["month"] <= 12) & ((parts["day"] > 12) | parts["mark"].str.starts_with("."))
-    return {order for order, proof in (("day-first", day_first), ("month-first", month_first)) if proof.any()}
+    proofs: dict[Order, pl.Series] = {"day-first": day_first, "month-first": month_first}
+    return {order for order, proof in proofs.items() if proof.any()}
 
 
-def parse_times(texts: pl.Series, orders: set[str]) -> pl.DataFrame:
+def parse_times(texts: pl.Series, orders: set[Order]) -> pl.DataFrame:
     """For each text, its `time` (null if it is none), whether that is `zoned` and so in UTC (null for a bare date),
     and whether it is `ambiguous`. `orders` are the orders of day and month proved so far, and is added to.
     """

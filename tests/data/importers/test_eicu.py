@@ -182,3 +182,9 @@ def test_sites(export, column, names):
 def test_regions_need_the_table_of_hospitals(export):
     with pytest.raises(ClinmmError, match=r"has no table hospital .* which --site-by region needs"):
         Sites("eicu", export(), site_by="region")
+
+
+def test_a_stay_with_no_time_of_discharge_keeps_its_outcome_and_takes_no_other_stays_discharge(export):
+    sites = Sites("eicu", export([stay(1, 1, discharged=""), stay(2, 2, discharged="", status="Expired")]))
+    assert sites.died_in_hospital("ICU_ADMISSION") == [False, True]
+    assert (sites.of("HOSPITAL_DISCHARGE"), len(sites.of("HOSPITAL_DISCHARGE//TIME_UNKNOWN"))) == ([], 2)

@@ -31,7 +31,9 @@ def run(tmp_path):
         for name, content in texts.items():
             (tmp_path / name).write_text(content, encoding="utf-8")
         paths = [tmp_path / name for name in texts]
-        imported = import_sites("table", paths, tmp_path / "out", Job(**options), columns, overwrite=True)
+        imported = import_sites(
+            "table", paths, tmp_path / "out", Job(**options), columns, overwrite=True, new_recipe=True
+        )
         return imported, {site.name: site for site in find_sites(tmp_path / "out")}
 
     return run
@@ -70,7 +72,7 @@ def test_one_row_per_visit(run, tmp_path):
 
 def test_one_row_per_measurement(run):
     text = """\
-id,hour,test,result,unit,sex,nurse,dead
+mrn,hour,test,result,unit,sex,nurse,dead
 a,1,NA,140,mmol/L,F,x,0
 a,2.5,na,> 160,mmol/L,F,y,0
 a,,NA,120,mmol/L,F,z,0
@@ -115,7 +117,7 @@ Total,,,425,,,,
     ],
 )
 def test_kinds_of_time(run, header, cells, times):
-    _, sites = run(f"id,x,{header}\n1,0,{cells[0]}\n1,1,{cells[1]}\n", Columns(time=header.split(",")[0]))
+    _, sites = run(f"mrn,x,{header}\n1,0,{cells[0]}\n1,1,{cells[1]}\n", Columns(time=header.split(",")[0]))
     stored = events(sites["t"], "time", "code", "numeric_value")
     assert {row for row in stored if row[1] != "VISIT"} == {(times[0], "x", 0), (times[1], "x", 1)}
 
@@ -130,12 +132,13 @@ def test_kinds_of_time(run, header, cells, times):
     ],
 )
 def test_labels(run, cells, positive, expected):
-    _, sites = run("x,y\n" + "".join(f"5,{cell}\n" for cell in cells), Columns(label="y", positive=positive))
+    columns = Columns(label="y", positive=positive, one_row_per_patient=True)
+    _, sites = run("x,y\n" + "".join(f"5,{cell}\n" for cell in cells), columns)
     assert [label for *_, label in sorted(labels(sites["t"], "y"))] == expected
 
 
 def test_classes_are_settled_by_all_the_files(run):
-    files = {"a.csv": "id,x,y\n1,5,0\n2,5,1\n", "b.csv": "id,x,y\n3,5,2\n4,5,1.0\n"}
+    files = {"a.csv": "mrn,x,y\n1,5,0\n2,5,1\n", "b.csv": "mrn,x,y\n3,5,2\n4,5,1.0\n"}
     _, sites = run(files, Columns(label="y"), site_by="file")
     found = {name: read_labels(site, "y")["categorical_value"].to_list() for name, site in sites.items()}
     assert found == {"a": ["0", "1"], "b": ["2", "1"]}
@@ -145,7 +148,7 @@ def test_classes_are_settled_by_all_the_files(run):
     "dates", ["1950-01-21,2024-01-01,2024-01-01", "18284,45292,45292", "19500121,20240101,20240101"]
 )
 def test_what_happened_on_the_day_of_a_row_is_after_its_prediction(run, dates):
-    _, sites = run(f"id,y,DOB,visit date,intubation date\n1,1,{dates}\n", Columns(label="y"))
+    _, sites = run(f"mrn,y,DOB,visit date,intubation date\n1,1,{dates}\n", Columns(label="y"))
     times = dict(events(sites["t"], "code", "time"))
     assert times["MEDS_BIRTH"] == datetime(1950, 1, 21)
     assert labels(sites["t"], "y")[0][1] == times["VISIT"] < times["intubation date"] < datetime(2024, 1, 2)
@@ -154,7 +157,7 @@ def test_what_happened_on_the_day_of_a_row_is_after_its_prediction(run, dates):
 def test_a_death_with_only_a_date_is_in_hospital_if_the_stay_ended_that_day(run):
     rows = ["2024-01-01 08:00,HOSPITAL_ADMISSION,", "2024-01-05 10:00,HOSPITAL_DISCHARGE//X,"]
     rows = [f"{who},{row}" for who in (1, 2) for row in rows] + ["1,2024-01-05,MEDS_DEATH,", "2,2024-01-06,MEDS_DEATH,"]
-    _, sites = run("id,time,code,value\n" + "\n".join(rows))
+    _, sites = run("mrn,time,code,value\n" + "\n".join(rows))
     assert died_in_hospital(pl.concat(sites["t"].shards()), "HOSPITAL_ADMISSION") == [True, False]
 
 
@@ -166,7 +169,7 @@ def test_a_long_table_keeps_its_hours_and_its_texts_without_being_told(run):
 
 def test_a_number_may_bring_its_unit(run):
     cells = ["45%", "< 1,5 %", "72 kg", "80", "2 A", "3 tablets"]
-    _, sites = run("id;x (lb)\n" + "".join(f"{number};{cell}\n" for number, cell in enumerate(cells)))
+    _, sites = run("mrn;x (lb)\n" + "".join(f"{number};{cell}\n" for number, cell in enumerate(cells)))
     assert [row for row in events(sites["t"], "code", "numeric_value", "unit") if row[0] != "VISIT"] == [
         ("x (lb)", 45, "%"),
         ("x (lb)", 1.5, "%"),
@@ -175,19 +178,19 @@ def test_a_number_may_bring_its_unit(run):
         ("x (lb)//2 A", None, None),
         ("x (lb)//3 TABLETS", None, None),
     ]
-    _, sites = run("id,code,value,unit\n1,a,5 mg,\n1,b,6,g\n")
+    _, sites = run("mrn,code,value,unit\n1,a,5 mg,\n1,b,6,g\n")
     assert events(sites["t"], "numeric_value", "unit") == [(5, "mg"), (6, "g")]
 
 
 def test_a_spreadsheet_with_the_date_and_the_time_of_day_apart(tmp_path):
     moment = datetime(2024, 1, 31, 8, 30)
-    pl.DataFrame({"id": [1], "Date": moment.date(), "Time": moment.time()}).write_excel(tmp_path / "t.xlsx")
+    pl.DataFrame({"mrn": [1], "Date": moment.date(), "Time": moment.time()}).write_excel(tmp_path / "t.xlsx")
     import_sites("table", [tmp_path / "t.xlsx"], tmp_path / "out")
     assert events(find_sites(tmp_path / "out")[0], "time", "code") == [(moment, "VISIT")]
 
 
 def test_a_category_that_sounds_like_a_total_keeps_its_rows(run):
-    imported, _ = run("build,x\nAverage,1\nSlim,2\nAverage,3\nTotal,6\n")
+    imported, _ = run("build,x\nAverage,1\nSlim,2\nAverage,3\nTotal,6\n", Columns(one_row_per_patient=True))
     assert (imported.patients.total(), +imported.left_out) == (3, {"rows of totals": 1})
 
 
@@ -197,21 +200,21 @@ MANY = "".join(f"{number},{number % 2},{'AB'[number % 2]}\n" for number in range
 @pytest.mark.parametrize(
     ("text", "columns", "options", "message"),
     [
-        ("id,y\n1,alive\n2,dead\n", Columns(label="y"), {}, "ALIVE .*Name the outcome with --positive"),
-        ("id,y\n1,a\n2,b\n", Columns(label="y", positive=["c"]), {}, "no y is C. Give --positive one of"),
-        ("x,y\n" + "5,yes\n5,no\n" * 30 + "5,yse\n", Columns(label="y"), {}, "row 62.*'yse' is neither yes nor no"),
-        ("id,code,value\n1,,2\n", None, {}, "holds no patient's events. Left out: 1 events with no code"),
+        ("mrn,y\n1,alive\n2,dead\n", Columns(label="y"), {}, "ALIVE .*Name the outcome with --positive"),
+        ("mrn,y\n1,a\n2,b\n", Columns(label="y", positive=["c"]), {}, "no y is C. Give --positive one of"),
+        ("mrn,y\n" + "5,yes\n6,no\n" * 30 + "7,yse\n", Columns(label="y"), {}, "row 62.*'yse' is neither yes nor no"),
+        ("mrn,code,value\n1,,2\n", None, {}, "holds no patient's events. Left out: 1 events with no code"),
         ("1,2.5\n2,3\n", None, {}, "has no header"),
-        ("id,time,code,value\n1,45292.5,a,1\n", None, {}, "time is a number with no unit"),
-        ("id,y\n", None, {}, "has a header but no rows"),
-        ("id,y\n1,2\n", Columns(exclude=["z"]), {}, "has no column z"),
-        ("id,y\n1,2\n", Columns(label="y"), {"site_by": "Y"}, "Two options name the column y"),
-        ("id,y\n1,2\n", None, {"site_by": "y", "deal": 2}, "Give one of them"),
-        ("id,y\n1,2\n", None, {"deal": 2}, "too few patients"),
-        ("id,x,y\n1,2,\n", None, {"site_by": "y"}, "no patient has a value there"),
+        ("mrn,time,code,value\n1,45292.5,a,1\n", None, {}, "time is a number with no unit"),
+        ("mrn,y\n", None, {}, "has a header but no rows"),
+        ("mrn,y\n1,2\n", Columns(exclude=["z"]), {}, "has no column z"),
+        ("mrn,y\n1,2\n", Columns(label="y"), {"site_by": "Y"}, "Two options name the column y"),
+        ("mrn,y\n1,2\n", None, {"site_by": "y", "deal": 2}, "Give one of them"),
+        ("mrn,y\n1,2\n", None, {"deal": 2}, "too few patients"),
+        ("mrn,x,y\n1,2,\n", None, {"site_by": "y"}, "no patient has a value there"),
         ("mrn,patient,y\n1,2,3\n", None, {}, "could be mrn or patient. Name it with --subject"),
         ("case_no,x,y\n" + MANY, None, {}, "which column is the patient's id"),
-        ("id,y\n1,A\n2,A\n1,B\n2,B\n", None, {"site_by": "y"}, "--ids per-site"),
+        ("mrn,y\n1,A\n2,A\n1,B\n2,B\n", None, {"site_by": "y"}, "--ids per-site"),
     ],
 )
 def test_a_failed_import_names_the_cause_and_leaves_the_destination(run, tmp_path, text, columns, options, message):
@@ -224,7 +227,7 @@ def test_a_failed_import_names_the_cause_and_leaves_the_destination(run, tmp_pat
 
 
 def test_a_patient_is_at_their_first_site_only_and_no_site_is_a_path(run, tmp_path):
-    text = "id,date,site\n1,2020-02-01,../B\n1,2020-01-01,St. Mary's\n2,2020-01-01,../B\n3,2020-01-01,NA\n"
+    text = "mrn,date,site\n1,2020-02-01,../B\n1,2020-01-01,St. Mary's\n2,2020-01-01,../B\n3,2020-01-01,NA\n"
     imported, sites = run(text, site_by="site")
     assert {name: events(site, "subject_id") for name, site in sites.items()} == {"B": [(2,)], "St-Marys": [(1,)] * 2}
     assert imported.patients["_no-site"] == 1
@@ -232,7 +235,7 @@ def test_a_patient_is_at_their_first_site_only_and_no_site_is_a_path(run, tmp_pa
 
 
 def test_files_that_each_number_their_own_patients(run):
-    files = {"a.csv": "id,x\n1,10\n2,20\n", "b.tsv": "ID\tX\n1\t30\n2\t40\n"}
+    files = {"a.csv": "mrn,x\n1,10\n2,20\n", "b.tsv": "MRN\tX\n1\t30\n2\t40\n"}
     _, sites = run(files, site_by="file", ids="per-site")
     assert {
         name: {row for row in events(site, "subject_id", "numeric_value") if row[1]} for name, site in sites.items()
@@ -245,24 +248,24 @@ def test_files_that_each_number_their_own_patients(run):
 
 def test_text_ids_keep_their_numbers_in_another_export(run):
     ids = ["007", "7", "A-1", "a-1", "=1+1", "99999999999999999999", "-5"]
-    _, sites = run("id,x\n" + "".join(f"{text},1\n" for text in ids))
+    _, sites = run("mrn,x\n" + "".join(f"{text},1\n" for text in ids))
     numbers = dict(sites["t"].source_ids().select("source_id", "subject_id").rows())
     assert {row[0] for row in events(sites["t"])} == set(ids)
-    _, sites = run("id,x\nnew,1\nA-1,2\n007,3\n")
+    _, sites = run("mrn,x\nnew,1\nA-1,2\n007,3\n")
     assert {text: numbers[text] for text in ("007", "A-1")}.items() < {
         (b, a) for a, b in sites["t"].source_ids().rows()
     }
 
 
-def test_dealing_is_even_and_the_same_in_any_order_and_any_shards(run, monkeypatch):
+def test_dealing_is_the_same_in_any_order_and_any_shards(run, monkeypatch):
     def dealt(rows):
-        _, sites = run("id,x,y\n" + "".join(rows), deal=4)
+        _, sites = run("mrn,x,y\n" + "".join(rows), deal=4)
         assert {site.origin for site in sites.values()} == {"artificial"}
         return {name: set(events(site, "subject_id")) for name, site in sites.items()}
 
     rows = MANY.splitlines(keepends=True)
     whole = dealt(rows)
-    assert [len(patients) for patients in whole.values()] == [10] * 4
+    assert [len(patients) for patients in whole.values()] == [11, 7, 12, 10]  # A later version must deal alike.
     monkeypatch.setattr(grouping, "SHARD_BYTES", 8000)
     monkeypatch.setattr(grouping, "_PILES", 3)
     assert dealt(rows[::-1]) == whole
@@ -285,7 +288,7 @@ def test_a_source_larger_than_memory_gives_what_a_plain_loop_gives(run, monkeypa
     monkeypatch.setattr(grouping, "_PILES", 3)
     monkeypatch.setattr(delimited, "BLOCK_BYTES", 4000)
     monkeypatch.setattr(tables, "BATCH_BYTES", 1)
-    text = "id,day,site,test,result\n" + "".join(",".join(map(str, row)) + "\n" for row in rows)
+    text = "mrn,day,site,test,result\n" + "".join(",".join(map(str, row)) + "\n" for row in rows)
     _, sites = run(text, Columns(time="day", code="test"), site_by="site", ids="shared")
     stored = Counter(
         (name, who, (time - datetime(2000, 1, 1)).days, code, value)

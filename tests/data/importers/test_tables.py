@@ -12,7 +12,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clinmm.data.importers import Job, delimited
-from clinmm.data.importers.numbers import decimal_marks, parse_numbers
 from clinmm.data.importers.rows import Rows
 from clinmm.data.importers.tables import read_table
 from clinmm.errors import ClinmmError
@@ -127,13 +126,9 @@ def test_numbers(cells, numbers):
     assert column(*cells).number("c").to_list() == numbers
 
 
-@given(st.from_regex(r"-?(0|[1-9][0-9]{0,4})?\.[0-9]{1,5}(e-?[0-9])?", fullmatch=True))
-def test_a_plain_number_proves_the_mark_that_any_text_would(text):
-    parse_numbers(pl.Series([text]), marks := set(), set())
-    assert marks == decimal_marks(pl.Series([text]))
-
-
-@pytest.mark.parametrize("cells", [["1,250", "12"], ["1,5", "2.5", "1.250"]])
+@pytest.mark.parametrize(
+    "cells", [["1,250", "12"], ["1,5", "2.5", "1.250"], ["1.250"] * 9 + ["1,5"], ["1,250"] * 9 + ["1.5"]]
+)
 def test_an_ambiguous_number_is_never_guessed(cells):
     with pytest.raises(ClinmmError, match=r"1.250' could have a decimal mark or a thousands separator"):
         column(*cells).number("c", strict=False)

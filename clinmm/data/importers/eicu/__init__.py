@@ -39,13 +39,18 @@ def read(paths: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
 def _meaning(export: Export) -> Callable[[str], Meaning]:
     """APACHE's worst values would pass for the day's last readings, so they stand in only for an absent table."""
     worst: dict[str, Meaning] = {}
+    recipe, part = export.job.recipe, export.job.part
     for table, known in (("vitalperiodic", items.APACHE_VITALS), ("lab", items.APACHE_LABS)):
-        stands_in = table not in export and "apacheapsvar" in export
+        name = f"{part}/{table}" if part else table
+        if not recipe.path and table not in export and "apacheapsvar" in export:
+            recipe.stand_ins.append(name)
+        stands_in = name in recipe.stand_ins
         worst |= {
             f"EICU//apacheapsvar//{item}": of if stands_in else Meaning(unit=of.unit) for item, of in known.items()
         }
         if stands_in:
-            export.job.remarks.append(f"APACHE's worst values stand in for {table}, at hour 24.")
+            remedy = " Now that the export has that table, --new-recipe ends this." * (table in export)
+            export.job.remarks.append(f"APACHE's worst values stand in for {table}, at hour 24.{remedy}")
     return lambda code: worst.get(code) or items.meaning(code)
 
 

@@ -6,6 +6,7 @@ from datetime import timedelta
 import meds
 import polars as pl
 
+from clinmm.data.cohort import UNTIMED_DISCHARGE
 from clinmm.data.importers.export import Export, key, number, optional, text
 from clinmm.data.importers.rows import Rows
 from clinmm.data.importers.source import ADMISSION
@@ -102,9 +103,15 @@ def stay_events(stays: pl.DataFrame) -> Iterator[pl.DataFrame]:
         pl.col("site").first(),
         start=pl.col("admission").first(),
         end=pl.col("discharge").max(),
+        last_seen=pl.max_horizontal(pl.col("start", "end").max()),
         in_unit=pl.when(pl.col("died_in_unit").last()).then(pl.col("end").last()),
     )
-    deaths = hospital.filter("died").select("subject_id", time=pl.min_horizontal("end", "in_unit"))
+    # A stay with an outcome but no time of discharge ends, for that outcome alone, when the patient was last seen.
+    is_untimed = pl.col("end").is_null() & pl.col("died").is_not_null()
+    untimed = hospital.filter(is_untimed)
+    yield untimed.select("subject_id", time="last_seen", code=pl.lit(UNTIMED_DISCHARGE))
+    death = pl.min_horizontal(pl.coalesce("end", "last_seen"), "in_unit")
+    deaths = hospital.filter("died").select("subject_id", time=death)
     yield deaths.drop_nulls().with_columns(code=pl.lit(meds.death_code))
     # A discharge would say that the patient survived, so a last stay of unknown outcome is left open.
     is_last = pl.col("start") == pl.col("start").max().over("subject_id")

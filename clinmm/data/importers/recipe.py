@@ -1,0 +1,291 @@
+"""The recipe of an import: its options, and every choice that was made by looking at a whole file.
+
+Under one recipe a cell is read the same whatever the other rows hold, which the privacy guarantee needs. An import that
+follows a recipe never changes a choice in it. It may add one that no earlier row depended on, such as a new site.
+"""
+
+import re
+import shlex
+import tomllib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import tomli_w
+from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError, field_validator
+
+from clinmm.data.importers.header import column_name
+from clinmm.errors import ClinmmError
+from clinmm.files import FORMAT, read_text
+
+RECIPE = Path("metadata", "recipe.toml")
+AFRESH = "To make its choices afresh, add --new-recipe and give every option again."
+NOT_READ = "not read: "
+"""Begins the entry of a column that gives no events. The reason follows."""
+KINDS = {
+    "number": "Numbers",
+    "category": "Categories",
+    "words": "Words, notes or images",
+    "date": "Dates",
+}
+Mark = Literal["point", "comma"]
+Order = Literal["day-first", "month-first"]
+Role = Literal["subject", "time", "code", "value", "unit"]
+TimeUnit = Literal["dates", "order", "seconds", "minutes", "hours", "days", "weeks", "months", "years"]
+_ROLES: tuple[Role, ...] = ("subject", "time", "code", "value", "unit")
+_OUTDATES = {
+    "label": ("positive", "unknown", "known"),
+    "site_by": ("deal", "ids"),
+    "deal": ("site_by", "ids"),
+    "subject": ("one_row_per_patient",),
+    "one_row_per_patient": ("subject",),
+}
+"""The options that a change to one leaves without meaning."""
+_ADDED_TO = ("exclude", "category", "unknown", "known")
+_NAMING_COLUMNS = (*_ROLES, "label", "site_by", "exclude", "category")
+_MOST_SHOWN = 60
+_ON_ONE_LINE = {"[\n": "[", ",\n": ", ", ",\n]": "]"}
+"""`tomli_w` gives each item of a list a line."""
+_HEADING = (
+    "# How `clinmm import` read this site. A refresh, or an import with --recipe, reads every cell the same way.\n"
+)
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+
+class Options(_Part):
+    """The options of `clinmm import`, with columns' names as a table gives them."""
+
+    site_by: str | None = None
+    deal: int | None = None
+    ids: Literal["shared", "per-site"] | None = None
+    dates: Order | None = None
+    decimal: Mark | None = None
+    time_zone: str | None = None
+    subject: str | None = None
+    one_row_per_patient: bool = False
+    time: str | None = None
+    label: str | None = None
+    positive: list[str] = []
+    unknown: list[str] = []
+    known: list[str] = []
+    code: str | None = None
+    value: str | None = None
+    unit: str | None = None
+    exclude: list[str] = []
+    category: list[str] = []
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        def tidy(option: str, value: Any) -> Any:
+            spell = column_name if option in _NAMING_COLUMNS else str
+            if isinstance(value, str):
+                return spell(value)
+            return value if isinstance(value, int) else [spell(item) for item in value]
+
+        return cls(**{option: tidy(option, value) for option, value in given.items() if value not in (None, "")})
+
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(exclude_defaults=True)
+
+    def updated(self, new: "Options") -> "Options":
+        """Each new option replaces its earlier value, but those that only list exceptions add to theirs."""
+        given, named = new.given(), {new.label, new.site_by, *(getattr(new, role) for role in _ROLES)}
+        changed = [option for option, value in given.items() if value != getattr(self, option)]
+        outdated = {option for other in changed for option in _OUTDATES.get(other, ())}
+        kept = {option: value for option, value in self.given().items() if option not in outdated}
+        for options, taken in (
+            (("exclude", "category"), {*named, *new.exclude, *new.category}),
+            (("positive", "unknown", "known"), {*new.positive, *new.unknown, *new.known}),
+        ):
+            for option in options:
+                kept[option] = [item for item in kept.get(option, ()) if item not in taken]
+        added = {option: sorted({*kept[option], *given.get(option, ())}) for option in _ADDED_TO}
+        return Options.model_validate(kept | given | added)
+
+
+class FileFormat(_Part):
+    """How a file is laid out, and how it writes numbers and times. The lists name columns."""
+
+    files: list[str] = []
+    """Those that have this format. They are not named where all have the same."""
+    sheet: str | None = None
+    decimal: Mark = "point"
+    other_decimal: list[str] = []
+    thousands: list[str] = []
+    """With separators, so that the other mark in 1,250 or 1.250 is one."""
+    dates: Order | None = None
+    timed: list[str] = []
+    """With times of day. In any other column, midnight stands for a date."""
+    day_numbers: list[str] = []
+    roles: dict[Role, str] = {}
+    """The columns that were taken unasked."""
+    time_unit: TimeUnit | None = None
+    time_of_day: str | None = None
+    not_totals: list[str] = []
+    """Words such as `Average` that are a category of the first column, and do not begin a row of totals."""
+
+    def sentences(self, options: Options) -> Iterator[str]:
+        if self.sheet:
+            yield f"The sheet is {self.sheet}."
+        if self.roles:
+            yield f"Taken by name: {', '.join(f'{name} for --{role}' for role, name in self.roles.items())}."
+        if self.time_unit == "order":
+            yield "The time only orders each patient's rows, which are put a day apart. A unit may go in its name."
+        elif self.time_unit:
+            hours = f", with the time of day in {self.time_of_day}" if self.time_of_day else ""
+            yield f"The time is in {self.time_unit}{hours}."
+        yield f"The decimal mark is a {options.decimal or self.decimal}."
+        if self.dates and not options.dates:
+            yield f"Dates are {self.dates}."
+        for text, names in (
+            ("The other decimal mark", [] if options.decimal else self.other_decimal),
+            ("Thousands separators", self.thousands),
+            ("Times of day, so that midnight is not a bare date", self.timed),
+            ("A spreadsheet's day numbers (45292 is 2024-01-01)", self.day_numbers),
+            ("Categories, not rows of totals", self.not_totals),
+        ):
+            if names:
+                yield f"{text}: {_listed(names)}."
+
+
+class Label(_Part):
+    kind: Literal["yes or no", "date", "classes", "number"]
+    values: list[str] | None = None
+    """The classes, or the values that mean no outcome, where they are few enough to list."""
+
+
+class Recipe(_Part):
+    source: str = ""
+    """The format's name."""
+    options: Options = Options()
+    formats: list[FileFormat] = []
+    columns: dict[str, str] = {}
+    """How each column with no role is read: as one of `KINDS`, or `NOT_READ` with the reason."""
+    label: Label | None = None
+    codes: list[str] = []
+    """The spelling of codes that may come in another letter case."""
+    sites: list[str] = []
+    stand_ins: list[str] = []
+    """The absent tables that another stands in for."""
+
+    _path: Path | None = PrivateAttr(None)
+    _used: dict[str, FileFormat] = PrivateAttr(default_factory=dict)
+
+    @field_validator("columns")
+    @classmethod
+    def _known_kinds(cls, columns: dict[str, str]) -> dict[str, str]:
+        for name, kind in columns.items():
+            if kind not in KINDS and not kind.startswith(NOT_READ):
+                raise ValueError(f'{name} should be one of {", ".join(KINDS)}, or "{NOT_READ}a reason"')
+        return columns
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            content = tomllib.loads(read_text(path, 20_000_000))
+            if (version := content.pop("format", None)) != FORMAT:
+                later = isinstance(version, int)
+                raise ClinmmError(f"{path}: {'needs a later clinmm. Upgrade it' if later else 'is not a recipe'}.")
+            recipe = cls.model_validate(content)
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise ClinmmError(f"{path}: not a recipe, or damaged ({error}). {AFRESH}") from None
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise ClinmmError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}. {AFRESH}") from None
+        if not recipe.source or (recipe.source == "table" and not recipe.formats):
+            raise ClinmmError(f"{path}: cut short. {AFRESH}")
+        recipe._path = path
+        return recipe
+
+    @property
+    def path(self) -> Path | None:
+        """Where the recipe was read from. None while this import is making its choices."""
+        return self._path
+
+    def with_options(self, given: Options) -> "Recipe":
+        """Every choice rests on which columns are the id, the time and the code, so a change there starts afresh."""
+        before, options = self.options, self.options.updated(given)
+        named = {*options.exclude, *options.category, options.label, options.site_by}
+        for found in (format.roles for format in self.formats):
+            now = {role: getattr(options, role) or found.get(role) for role in _ROLES}
+            was = {role: getattr(before, role) or found.get(role) for role in _ROLES}
+            if now != was or named.intersection(found.values()):
+                return Recipe(source=self.source, options=options)
+        same_label = all(getattr(options, name) == getattr(before, name) for name in ("label", *_OUTDATES["label"]))
+        changes: dict[str, object] = {"options": options, "label": self.label if same_label else None}
+        changes["sites"] = self.sites if options.site_by == before.site_by else []
+        return self.model_copy(update=changes)
+
+    def format_of(self, name: str) -> tuple[FileFormat, bool]:
+        """The format of the file or table with this name, and whether its choices are still to be made."""
+        if name in self._used:
+            return self._used[name], False
+        known = next((format for format in self.formats if name in format.files or not format.files), None)
+        self._used[name] = known.model_copy(deep=True) if known else FileFormat()
+        return self._used[name], known is None
+
+    def close(self) -> None:
+        """Record the formats of the files that were read, each format once."""
+        earlier = {name: format for format in self.formats for name in format.files}
+        groups = defaultdict(list)
+        for name, format in sorted((earlier | self._used).items()):
+            groups[format.model_dump_json(exclude={"files"})].append(name)
+        self.formats = [
+            FileFormat.model_validate_json(text).model_copy(update={"files": names if len(groups) > 1 else []})
+            for text, names in groups.items()
+        ]
+
+    def text(self) -> str:
+        content = self.model_dump(exclude_defaults=True)
+        for stored, format in zip(content.get("formats", ()), self.formats, strict=True):
+            stored["decimal"] = format.decimal
+        text = tomli_w.dumps({"format": FORMAT, **content})
+        return _HEADING + re.sub(r"\[\n +|,\n\]|,\n +", lambda found: _ON_ONE_LINE[found[0].rstrip(" ")], text)
+
+    def sentences(self) -> Iterator[str]:
+        """The recipe as the command prints it."""
+        if options := [
+            f"--{option.replace('_', '-')}" + ("" if item is True else f" {shlex.quote(str(item))}")
+            for option, value in self.options.given().items()
+            for item in (value if isinstance(value, list) else [value])
+        ]:
+            yield f"Options: {' '.join(options)}"
+        for format in self.formats:
+            sentences = format.sentences(self.options)
+            yield from [f"In {_listed(format.files)}: {' '.join(sentences)}"] if format.files else sentences
+        by_kind = defaultdict(list)
+        for name, kind in self.columns.items():
+            by_kind[kind].append(name)
+        yield from (f"{title}: {_listed(by_kind.pop(kind))}." for kind, title in KINDS.items() if kind in by_kind)
+        for reason, names in by_kind.items():
+            yield f"Not read ({reason.removeprefix(NOT_READ)}): {', '.join(names)}."
+        if self.label:
+            yield {
+                "yes or no": "The label is yes or no.",
+                "date": "The label is a date, which means the outcome. A blank means none.",
+                "classes": "The label is a class.",
+                "number": "The label is a number.",
+            }[self.label.kind]
+        if self.codes:
+            yield f"Codes whose spelling is fixed: {len(self.codes):,}."
+        if self.sites:
+            yield f"The sites' names: {_listed(self.sites)}."
+        if self.stand_ins:
+            yield f"Another table stands in for: {_listed(self.stand_ins)}."
+
+
+def earlier_recipe(place: Path) -> Recipe | None:
+    """The recipe in a file, in a site, or in a folder of sites. The first release stored none."""
+    paths = [path for path in (place, place / RECIPE, *sorted(place.glob(f"*/{RECIPE}"))) if path.is_file()]
+    if other := next((path for path in paths[1:] if path.read_bytes() != paths[0].read_bytes()), None):
+        raise ClinmmError(f"{paths[0]} and {other} differ. Name the one to follow with --recipe.")
+    return Recipe.read(paths[0]) if paths else None
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_SHOWN:,} more" if len(names) > _MOST_SHOWN else ""
+    return ", ".join(names[:_MOST_SHOWN]) + more
