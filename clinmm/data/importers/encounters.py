@@ -24,7 +24,9 @@ class Setting(StrEnum):
     """A part of a stay, in a place that is not known to be intensive care."""
 
 
-VISITS = pl.Schema({**STAYS, **dict.fromkeys(("setting", "kind", "description"), pl.String()), "admitted": pl.Boolean})
+VISITS = pl.Schema(
+    {**STAYS, **dict.fromkeys(("setting", "kind", "description"), pl.String()), "admitted": pl.Boolean()}
+)
 """`kind` is the source's own code for the visit. It is `admitted` if a part of it was spent as an inpatient."""
 INTENSIVE_CARE = (
     r"(?i:(intensive|critical|coronary) care|intensive therapy|intensiv(stat|medizin|pfle)|soins intensifs"
@@ -117,7 +119,9 @@ def _may_be_a_stay() -> pl.Expr:
 
 def _with_admissions(visits: pl.DataFrame, recorded: pl.DataFrame) -> pl.DataFrame:
     """Add whether each visit `is_stay`, and its `stay_end`. A long wait for a `recorded` stay is not a second one."""
-    stays = recorded.drop_nulls("start").select("subject_id", next_start=_start, next_end=_end.fill_null(_start))
+    stays = recorded.drop_nulls("start").select(
+        "subject_id", next_start=_start, next_end=_end.fill_null(_start), is_open=_end.is_null()
+    )
     visits = visits.sort("start").join_asof(
         stays.sort("next_end"),
         left_on="start",
@@ -128,7 +132,8 @@ def _with_admissions(visits: pl.DataFrame, recorded: pl.DataFrame) -> pl.DataFra
         check_sortedness=False,
     )
     soon = pl.max_horizontal(_end + _LONGEST_TRANSFER, _end.dt.truncate("1d") + REST_OF_DAY)
-    leads_in = (pl.col("next_start") <= soon).fill_null(False)
+    outlasts = (pl.col("next_end") >= _earliest_end) | pl.col("is_open")
+    leads_in = ((pl.col("next_start") <= soon) & outlasts).fill_null(False)
     return visits.with_columns(
         is_stay=_may_be_a_stay() & (pl.col("admitted").fill_null(False) | ~leads_in),
         stay_end=pl.when(leads_in & ~_is_long).then(pl.max_horizontal(_end, "next_end")).otherwise(_end),

@@ -83,15 +83,22 @@ def test_synthea_as_omop(imported, real_data):
     )
     assert len(rows) == 10_040
     assert not Counter(rows.rows()) - Counter(found.rows())
-    # Births and sexes, deaths, visits and the ends of 69, conditions, drugs, procedures, devices and the rest.
-    assert len(events) == 2 * 28 + 3 + 1791 + 69 + 470 + 883 + 1649 + 1 + 10_040 + 8099
+    # Births, sexes and observation periods, deaths, visits and the ends of 69, a week in an emergency room as a stay,
+    # conditions, drugs, procedures, devices and the rest.
+    assert len(events) == 4 * 28 + 3 + 1791 + 69 + 2 + 470 + 883 + 1649 + 1 + 10_040 + 8099
 
 
 def test_synthea_as_bulk_fhir(imported):
     events = stored(imported("fhir", "synthea-bulk-fhir"))
     assert events["subject_id"].n_unique() == 13
     assert count(events.drop_nulls("text_value"), "NOTE") == 1215
-    assert count(events, "HOSPITAL_ADMISSION", "EMERGENCY_ADMISSION", "VISIT") == 1215
+    assert count(events, "HOSPITAL_ADMISSION", "EMERGENCY_ADMISSION", "VISIT") == 1215 + 2  # Two long emergencies.
+
+
+def test_german_bundles(imported):
+    events = stored(imported("fhir", "mii-fhir"))
+    assert events["subject_id"].n_unique() == 12
+    assert Counter(died_in_hospital(events, "HOSPITAL_ADMISSION")) == {True: 3, False: 8}
 
 
 def test_eicu(regions):

@@ -3,6 +3,7 @@
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
+from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,7 +78,7 @@ class Directory:
 
     def clocks(self, zone: str | None) -> dict[str, Clock]:
         """By `subject_id`. Each rests on that patient's record alone, as patient-level privacy needs."""
-        offsets = defaultdict(set)
+        offsets: defaultdict[str, set[timedelta]] = defaultdict(set)
         for encounter in self.encounters:
             found = (parsed(text).utcoffset() for text in (encounter.start, encounter.end) if text)
             offsets[encounter.subject_id].update(offset for offset in found if offset is not None)

@@ -8,8 +8,8 @@ from clinmm.data.importers.fhir.references import target
 _VOID = {"entered-in-error", "cancelled", "planned", "draft", "not-done", "not-taken", "intended", "preparation"}
 _VOID |= {"declined", "registered", "refuted", "differential"}
 """The statuses of what did not happen, or not yet."""
-_PARTS_READ = ("component", "hospitalization", "location", "dosage", "dosageInstruction", "ingredient", "content")
-_PARTS_READ += ("context", "link", "contained")
+_PARTS_READ = ["component", "hospitalization", "location", "dosage", "dosageInstruction", "ingredient", "content"]
+_PARTS_READ += ["context", "link", "contained"]
 _OWN = ("Condition/", "Procedure/", "Encounter/", "Observation/", "Device/")
 """An observation whose focus is one of these is still about the patient."""
 

@@ -41,7 +41,7 @@ class Concepts:
         found = self._table[self._table["id"].search_sorted(ids.fill_null(0)).clip(0, len(self._table) - 1)]
         return found.select(pl.when(pl.col("id") == ids).then(pl.col("code", "name")))
 
-    def codes(self, ids: pl.Series) -> pl.Series:
+    def _codes(self, ids: pl.Series) -> pl.Series:
         """The code of each, which is such as `OMOP/123` for one that the vocabulary lacks."""
         return self.find(ids)["code"].fill_null("OMOP/" + ids.cast(pl.String))
 
@@ -55,6 +55,10 @@ class Concepts:
 
     def parent_codes(self, ids: pl.Series) -> pl.DataFrame:
         """The `code` of each that has ancestors, and theirs as `parent_codes`."""
-        pairs = self.ancestry("descendant", ids).unique().sort(pl.all())
-        named = pl.DataFrame({"code": self.codes(pairs["descendant"]), "parent_codes": self.codes(pairs["ancestor"])})
-        return named.group_by("code").agg("parent_codes")
+        pairs = self.ancestry("descendant", ids)
+        ancestors = pairs["ancestor"].unique().sort()
+        named = pairs.with_columns(
+            parent_codes=self._codes(ancestors).gather(ancestors.search_sorted(pairs["ancestor"]))
+        )
+        named = named.group_by("descendant").agg("parent_codes")
+        return named.select("parent_codes", code=self._codes(named["descendant"]))
