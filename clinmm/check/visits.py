@@ -41,7 +41,7 @@ def unknown_kinds(mapper: Mapper) -> Iterator[Finding]:
             yield Finding(
                 "unknown visits",
                 f"{what}: {found.total():,}. They are {listed(_counted(mapper, found))}.",
-                f'Map those that are {meaning} in {NAME}, as below, and the others to "{IGNORE}":',
+                f'Map any that are {meaning} in {NAME}, and the others to "{IGNORE}". Only if the first is, add:',
                 "\n".join(entry_line(code, Rule(to=[target])) for code, target in pairs),
             )
     if task.horizon == "discharge":
