@@ -46,7 +46,7 @@ TABLES = {
         },
     ),
     "kstamm-physionet": ("icu-mortality", ["knowledge.concepts=24"], KSTAMM),
-    "mstgca-physionet": ("icu-mortality", ["model.name=mstgca"], MSTGCA | {"Vitals and labs only": RECORDS}),
+    "mstgca-physionet": ("icu-mortality", ["model.name=mstgca"], MSTGCA | {"Vitals and labs only": "codes,static"}),
 }
 
 

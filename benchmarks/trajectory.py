@@ -229,7 +229,7 @@ def milliseconds(predictor: Predictor, cohort: Cohort) -> float:
 
 
 def benchmark(table: Path, settings: list[str], seeds: int, scratch: Path) -> None:
-    clinmm("import", "table", table, "--time", "day", "--deal", 3, "--out", scratch / "sites")
+    clinmm("import", "table", table, "--subject", "id", "--time", "day", "--deal", 3, "--out", scratch / "sites")
     study = load_study(STUDY, settings)
     cohorts = {site.name: load_cohort(site, study).labelled() for site in find_sites(scratch / "sites")}
     visits = Visits(study, cohorts)

@@ -8,14 +8,15 @@ import polars as pl
 import pytest
 
 from clinmm.check import check_sites
-from clinmm.data.store import find_sites
+from clinmm.data.store import find_sites, write_sites
 from clinmm.data.synthetic import write_synthetic_sites
 from clinmm.drafting import draft_study
 from clinmm.errors import ClinmmError
+from clinmm.models.saved import write_model
 from clinmm.predict import evaluate, predict
 from clinmm.simulate import simulate
 from clinmm.study.file import load_study
-from tests.support import succeed
+from tests.support import event_table, random_network, succeed
 
 SMALL = ["synthetic.sites=2", "synthetic.patients=120", "training.rounds=3", "model.steps=3"]
 
@@ -39,6 +40,19 @@ def test_a_study_reports_predicts_explains_and_evaluates(tmp_path):
     assert f"rises from {table.sort('risk')['latest'][-1]:.4g} to" in files["explain"].read_text()
     assert pl.read_csv(files["trajectories"]).filter(step=3)["risk"].to_list() == pytest.approx(table["risk"], abs=1e-5)
     assert evaluate(run.folder, site, tmp_path / "exact")["sites"][site.name]["mse"]["estimate"] > 0
+
+
+def test_no_step_before_the_first_measurement_has_a_forecast(tmp_path):
+    study = load_study("hematoma", SMALL)
+    write_model(tmp_path, study, random_network(study).weights().numpy(), {"synthetic": True, "trained_at": []}, [])
+    events = event_table((1, 0, "STROKE_ADMISSION"), (1, 3, "HEMATOMA_VOLUME", 20))
+    write_sites(tmp_path / "sites", [("here", events)], "hospital", "test")
+    files = {"explain": tmp_path / "why.html", "trajectories": tmp_path / "steps.csv"}
+    predict(tmp_path, tmp_path / "sites", tmp_path / "risks.csv", **files)
+    steps = pl.read_csv(files["trajectories"])
+    assert steps["latest"].to_list() == [None, pytest.approx(20), pytest.approx(20)]
+    assert steps["risk"].is_null().to_list() == [True, False, False]
+    assert 'points="430.0,' in files["explain"].read_text()
 
 
 def test_a_site_with_little_follow_up_and_no_expansion_is_warned_and_evaluated(tmp_path):
@@ -70,10 +84,9 @@ def test_the_commands_run_it_over_the_network(tmp_path):
 
 
 @pytest.mark.slow
-def test_real_bilirubin_is_covered_and_beats_carrying_the_last_value_forward(real_data, tmp_path):
-    succeed(
-        "import", "table", real_data / "pbcseq/pbcseq.csv", "--time", "day", "--deal", 3, "--out", tmp_path / "sites"
-    )
+def test_real_bilirubin_is_covered_has_calibrated_risks_and_beats_carrying_the_last_value_forward(real_data, tmp_path):
+    table = real_data / "pbcseq/pbcseq.csv"
+    succeed("import", "table", table, "--subject=id", "--time=day", "--deal=3", "--out", tmp_path / "sites")
     study = Path(__file__).parent.parent / "benchmarks/pbcseq.toml"
     succeed(
         "simulate",
@@ -88,3 +101,4 @@ def test_real_bilirubin_is_covered_and_beats_carrying_the_last_value_forward(rea
     sites = [json.loads(path.read_text()) for path in tmp_path.glob("run/sites/*/metrics.json")]
     assert 0.92 < fmean(site["coverage"]["estimate"] for site in sites) < 0.97
     assert fmean(site["mse_saved"]["estimate"] for site in sites) > 0
+    assert 0.93 < fmean(site["oe_ratio"]["estimate"] for site in sites) < 1.07

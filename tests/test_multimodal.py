@@ -38,7 +38,7 @@ def hospitals(tmp_path_factory):
 
 @pytest.mark.parametrize("name", LACKING)
 def test_some_sites_lack_a_modality(hospitals, name):
-    chosen = load_study(name, ["model.without=knowledge"])
+    chosen = load_study(name).model_copy(update={"knowledge": None})
     inputs = {site.name: load_cohort(site, chosen).inputs for site in find_sites(hospitals / name)}
     lacking = {
         site.removeprefix("synthetic-"): [each for each in ("notes", "images") if not getattr(own, each).any()]

@@ -98,7 +98,8 @@ class InputWatcher(Mapper):
         number = pl.when(is_bare).then(value.cast(pl.String).str.strip_suffix(".0"))
         level = pl.concat_str(pl.col("code").str.replace("//", " = "), number, separator=" = ", ignore_nulls=True)
         return rows.filter(fails, pl.col("is_cell") | test.is_in(["range", "level"])).select(
-            *("subject_id", TIME, "expires", *_FEATURES),
+            pl.col("subject_id", "expires", *_FEATURES),
+            TIME,
             value=value,
             problem=pl.when(test == "range").then(pl.lit(IMPOSSIBLE)).otherwise(pl.lit(UNSEEN)),
             name=pl.when(test == "range").then("feature").otherwise(level),
