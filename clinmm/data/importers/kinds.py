@@ -2,9 +2,7 @@
 
 import re
 import shlex
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
@@ -103,20 +101,21 @@ def _has_results(rows: Rows, column: str) -> bool:
 
 def _kind_of_values(rows: Rows, column: str) -> str:
     """Numbers among words are levels of one category, as in `1/2, 3, 4, 5/6`, unless they are many or the words few."""
-    uncounted = replace(rows, job=replace(rows.job, left_out=Counter()))
-    found = cells.values(uncounted, column, column).select(number="numeric_value", text=rows.text(column))
-    found = found.filter(~pl.col("text").str.to_lowercase().is_in(_NO_RESULT))
-    numbers, others = found.drop_nulls("number"), found.filter(pl.col("number").is_null())["text"]
+    counts = rows.text(column).drop_nulls().rename("text").value_counts()
+    counts = counts.filter(~pl.col("text").str.to_lowercase().is_in(_NO_RESULT))
+    # Whether a cell is a number does not depend on the decimal mark, so these rows leave that unsettled.
+    distinct = Rows(rows.path, counts.select(pl.col("text").alias(column)), Job(decimal="point"))
+    counts = counts.with_columns(number=cells.values(distinct, column, column)["numeric_value"])
+    numbers, others = counts.drop_nulls("number"), counts.filter(pl.col("number").is_null())
     if numbers.is_empty():
         return "words" if len(others) else "number"
-    levels = numbers["text"].n_unique()
-    if levels > _MOST_LEVELS:
-        codes = others.filter(others.str.contains(r"^[A-Za-z]\d")).n_unique()
-        return "category" if codes > _MOST_LEVELS else "number"
-    if levels > 1 and numbers["text"].str.contains("^[<>≤≥]").all():
+    if len(numbers) > _MOST_LEVELS:
+        return "category" if others["text"].str.contains(r"^[A-Za-z]\d").sum() > _MOST_LEVELS else "number"
+    if len(numbers) > 1 and numbers["text"].str.contains("^[<>≤≥]").all():
         return "category"
-    are_levels = (numbers["number"] % 1 == 0).all() or len(numbers) >= 2 * levels
-    are_many = len(others) > max(1, 0.02 * len(found)) or others.str.contains(_RANGE).sum() > 1
+    are_levels = (numbers["number"] % 1 == 0).all() or numbers["count"].sum() >= 2 * len(numbers)
+    ranges = others.filter(pl.col("text").str.contains(_RANGE))["count"].sum()
+    are_many = ranges > 1 or others["count"].sum() > max(1, counts["count"].sum() / 50)
     return "category" if are_levels and are_many else "number"
 
 

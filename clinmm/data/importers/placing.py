@@ -29,8 +29,6 @@ class Placing:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._spellings: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self._seen_at: Counter[str] = Counter()
-        self._also_elsewhere: Counter[str] = Counter()
         self._moved = 0
         self._names = {name.casefold(): folder_name(name) for name in job.recipe.sites}
 
@@ -60,8 +58,6 @@ class Placing:
         visits = visits.group_by("subject_id", self.key()).agg(pl.col("time").min())
         known = visits.drop_nulls("site")
         repeated = known.filter(pl.col("subject_id").is_duplicated())
-        self._seen_at.update(dict(known["site"].value_counts().iter_rows()))
-        self._also_elsewhere.update(dict(repeated["site"].value_counts().iter_rows()))
         self._moved += repeated["subject_id"].n_unique()
         visits = visits.sort(pl.col("site").is_null(), "time", "site", nulls_last=True)
         names = {key: self._name(key) for key in self._spellings}
@@ -72,12 +68,11 @@ class Placing:
         job = self._job
         if job.site_by and not self._spellings:
             raise ClinmmError(f"--site-by {job.site_by}: no patient has a value there. Name another column, or --deal.")
-        for key, count in self._also_elsewhere.items():
-            if ids_may_be_local and not job.ids and count > max(1, self._seen_at[key] / 2):
-                raise ClinmmError(
-                    f"{count:,} of the {self._seen_at[key]:,} patient ids at {self._name(key)} recur elsewhere. "
-                    "If each site numbers its own, add --ids per-site; if these are the same people, --ids shared."
-                )
+        if ids_may_be_local and not job.ids and self._moved > 1:
+            raise ClinmmError(
+                f"{self._moved:,} patient ids are at more than one site. "
+                "If each site numbers its own, add --ids per-site; if these are the same people, --ids shared."
+            )
         if self._moved:
             job.remarks.append(
                 f"Patients at more than one site: {self._moved:,}. Each is at their first, with all their events."

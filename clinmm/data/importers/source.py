@@ -13,7 +13,8 @@ order: the engine brings each patient's events together on disk, and makes the s
     dealt           optional, under `job.deal`: the site from `placing.dealt`, where the id is not the patient's own
 
 Other columns are ignored. The engine counts events with no id or no code as left out. A reader counts whatever else it
-drops with `job.keep` or `job.left_out`, and names its codes with `job.describe`. `tables.read_table` reads its files:
+drops with `job.keep` or `job.left_out`, and names its codes with `job.describe`. How one patient is read must not
+depend on another, except through `job.recipe`. `tables.read_table` reads its files:
 
     def read(paths: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
         for rows in read_table(paths[0], job, ["person", "taken", "test", "result"], optional=["ward"]):

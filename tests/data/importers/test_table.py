@@ -215,6 +215,7 @@ MANY = "".join(f"{number},{number % 2},{'AB'[number % 2]}\n" for number in range
         ("mrn,patient,y\n1,2,3\n", None, {}, "could be mrn or patient. Name it with --subject"),
         ("case_no,x,y\n" + MANY, None, {}, "which column is the patient's id"),
         ("mrn,y\n1,A\n2,A\n1,B\n2,B\n", None, {"site_by": "y"}, "--ids per-site"),
+        ("mrn,x,y\n" + MANY + "100,1,B\n102,1,B\n", None, {"site_by": "y"}, "2 patient ids are at more than one"),
     ],
 )
 def test_a_failed_import_names_the_cause_and_leaves_the_destination(run, tmp_path, text, columns, options, message):
