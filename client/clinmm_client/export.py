@@ -15,6 +15,7 @@ from clinmm.models.saved import FILES, STUDY, load_model, model_from_files
 from clinmm.service import log
 from clinmm.study.file import parse_study
 from clinmm.study.roster import FrozenStudy
+from clinmm.study.task import COUNTING_KEYS
 from clinmm.transport import control
 from clinmm.transport.connection import Connection
 from clinmm_client.decisions import own_cohort
@@ -48,7 +49,7 @@ def _is_model_of(frozen: FrozenStudy, files: dict[str, bytes]) -> bool:
     """The study is compared first, so that no network is built but the approved one."""
     if not files.keys() >= set(FILES):
         return False
-    free = {"name", "privacy"} if frozen.model_hash else set()
+    free: dict[str, Any] = {"name": True, "privacy": True, "task": set(COUNTING_KEYS)} if frozen.model_hash else {}
     study = parse_study(files[STUDY].decode(errors="replace"), "The coordinator's model")
     if study.model_dump(exclude=free) != frozen.study.model_dump(exclude=free):
         return False

@@ -7,27 +7,39 @@ import polars as pl
 
 from clinmm.data.classes import named_events
 from clinmm.data.codes import matches
+from clinmm.data.deaths import with_deaths_in_their_stays
 from clinmm.study.table import duration
 from clinmm.study.task import Task
 
 LONGEST_STAY = timedelta(days=365)
 """An outcome or a discharge later than this belongs to another stay: this one's discharge is missing."""
-STAY = ("subject_id", "index_time", "prediction_time", "excluded")
+STAY = ("subject_id", "index_time", "prediction_time", "excluded", "lost")
+PERIOD_START, PERIOD_END = "OBSERVATION_PERIOD_START", "OBSERVATION_PERIOD_END"
+UNTIMED_DISCHARGE = "HOSPITAL_DISCHARGE//TIME_UNKNOWN"
+"""It says how a stay ended, but not when."""
+LEFT_EARLY, NO_END = "left early", "no end"
+"""Why a stay is `lost`: its follow-up ended before the horizon, or nothing says when it ended."""
 
 
 def find_stays(events: pl.DataFrame, task: Task) -> pl.DataFrame:
     """One row per index event, in order of patient and time.
 
-    Columns: `subject_id`, `index_time`, `prediction_time`, `excluded` (the reason, or null), and `label`
-    (null where the follow-up is incomplete, and otherwise false for a task that names no outcome).
+    Columns: `subject_id`, `index_time`, `prediction_time`, `excluded` (the reason, or null), `label`
+    (null where the follow-up is incomplete, and otherwise false for a task that names no outcome), and `lost` (why a
+    stay has no label although it would have one if the outcome had been recorded, or null).
     """
     return follow_stays(events, task).select(*STAY, "label")
 
 
 def follow_stays(events: pl.DataFrame, task: Task) -> pl.DataFrame:
-    """As `find_stays`, with the times of each stay's `outcome`, `discharge` and `death`, and its horizon's `end`."""
+    """As `find_stays`, with the times of each stay's `outcome`, `discharge` and `death`, and its horizon's `end`.
+
+    `untimed` is true where the stay ended with a discharge whose time is only nominal.
+    """
     assert task.index
-    timed = events.drop_nulls("time")
+    named = filter(None, (task.index, task.outcome, task.discharge, task.followed_until))
+    needed = matches([*named, meds.death_code, "HOSPITAL_DISCHARGE", "ICU_DISCHARGE", PERIOD_START, PERIOD_END])
+    timed = with_deaths_in_their_stays(events.drop_nulls("time").filter(needed))
 
     def times(code: str, name: str) -> pl.DataFrame:
         return timed.filter(matches([code])).select("subject_id", pl.col("time").alias(name)).unique().sort(name)
@@ -56,8 +68,9 @@ def follow_stays(events: pl.DataFrame, task: Task) -> pl.DataFrame:
     # A discharge at the very time of the index event ends the stay before, if that one is still open.
     is_transfer = pl.col("discharge").shift().over("subject_id") == pl.col("index_time")
     stays = stays.with_columns(discharge=pl.when(is_transfer).then("later_discharge").otherwise("discharge"))
-    deaths = times(meds.death_code, "death").group_by("subject_id").min()
-    stays = stays.join(deaths, on="subject_id", how="left")
+    stays = with_next(stays, UNTIMED_DISCHARGE, "untimed", at_index=True)
+    stays = stays.with_columns(untimed=(pl.col("untimed") == pl.col("discharge")).fill_null(False))
+    stays = stays.join(times(meds.death_code, "death"), on="subject_id", how="left", maintain_order="left")
 
     outcome, death = pl.col("outcome"), pl.col("death")
     excluded = (
@@ -72,14 +85,50 @@ def follow_stays(events: pl.DataFrame, task: Task) -> pl.DataFrame:
         label = pl.when(pl.min_horizontal(end, outcome) <= pl.col("index_time") + LONGEST_STAY).then(
             (outcome <= end).fill_null(outcome.is_not_null())
         )
+        lost = pl.when(label.is_null()).then(pl.lit(LEFT_EARLY))
     else:
         end = now + duration(task.horizon)
-        followed = end <= datetime.fromisoformat(task.data_until) if task.data_until else pl.lit(True)
-        label = pl.when(followed).then((outcome <= end).fill_null(False))
+        # The end of the data takes a stay away whatever happened in it, and so biases nothing.
+        in_data = end <= datetime.fromisoformat(task.data_until) if task.data_until else pl.lit(True)
+        stays, own_end = _with_end_of_follow_up(stays, timed, task), pl.col("followed")
+        # A death ends follow-up, unless an observation period had ended before it.
+        died_followed = death <= pl.min_horizontal(end, own_end + timedelta(days=1))
+        reached = (own_end >= end).fill_null(bool(task.data_until) and not task.followed_until)
+        is_known = ((outcome <= end) | died_followed).fill_null(False) | reached | (not task.needs_follow_up)
+        label = pl.when(in_data & is_known).then((outcome <= end).fill_null(False))
+        lost = pl.when(in_data & ~is_known).then(
+            pl.when(own_end.is_null()).then(pl.lit(NO_END)).otherwise(pl.lit(LEFT_EARLY))
+        )
     if task.classes:
         label = pl.when(label).then("name")
-    stays = stays.with_columns(prediction_time=now, excluded=excluded, label=label, end=end)
+    stays = stays.with_columns(prediction_time=now, excluded=excluded, label=label, lost=lost, end=end)
     return stays.sort("subject_id", "index_time")
+
+
+def _with_end_of_follow_up(stays: pl.DataFrame, events: pl.DataFrame, task: Task) -> pl.DataFrame:
+    """With `followed`: the patient's last `followed_until` event, or else the end of the stay's observation period.
+
+    A later outcome or death counts as a `followed_until` event too. It is null for a patient who has none at all.
+    """
+    moment, start = pl.col("time"), pl.col("index_time")
+    ends = events.filter(matches([task.followed_until or PERIOD_END])).select("subject_id", "time")
+    last = ends.group_by("subject_id").agg(followed=moment.max())
+    stays = stays.join(last, on="subject_id", how="left", maintain_order="left")
+    if task.followed_until:
+        return stays.with_columns(followed=pl.max_horizontal("followed", "outcome", "death"))
+    bounds = events.filter(matches([PERIOD_START, PERIOD_END])).select("subject_id", "time", ends=matches([PERIOD_END]))
+    stays = stays.with_columns(asked=start + duration(task.observe)).join_asof(
+        bounds.sort("time", "ends"),
+        left_on="asked",
+        right_on="time",
+        by="subject_id",
+        strategy="forward",
+        allow_exact_matches=False,
+        check_sortedness=False,
+    )
+    # Where the next bound is a start, or there is none, the prediction lies outside every period.
+    followed = pl.when(pl.col("followed").is_not_null()).then(pl.when("ends").then(moment).otherwise(start))
+    return stays.with_columns(followed=followed).drop("asked", "time", "ends")
 
 
 def _with_next_class(stays: pl.DataFrame, classes: pl.DataFrame) -> pl.DataFrame:

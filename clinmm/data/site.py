@@ -2,22 +2,28 @@
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import polars as pl
 import torch
 
+from clinmm.data.cohort import NO_END
 from clinmm.data.mapping.findings import mapping_findings
 from clinmm.data.mapping.mapper import Mapper
+from clinmm.data.stay_cap import fitting_cap, shifted_rates
 from clinmm.data.stays import Stays
 from clinmm.data.store import EVENTS, SiteFolder
 from clinmm.data.targets.target import Target
 from clinmm.data.tensors import build_inputs
 from clinmm.errors import MOST_PROBLEMS_SHOWN
+from clinmm.evaluation.words import counted
 from clinmm.models.inputs import Inputs
 from clinmm.study.features import EMBEDDED, names
 from clinmm.study.schema import Study
+
+MOST_LOST = 0.1
+"""The share of stays whose follow-up may end early. Leaving out more would bias the rest."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,8 @@ class Cohort:
     excluded: Counter[str]
     impossible: Counter[str]
     mapper: Mapper | None = None
+    lost: Counter[str] = field(default_factory=Counter)
+    """The stays that were not followed to their horizon, as `find_stays` gives the reasons."""
 
     @property
     def labels(self) -> torch.Tensor:
@@ -78,6 +86,7 @@ def load_cohort(
     tables, parts, total = [], [], 0
     excluded: Counter[str] = Counter()
     impossible: Counter[str] = Counter()
+    lost: Counter[str] = Counter()
 
     unwanted = pl.Series([patient for patient in opted_out if abs(patient) < 2**63], dtype=pl.Int64).implode()
 
@@ -87,6 +96,7 @@ def load_cohort(
         stays = finder.of(events)
         excluded.update(stays["excluded"].drop_nulls())
         stays = stays.filter(pl.col("excluded").is_null())
+        lost.update(stays["lost"].drop_nulls() if "lost" in stays else ())
         inputs, left_out = build_inputs(events, stays, study, folder.path)
         tables.append(stays.select("subject_id", "prediction_time", *finder.target.columns))
         parts.append(inputs)
@@ -106,7 +116,7 @@ def load_cohort(
     parts.clear()
     if not stays["index"].is_sorted():
         inputs = inputs[torch.tensor(stays["index"].to_numpy(), dtype=torch.int64)]
-    return Cohort(folder, finder.target, stays.drop("index"), inputs, total, +excluded, impossible, mapper)
+    return Cohort(folder, finder.target, stays.drop("index"), inputs, total, +excluded, impossible, mapper, lost)
 
 
 def input_problem(cohort: Cohort, study: Study) -> str | None:
@@ -134,8 +144,54 @@ def input_problem(cohort: Cohort, study: Study) -> str | None:
 
 
 def outcome_problem(cohort: Cohort, study: Study) -> str | None:
-    """Why this cohort of labelled stays cannot train or validate a model, if so."""
-    if problem := input_problem(cohort, study):
-        return problem
-    problem = cohort.target.problem(cohort.stays)
+    """Why this cohort of labelled stays cannot take part in the study, if so."""
+    return label_problem(cohort, study) or _at_site(cohort, _cap_problem(cohort, study))
+
+
+def label_problem(cohort: Cohort, study: Study) -> str | None:
+    """Why a model cannot be judged on all of this cohort's labelled stays, if so."""
+    return (
+        _at_site(cohort, _follow_up_problem(cohort, study))
+        or input_problem(cohort, study)
+        or _at_site(cohort, cohort.target.problem(cohort.stays))
+    )
+
+
+def _at_site(cohort: Cohort, problem: str | None) -> str | None:
     return problem and f"{cohort.folder.path}: {problem}"
+
+
+def _follow_up_problem(cohort: Cohort, study: Study) -> str | None:
+    task, lost = study.task, cohort.lost.total()
+    stays = len(cohort.stays) + lost
+    if lost <= MOST_LOST * stays:
+        return None
+    if task.horizon == "discharge":
+        return (
+            f"{lost:,} of its {stays:,} stays have no {task.discharge}, and leaving so many out would bias the rest. "
+            "Check task.discharge against the site's codes, or export only stays that have ended."
+        )
+    if lost == cohort.lost[NO_END] and not task.followed_until:
+        return (
+            f"nothing says how long its patients were followed, so nobody is known to be without the outcome after "
+            f'{task.horizon}. Under [task], add data_until = "YYYY-MM-DD" if all were followed until that day, or '
+            'followed_until = "CODE" if each was followed until their last event of that code.'
+        )
+    return (
+        f"{lost:,} of its {stays:,} stays were lost to follow-up within the horizon of {task.horizon}, and leaving out "
+        "more than a tenth would bias the rest. Shorten task.horizon"
+        + (f", or check that patients have {task.followed_until} events" if cohort.lost[NO_END] else "")
+        + ("." if task.data_until else '. If the data end on one day, add data_until = "YYYY-MM-DD" under [task].')
+    )
+
+
+def _cap_problem(cohort: Cohort, study: Study) -> str | None:
+    stays, cap = cohort.stays.select("subject_id", label=cohort.target.contrast()), study.task.max_stays
+    if not (shifted := shifted_rates(stays, cap)):
+        return None
+    (true, capped), better = shifted[0], fitting_cap([stays])
+    return (
+        f"counting at most {counted(cap, 'stay')} of each patient would make an outcome's rate look like {capped:.1%}, "
+        f"where over all stays it is {true:.1%}. "
+        + (f"Under [task], set max_stays = {better}." if better > cap else "Choose a rarer task.index.")
+    )

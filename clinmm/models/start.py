@@ -13,6 +13,7 @@ from clinmm.errors import ClinmmError
 from clinmm.models.network import Network
 from clinmm.models.saved import SavedModel
 from clinmm.study.schema import Study
+from clinmm.study.task import COUNTING_KEYS
 
 
 def starting_weights(
@@ -64,5 +65,5 @@ def _shape(study: Study) -> dict[str, Any]:
 
 def _has_same_outputs(study: Study, other: Study) -> bool:
     """The outcome may differ: what predicts one bad outcome is a fair first guess for another."""
-    when = {"labels", "index", "observe", "outcome", "horizon", "discharge", "data_until"}
+    when = {"labels", "index", "observe", "outcome", "horizon", "discharge", *COUNTING_KEYS}
     return study.task.model_dump(exclude=when) == other.task.model_dump(exclude=when)

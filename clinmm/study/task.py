@@ -14,6 +14,9 @@ from clinmm.study.trajectory import Course
 from clinmm.study.vocabulary import Visits, Vocabulary, vocabulary_of
 
 MOST_CLASSES = 50
+MOST_STAYS = 64
+COUNTING_KEYS = ("data_until", "followed_until", "max_stays")
+"""They say which stays are counted, and not what is predicted. So a saved model may be validated with others."""
 Name = Annotated[str, Field(min_length=1, max_length=100)]
 _TABLES = {"multilabel": "phenotypes", "regression": "quantity", "trajectory": "trajectory", "next-visit": "visits"}
 
@@ -75,6 +78,12 @@ class Task(Table):
     data_until: str | None = Field(
         None, description='The date when follow-up ends, such as "2024-12-31". A horizon past it gives no label.'
     )
+    followed_until: Code | None = Field(
+        None, description="The event that shows that a patient was still followed. Their last one ends follow-up."
+    )
+    max_stays: int = Field(
+        1, ge=1, le=MOST_STAYS, description="The most stays of one patient that count. The noise grows with it."
+    )
     plan: Interventions | None = Field(None, description="For multiclass: a [task.plan] table trains a plan too.")
     visits: Visits | None = Field(None, description="For next-visit: a [task.visits] table lists the codes.")
     phenotypes: Phenotypes | None = Field(None, description="For multilabel: a [task.phenotypes] table names them.")
@@ -98,6 +107,19 @@ class Task(Table):
             raise ValueError('kind = "multiclass" needs classes, such as classes = ["low", "high"]')
         if self.kind != "multiclass" and (self.classes or self.plan):
             raise ValueError('classes and plan need kind = "multiclass"')
+        return self
+
+    @property
+    def needs_follow_up(self) -> bool:
+        """Whether a label says that nothing happened for a fixed time, which only someone's follow-up can show."""
+        return self.horizon != "discharge" and not (self.classes or self.trajectory)
+
+    @model_validator(mode="after")
+    def _is_followed_for_a_time(self) -> Self:
+        if self.followed_until and not self.needs_follow_up:
+            raise ValueError(
+                'followed_until needs a horizon such as "30d", and is not for classes or a trajectory. Remove it'
+            )
         return self
 
     @property

@@ -13,6 +13,7 @@ from clinmm.study.file import load_study
 from clinmm.study.plan import plan_of
 from clinmm.study.roster import FrozenStudy, Member, freeze
 from clinmm.study.schema import Study
+from clinmm.study.task import COUNTING_KEYS
 from clinmm.transport.control import MOST_MESSAGE_BYTES
 from clinmm_server.home import Home
 
@@ -33,8 +34,11 @@ def submit_file(
         raise ClinmmError(
             f"{source} is a saved model, so it can only be validated. Name the sites with --validate alone."
         )
-    if any(not setting.startswith(("privacy.", "name=")) for setting in settings):
-        raise ClinmmError("A saved model's study is fixed. --set can change only its name and its privacy.")
+    keys = [f"task.{key}" for key in COUNTING_KEYS]
+    if any(not setting.startswith(("privacy.", "name=", *keys)) for setting in settings):
+        raise ClinmmError(
+            f"A saved model's study is fixed. --set can change only its name and its privacy, and {', '.join(keys)}."
+        )
     return submit(home, load_model(Path(source), settings).study, out, (), validators, saved=Path(source))
 
 

@@ -39,8 +39,8 @@ def test_until_discharge(events, expected):
 
 
 def test_a_fixed_horizon_counts_from_the_prediction_and_past_discharge():
-    assert stays([(0, IN), (5, OUT), (36, "SEPSIS")], horizon="1d") == [True]
-    assert stays([(0, IN), (5, OUT), (37, "SEPSIS")], horizon="1d") == [False]
+    assert stays([(0, IN), (5, OUT), (36, "SEPSIS")], horizon="1d", data_until="2021-01-01") == [True]
+    assert stays([(0, IN), (5, OUT), (37, "SEPSIS")], horizon="1d", data_until="2021-01-01") == [False]
 
 
 def test_a_horizon_past_the_end_of_the_data_gives_no_label_whatever_happened():
@@ -49,4 +49,4 @@ def test_a_horizon_past_the_end_of_the_data_gives_no_label_whatever_happened():
 
 
 def test_an_admission_is_not_its_own_readmission():
-    assert stays([(0, IN), (100, IN)], outcome=IN, horizon="30d") == [True, False]
+    assert stays([(0, IN), (100, IN)], outcome=IN, horizon="30d", data_until="2021-01-01") == [True, False]

@@ -38,7 +38,7 @@ def without(*codes):
         (rewrite(lambda events: events.with_columns(unit=pl.lit("kPa"))), "(?s)synthetic-rural: .*'kPa'.*clinmm check"),
         (without("MEDS_DEATH"), "synthetic-rural: one outcome only: none of"),
         (without("ICU_ADMISSION"), "no event has the index code 'ICU_ADMISSION'"),
-        (without("HOSPITAL_DISCHARGE", "MEDS_DEATH"), "no stay is left .*no discharge"),
+        (without("HOSPITAL_DISCHARGE", "MEDS_DEATH"), "stays have no HOSPITAL_DISCHARGE"),
     ],
 )
 def test_bad_data_is_named_before_training_starts(sites, tmp_path, damage, message):

@@ -44,7 +44,8 @@ def cohort_of(folder, study, rows):
         ([(72, OUT), (72, IN), (240, OUT)], [], [1, 5]),
         ([(60, "OFF"), (120, OUT)], ["task.outcome=OFF"], [0.5]),
         ([(120, OUT), (200, "OFF")], ["task.outcome=OFF"], [3]),
-        ([(120, OUT)], ["task.outcome=OFF", "task.horizon=30d"], [30]),
+        ([(120, OUT)], ["task.outcome=OFF", "task.horizon=30d"], [None]),
+        ([(120, OUT)], ["task.outcome=OFF", "task.horizon=30d", "task.data_until=2021-01-01"], [30]),
         ([(120, OUT)], ["task.horizon=30d", "task.data_until=2020-01-20"], [None]),
         ([(120, OUT)], ["task.quantity.unit=h"], [72]),
     ],
@@ -70,7 +71,7 @@ def test_values_in_another_unit_are_refused(tmp_path):
         ([(99, OUT)], ["task.phenotypes.coded=[]"], [[False, False]]),
         ([(5, KIDNEY)], [], [None]),
         ([(5, KIDNEY), (99, OUT), (200, IN), (210, SEPSIS), (299, OUT)], [], [[True, False], [False, True]]),
-        ([(5, KIDNEY), (99, SEPSIS), (99, OUT)], ["task.horizon=2d"], [[True, False]]),
+        ([(5, KIDNEY), (99, SEPSIS), (99, OUT)], ["task.horizon=2d", f"task.followed_until={OUT}"], [[True, False]]),
     ],
 )
 def test_a_phenotype_is_a_code_from_the_index_event_to_the_horizon(rows, settings, wanted):

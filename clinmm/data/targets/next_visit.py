@@ -27,6 +27,10 @@ class NextVisitTarget(Target):
         """[B, MOST_NEXT + MOST_EARLIER]: `label` and then `earlier`."""
         return torch.tensor(np.hstack([stays[name].to_numpy() for name in self.columns]), dtype=torch.float32)
 
+    def contrast(self) -> pl.Expr:
+        """Whether a new code follows."""
+        return pl.col("label").arr.min() < 0
+
     def counts(self, stays: pl.DataFrame) -> dict[str, int]:
         return {"followed by a new code": int((stays["label"].to_numpy() < 0).any(1).sum())}
 

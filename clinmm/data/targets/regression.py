@@ -29,7 +29,9 @@ class NumberTarget(Target):
         """The time runs from the prediction to the outcome, death or the horizon, whichever comes first."""
         left = pl.min_horizontal("outcome", "death", "end") - pl.col("prediction_time")
         time = left.dt.total_microseconds() / (3600e6 * HOURS_IN[str(self.quantity.unit)])
-        return follow_stays(events, self.task).select(*STAY, label=pl.when(pl.col("label").is_not_null()).then(time))
+        is_timed = ~pl.col("untimed") | (pl.min_horizontal("outcome", "end") < pl.col("discharge"))
+        label = pl.when(pl.col("label").is_not_null() & is_timed).then(time)
+        return follow_stays(events, self.task).select(*STAY, label=label)
 
     def listed(self, labels: pl.DataFrame, site: Path) -> pl.Expr:
         if not labels.select(NUMBER.count()).item() and any(labels[name].count() for name in labels.columns[2:]):

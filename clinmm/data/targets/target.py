@@ -41,7 +41,7 @@ class Target(ABC):
         return torch.tensor(stays["label"].to_physical().to_numpy(), dtype=torch.float32)
 
     def contrast(self) -> pl.Expr:
-        """A class for each labelled stay. `clinmm new --from` leaves out a feature that gives it away."""
+        """A class for each labelled stay. No drafted feature may give it away, nor `task.max_stays` shift its rate."""
         return pl.col("label")
 
     def described(self, stays: pl.DataFrame) -> dict[str, Any]:

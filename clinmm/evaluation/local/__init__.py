@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from clinmm.data.site import Cohort, outcome_problem
+from clinmm.data.site import Cohort, label_problem
 from clinmm.errors import ClinmmError
 from clinmm.evaluation.baseline import FOLDS
 from clinmm.evaluation.kind import Metrics, Scored
@@ -72,7 +72,7 @@ def write_site_results(
 ) -> dict[str, Any] | None:
     """A recalibration of the final model; and, if the site scored a model that never saw it, metrics and a report."""
     study, kind, labelled = frozen.study, kind_of(frozen.study), cohort.labelled()
-    if problem := outcome_problem(labelled, study):
+    if problem := label_problem(labelled, study):
         raise ClinmmError(problem)
     by_final, patients = scored_cohort(final.network, cohort), labelled.inputs.patient.numpy()
     if recalibration := Recalibration.fit(site, final.hash, kind, by_final):
