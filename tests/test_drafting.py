@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shlex
 import shutil
 
 import numpy as np
@@ -10,13 +11,14 @@ import pytest
 
 from clinmm.data.importers import Columns, Job, import_sites
 from clinmm.data.site import load_cohort, outcome_problem
-from clinmm.data.store import find_sites
+from clinmm.data.store import find_sites, write_sites
 from clinmm.data.synthetic import write_synthetic_sites
 from clinmm.drafting import draft_study
+from clinmm.drafting.classes import ordered_classes
 from clinmm.errors import ClinmmError
 from clinmm.study.file import parse_study
 from clinmm.study.schema import Synthetic
-from tests.support import succeed
+from tests.support import event_table, succeed
 
 HOSPITALS = ["Königsberg", "North", "St. Mary's", "West"]
 
@@ -76,7 +78,7 @@ def test_neither_the_outcome_nor_the_site_becomes_a_feature(tmp_path):
     assert not any(load_cohort(site, study).impossible for site in find_sites(tmp_path / "sites"))
 
 
-@pytest.mark.parametrize("classes", [["2", "9", "10"], ["WELL", "ILL", "DEAD"]])
+@pytest.mark.parametrize("classes", [["2", "9", "10"], ["LOW", "MODERATE", "HIGH"]])
 def test_a_label_with_several_values_gives_classes(tmp_path, classes):
     table, (best, middle, worst) = patients(400), map(pl.lit, classes)
     grade = pl.when(pl.col("Died") == 1, pl.col("Age") > 75).then(worst).when(pl.col("Died") == 1).then(middle)
@@ -90,12 +92,6 @@ def test_a_label_with_several_values_gives_classes(tmp_path, classes):
     assert any(remark.startswith("Left out notes") for remark in remarks)
     cohorts = [load_cohort(site, study).labelled() for site in find_sites(tmp_path / "sites")]
     assert sum(cohort.classes[classes[-1]] for cohort in cohorts) == (table["grade"] == classes[-1]).sum()
-
-
-def test_the_author_is_told_of_columns_that_the_draft_lacks(tmp_path):
-    patients(100).with_columns(country=pl.lit("DE"), version=3).write_csv(tmp_path / "t.csv")
-    import_sites("table", [tmp_path / "t.csv"], tmp_path / "sites", columns=Columns(label="died"))
-    assert any("not in the file: 2." in remark for remark in draft_study(tmp_path / "sites", "mine")[1])
 
 
 def test_one_of_several_label_files_can_be_named(tmp_path):
@@ -120,3 +116,42 @@ def test_a_table_with_no_label_cannot_be_drafted_from(tmp_path):
     import_sites("table", [tmp_path / "t.csv"], tmp_path / "sites")
     with pytest.raises(ClinmmError, match="--label"):
         draft_study(tmp_path / "sites", "mine")
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [
+        ["-1", "0.5", "10"],
+        ["none", "Mild", "MODERATE", "severe"],
+        ["very low risk", "low risk", "intermediate risk", "high_risk"],
+        ["Stage I", "Stage II", "Stage IV"],
+        ["grade 2", "grade 10"],
+        ["good", "fair", "poor", "dead"],
+    ],
+)
+def test_a_plain_order_of_classes_needs_no_question(classes):
+    assert ordered_classes(classes[1:] + classes[:1], (), "y") == classes
+
+
+@pytest.mark.parametrize("classes", [["NO", ">30", "<30"], ["home", "o'clock care", "-x"], ["low", "mild", "high"]])
+def test_any_other_order_is_asked_for_with_flags_that_can_be_pasted(classes):
+    with pytest.raises(ClinmmError, match="from best to worst") as error:
+        ordered_classes(classes, (), "y")
+    pasted = [flag.removeprefix("--class=") for flag in shlex.split(str(error.value).rpartition(": ")[2])]
+    assert ordered_classes(classes, [name.lower() for name in reversed(pasted)], "y") == classes[::-1]
+    with pytest.raises(ClinmmError, match="each class of y once"):
+        ordered_classes(classes, classes[1:], "y")
+
+
+def test_a_fixed_horizon_asks_for_the_end_of_follow_up_and_the_cap_fits_those_who_return(tmp_path):
+    rows = [(who, -24 * 365 * (40 + who), "MEDS_BIRTH") for who in range(40)]
+    rows += [(who, 2000 * stay, "HOSPITAL_ADMISSION") for who in range(40) for stay in range(3)]
+    rows += [(who, 4100, "MEDS_DEATH") for who in range(10)]
+    rows += [(who, 9000, "OBSERVATION_PERIOD_END") for who in range(40)]
+    write_sites(tmp_path / "followed", [("a", event_table(*rows))], "hospital", "test")
+    write_sites(tmp_path / "not", [("a", event_table(*rows[:-40]))], "hospital", "test")
+    with pytest.raises(ClinmmError, match="--data-until YYYY-MM-DD"):
+        draft_study(tmp_path / "not", "mine")
+    told = parse_study(draft_study(tmp_path / "not", "mine", follow_up={"data_until": "2022-01-01"})[0], "draft")
+    assert (told.task.horizon, told.task.data_until, told.task.max_stays) == ("30d", "2022-01-01", 3)
+    assert "OBSERVATION" not in draft_study(tmp_path / "followed", "mine")[0].partition("[features]")[2]

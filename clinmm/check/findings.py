@@ -8,6 +8,7 @@ from typing import Any
 
 import polars as pl
 
+from clinmm.check.stand_ins import missing_code_findings, zero_findings, zeros_between
 from clinmm.check.survey import Survey
 from clinmm.data.codes import canonical
 from clinmm.data.mapping.file import NAME, PENDING, MappingFile, quoted
@@ -31,7 +32,8 @@ def site_findings(
     survey: Survey, summary: _Summary, suggested: list[Suggestion], known: list[Finding]
 ) -> list[Finding]:
     """`known` are the findings about units, which explain some implausible values."""
-    explained = {finding.feature for finding in known if finding.feature}
+    stand_ins = [*missing_code_findings(survey), *zero_findings(survey, summary)]
+    explained = {finding.feature for finding in (*known, *stand_ins) if finding.feature}
     return [
         *_task_events(survey, summary),
         *_outcomes(survey, summary["flow"]),
@@ -40,6 +42,7 @@ def site_findings(
         *_suggestions(survey.router.mapping, suggested),
         *_unused_entries(survey),
         *_coverage(survey, summary, explained),
+        *stand_ins,
         *_implausible(survey, explained),
         *_revisions(survey),
         *_outside_vocabulary(survey),
@@ -66,10 +69,9 @@ def _outcomes(survey: Survey, flow: _Summary) -> Iterator[Finding]:
     if flow["outcomes"] and 0 < (fewer := min(flow["outcomes"], flow["stays"] - flow["outcomes"])) < LEAST_OUTCOMES:
         text = f"Only {fewer} stays {'have' if fewer == flow['outcomes'] else 'lack'} the outcome."
         yield Finding("outcome", text, "Expect very wide intervals here. Add patients, or join small sites.")
-    lost = flow["excluded"].get("have no discharge or too little follow-up", 0)
-    if lost > MOST_UNKNOWN * flow["stays_found"]:
-        text = f"{lost:,} of {flow['stays_found']:,} stays have no known outcome, which may bias the rest."
-        yield Finding("outcome", text, f"Check that every stay has a {task.discharge} event, and task.data_until.")
+    if task.labels and task.kind == "binary" and flow["unlabelled"] > MOST_UNKNOWN * flow["stays_found"]:
+        text = f"{flow['unlabelled']:,} of {flow['stays_found']:,} stays have no label, which may bias the rest."
+        yield Finding("outcome", text, f"Check why {task.labels} is blank. If a blank means no, fill it in.")
     lost = sum(count for why, count in flow["excluded"].items() if task.trajectory and task.trajectory.feature in why)
     if task.trajectory and lost > MOST_UNKNOWN * flow["stays_found"]:
         name = task.trajectory.feature
@@ -241,6 +243,8 @@ def findings_between(
     found = defaultdict(list)
     for name in next(iter(summaries.values()))["features"] if summaries else ():
         features = {site: summary["features"][name] for site, summary in summaries.items()}
+        for site, finding in zeros_between(name, features):
+            found[site].append(finding)
         spreads = {site: each["quantiles"] for site, each in features.items() if each["events"] >= LEAST_VALUES}
         spreads = {site: spread for site, spread in spreads.items() if spread and spread["p10"] > 0}
         for site, own in spreads.items() if len(spreads) > 1 else ():

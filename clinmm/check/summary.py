@@ -69,6 +69,8 @@ def _features(cohort: Cohort, survey: Survey, study: Study) -> dict[str, Any]:
             "stays": stays[name],
             "coverage": stays[name] / len(inputs) if len(inputs) else None,
             "events": sum(each.events for each in sources[name]),
+            "numbers": sum(each.numbers for each in sources[name]),
+            "zeros": sum(int(each.counts[each.values == 0].sum()) for each in sources[name]),
             "quantiles": _quantiles(sources[name]) if feature.range and not feature.elapsed else None,
             "implausible": 0 if feature.modality in EMBEDDED else cohort.impossible[name],
             "unreadable": cohort.impossible[name] if feature.modality in EMBEDDED else 0,

@@ -4,13 +4,16 @@ from collections import Counter
 from datetime import timedelta
 from pathlib import Path
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from clinmm.data.classes import named_events
 from clinmm.data.codes import matches
 from clinmm.data.cohort import find_stays
 from clinmm.data.mapping.mapper import Mapper
 from clinmm.data.mapping.routes import task_codes
+from clinmm.data.missing_codes import SUSPECTS
 from clinmm.study.schema import Study
 
 LEAST_VALUES = 20
@@ -30,19 +33,33 @@ class Survey(Mapper):
         self.unnamed: Counter[str] = Counter()
         """Events of the task's outcome or plan that are none of its classes or actions."""
         self._records = [pl.DataFrame(schema={"subject_id": pl.Int64, "record": pl.UInt64})]
+        self._values = pl.DataFrame(schema={"code": pl.String, "value": pl.Float32, "count": pl.Int64})
 
     @property
     def records(self) -> pl.DataFrame:
         """`subject_id` and a hash of the whole `record`, for each patient whose record is long enough to tell."""
         return pl.concat(self._records)
 
+    def histogram(self, code: str) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+        """A code's values as recorded, in order, and their counts. Only possible codes for no value are exact."""
+        own = self._values.filter(code=code).sort("value")
+        return own["value"].cast(pl.Float64).to_numpy(), own["count"].to_numpy()
+
     def apply(self, events: pl.DataFrame, *, count: bool = True) -> pl.DataFrame:
         mapped = super().apply(events, count=count)
         if count:
             self._note(events)
+            self._note_values(events)
             self.late_outcomes += _late_outcomes(mapped, self.router.study)
             self.unnamed.update(_unnamed(mapped, self.router.study))
         return mapped
+
+    def _note_values(self, events: pl.DataFrame) -> None:
+        value = pl.col("numeric_value")
+        distinct = events.filter(value.is_finite()).group_by("code", value).len("count")
+        kept = pl.when(value.is_in(pl.Series(SUSPECTS).implode())).then(value).otherwise(value.round_sig_figs(3))
+        parts = [self._values, distinct.select("code", kept.alias("value"), "count")]
+        self._values = pl.concat(parts, how="vertical_relaxed").group_by("code", "value").sum()
 
     def _note(self, events: pl.DataFrame) -> None:
         rows = events.select(

@@ -38,7 +38,7 @@ def missing_codes(values: NDArray[np.float64], counts: NDArray[np.int64]) -> lis
             gap, step = max(value - high, low - value), np.median(np.diff(real[nearest]))
             is_far = gap >= high - low and (abs(value) > 9 or count >= 3)
             is_heaped = count >= max(5, 3 * counts[is_real][nearest].mean()) and gap > 3 * step
-            is_only_negative = value < 0 <= low
+            is_only_negative = value < 0 <= low and (count >= max(3, 0.005 * counts.sum()) or low > 10 * step)
             if is_far or is_heaped or is_only_negative:
                 is_certain = bool(is_far and count >= 5 and abs(value) > 9)
                 found.append(MissingCode(float(f"{value:.6g}"), count, side, is_certain))

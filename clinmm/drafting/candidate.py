@@ -22,8 +22,8 @@ class Candidate:
         """Left out, if there is a reason. The first one stands."""
         return replace(self, left_out=self.left_out or reason)
 
-    def judged(self, auroc: float, sure: int) -> Self:
-        """`auroc` is what it reaches alone, and `sure` is from `leaks.sure_of_an_outcome`."""
+    def judged(self, auroc: float, sure: bool) -> Self:
+        """`auroc` is what it reaches alone, and `sure` is from `leaks.is_sure_of_an_outcome`."""
         if auroc >= _TOO_GOOD:
             return self.unless(f"alone it gives the outcome away (AUROC {auroc:.2f})")
         if sure:

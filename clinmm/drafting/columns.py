@@ -1,5 +1,6 @@
 """The features of one column: a number, a flag, or a flag for each level of a category."""
 
+import re
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,8 @@ import meds
 import numpy as np
 import polars as pl
 
+from clinmm.data.mapping.findings import MOST_REFUSED
+from clinmm.data.mapping.units import UnitError, conversion
 from clinmm.data.missing_codes import missing_codes
 from clinmm.drafting import leaks
 from clinmm.drafting.candidate import NAMES_THE_SITE, Candidate
@@ -21,6 +24,7 @@ _RARE, _RARE_AMONG_MANY = 0.002, 0.01
 """The shares of patients under which a column or a level is too rare to learn from."""
 _OFTEN_BLANK = 0.05
 _LEAST_RETURNING = 10
+_AN_ID = r"(stay|hospital|ward|unit|patient|visit|encounter|admission|site|cent(re|er)|provider|case|record) ?id$"
 _LEAST_ZEROS = 20
 _LARGE_SAMPLE, _LEAST_FLAG_SCALE = 4000, 0.4
 
@@ -37,14 +41,14 @@ def draft_column(name: str, rows: pl.DataFrame, sample: Sample, *, has_window: b
     words = words.with_columns(value=pl.col("code").replace_strict(_levels(name, words), return_dtype=pl.String))
     answers = pl.concat([numbers.with_columns(pl.col("value").cast(pl.String).str.strip_suffix(".0")), words])
     if reason := _too_little(answers, sample):
-        return Candidate(name, left_out=reason)
+        return Candidate(name, left_out=reason + f", without {_listed(codes)}, taken to mean no value" * bool(codes))
 
     is_flag = len(numbers) and not (codes or is_series) and numbers["value"].is_in([0.0, 1.0]).all()
     is_often_blank = answers["stay"].n_unique() < (1 - _OFTEN_BLANK) * len(sample.stays)
     features: _Features = {}
     if is_flag and all(plain(word) in YES | NO | UNKNOWN for word in words["value"].unique()):
         features[name] = _flag([name], len(answers.filter(pl.col("value").is_in(["1", "yes"]))), sample)
-        if is_often_blank:
+        if is_often_blank and answers["value"].is_in(["0", "no"]).any():
             features[f"{name} recorded"] = {"modality": "static", "codes": [name], "any_value": True}
     else:
         if len(numbers) >= sample.least() and numbers["value"].n_unique() > 1:
@@ -55,17 +59,18 @@ def draft_column(name: str, rows: pl.DataFrame, sample: Sample, *, has_window: b
     if not features:
         return Candidate(name, left_out="each of its values is too rare")
     found = Candidate(name, {text: keys | {"history": True} if history else keys for text, keys in features.items()})
-    if len(units) > 1:
-        return found.unless(f"it comes in several units ({', '.join(units[-4:])})")
+    if len(units) and "range" in features.get(name, {}):
+        found = found.unless(_other_units(name, units[-1], sample))
+    if re.search(_AN_ID, plain(name)) and numbers["value"].n_unique() > _FEW_LEVELS:
+        found = found.unless("its numbers are ids, and measure nothing")
     return _judged(replace(found, doubt=doubt), numbers, answers, sample)
 
 
 def _is_given_once(rows: pl.DataFrame) -> bool:
     """Whether patients with several rows have the column on their first alone, as with a fact from enrolment."""
     returning = rows.filter("is_cell").drop_nulls("first_row")
-    return len(returning) >= _LEAST_RETURNING and (returning["last"] == returning["first_row"]).sum() > 0.9 * len(
-        returning
-    )
+    on_first_alone = returning.filter(pl.col("last") == pl.col("first_row"))
+    return len(returning) >= _LEAST_RETURNING and len(on_first_alone) > 0.9 * len(returning)
 
 
 def _without_missing_codes(numbers: pl.DataFrame) -> tuple[pl.DataFrame, list[float], str]:
@@ -79,11 +84,27 @@ def _without_missing_codes(numbers: pl.DataFrame) -> tuple[pl.DataFrame, list[fl
     codes += [code.value for code in found if code.side]
     said = []
     if codes:
-        listed = " and ".join(f"{code:g}" for code in codes)
-        said.append(f"{listed} seems to mean no value, so the range leaves it out")
+        said.append(f"the range leaves out {_listed(codes)}, taken to mean no value")
     said += [f"{code.value:g} may mean no value, and `clinmm check` says what to do" for code in found if not code.side]
     is_code = value.cast(pl.Float32).is_in(pl.Series(codes, dtype=pl.Float32).implode())
     return numbers.filter(~is_code), codes, "; ".join(said)
+
+
+def _listed(codes: list[float]) -> str:
+    return " and ".join(f"{code:g}" for code in codes)
+
+
+def _other_units(name: str, unit: str, sample: Sample) -> str:
+    """Why the column is left out, if some site has too many values that cannot be converted to its commonest unit."""
+    own, refused = sample.units.filter(code=name), []
+    for other in own["unit"].unique().sort():
+        try:
+            conversion(other, unit)
+        except UnitError:
+            refused.append(other)
+    count = pl.col("count")
+    shares = own.group_by("site").agg(count.filter(pl.col("unit").is_in(refused)).sum() / count.sum())["count"]
+    return f"it comes in several units ({', '.join([unit, *refused[:3]])})" if (shares > MOST_REFUSED).any() else ""
 
 
 def _levels(name: str, words: pl.DataFrame) -> dict[str, str]:
@@ -169,7 +190,7 @@ def _judged(found: Candidate, numbers: pl.DataFrame, answers: pl.DataFrame, samp
         commonest = levels["value"].value_counts().sort("count", "value")["value"].tail(_FEW_LEVELS)
         names_the_site = any(leaks.names_the_site(among.with_columns(pl.col("value").eq_missing(c))) for c in commonest)
         auroc = leaks.separation_by_code(stays, levels)
-    is_graded = is_number and numbers["value"].n_unique() > _FEW_LEVELS
-    sure = 0 if sample.is_quantity else leaks.sure_of_an_outcome(filled, stays)
-    sure = sure or (0 if sample.is_quantity or is_graded else leaks.sure_of_an_outcome(answers, stays))
+    # A time until death may be one number for all survivors, so all the other values count as one too.
+    splits = [filled, answers, answers.with_columns(pl.col("value") == pl.col("value").mode().min())]
+    sure = not sample.is_quantity and any(leaks.is_sure_of_an_outcome(split, stays) for split in splits)
     return found.unless(NAMES_THE_SITE * names_the_site).judged(max(auroc, leaks.separation(filled)), sure)

@@ -7,10 +7,10 @@ import polars as pl
 
 from clinmm.data.codes import matches
 from clinmm.data.cohort import PERIOD_END, PERIOD_START
+from clinmm.data.importers.personal import is_contact, is_personal_code, personal
 from clinmm.drafting import leaks
 from clinmm.drafting.candidate import NAMES_THE_SITE, Candidate
 from clinmm.drafting.columns import draft_column
-from clinmm.drafting.personal import is_personal
 from clinmm.drafting.sample import Sample
 from clinmm.study.features import built_in_dictionary
 from clinmm.study.spellings import is_sex
@@ -40,9 +40,7 @@ def choose_features(sample: Sample, task: Task) -> tuple[list[Candidate], list[s
     known, facts = _from_dictionary(sample, facts)
     accounted = {*unwanted, *sample.facts.join(facts, on="code", how="anti")["column"].unique()}
 
-    by_column = facts.group_by("column").agg(pl.col("code").unique())
-    personal = [name for name, own in by_column.iter_rows() if is_personal(name, own)]
-    facts = facts.filter(~pl.col("column").is_in(personal))
+    identifying, facts = _without_personal(facts)
     columns, facts = _split_off_columns(facts, task)
     numbers = facts.drop_nulls("value")
     numbers = numbers if task.labels else numbers.filter(pl.col("in_window") | pl.col("last").is_null())
@@ -54,7 +52,7 @@ def choose_features(sample: Sample, task: Task) -> tuple[list[Candidate], list[s
     ]
     if task.labels:
         found = [each.unless(leaks.leak_by_name(each.source, task.labels)) for each in found]
-    found += [Candidate(name, left_out="it would identify a patient") for name in sorted(personal)]
+    found += identifying
     for name in sorted(sample.columns - accounted - {each.source for each in found}):
         found.append(Candidate(name, left_out="too few patients have it by the time of a prediction"))
     drafted = {code for each in found for keys in each.features.values() for code in keys["codes"]}
@@ -77,6 +75,18 @@ def _from_dictionary(sample: Sample, facts: pl.DataFrame) -> tuple[list[Candidat
             sexes = [column for column in rows["column"].unique() if is_sex(column)]
             taken.update(facts.filter(pl.col("column").is_in(sexes))["code"])  # They are its reference.
     return found, facts.filter(~pl.col("code").is_in(taken))
+
+
+def _without_personal(facts: pl.DataFrame) -> tuple[list[Candidate], pl.DataFrame]:
+    """A study is public, so no name, phone number or address may be written into one, even as a comment."""
+    level = pl.col("code").str.splitn("//", 2).struct[1]
+    text = pl.coalesce(level, pl.col("value").cast(pl.String).str.strip_suffix(".0"))
+    held = {name: "personal details" for name in facts["column"].unique() if is_personal_code(name)}
+    for (name,), own in facts.filter("is_cell").with_columns(text=text).drop_nulls("text").group_by("column"):
+        if kind := personal(name, own["text"], own["stay"].n_unique()):
+            held[name] = kind
+    found = [Candidate(name, left_out=f"it holds {kind}") for name, kind in sorted(held.items())]
+    return found, facts.filter(~pl.col("column").is_in(list(held)), ~is_contact(facts.select(level).to_series()))
 
 
 def _split_off_columns(facts: pl.DataFrame, task: Task) -> tuple[dict[str, pl.DataFrame], pl.DataFrame]:
@@ -115,7 +125,7 @@ def _flags(facts: pl.DataFrame, sample: Sample, has_window: bool) -> Iterator[Ca
         for rows in levels:
             code, modality = rows["code"][0], "codes" if has_window and rows["last"].count() else "static"
             having = sample.stays.with_columns(value=pl.col("stay").is_in(rows["stay"].implode()))
-            sure = 0 if sample.is_quantity else leaks.sure_of_an_outcome(having.filter("value"), sample.stays)
+            sure = not sample.is_quantity and leaks.is_sure_of_an_outcome(having.filter("value"), sample.stays)
             found = Candidate(code, {code: {"modality": modality, "codes": [code]}})
             yield found.unless(NAMES_THE_SITE * leaks.names_the_site(having)).judged(auroc, sure)
 

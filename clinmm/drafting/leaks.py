@@ -13,12 +13,14 @@ _DEATH = (
     r"death|dead(?! ?space)|mortality|surviv|deceased|verstorben|sterbe|uberleb|deces|survie|muerte|fallec|obito|overle"
     r"|\b(died|alive|expired?|expire flag|autopsy|dod|tod|exitus)\b"
 )
+_CARE = "needle|balloon|treat|therapy|thromboly|antibiotic|admi|arriv|present|hospital|surg|diagnos|ct|scan|peak|rosc"
 _AFTERWARDS = (
-    rf"{_DEATH}|outcome|censor|follow(ed)? ?up|beobachtungs|suivi|seguimiento|vital status"
-    rf"|\b(recur|recurrence|relapsed?|progression|fu|fup|tte|os|pfs|rfs|dfs|efs|cens)\b|\b({_SPAN}) (to|until) event"
-    rf"|\b({_SPAN}) (followed|observed|at risk|(in|on) study)\b|\blast (contact|seen|known)\b"
-    rf"|\b(observation|obs|event|exit|person|study) ({_SPAN})\b|\b(fu|[cdefr]|os|[pdre]fs|surv|obs|event)time\b"
-    r"|^(time|t|zeit|temps|tiempo|days|weeks|months|duration|stop|status|event)( (in|days|weeks|months|years|\d+))*$"
+    rf"{_DEATH}|outcome|censor|follow(ed)? ?up|beobachtungs|suivi|seguimiento|vital status|\blast (contact|seen|known)"
+    r"|\b(recur|recurrence|relapsed?|progression|(?<!5 )fu|fup|lenfol|tte|tstop|os|pfs|rfs|dfs|efs|cens)\b"
+    rf"|\b({_SPAN}) (followed|observed|at risk|(in|on) study|(to|until)(?! (first )?({_CARE})))\b"
+    rf"|\b(observation|obs|event|exit|person|study|free) ?({_SPAN})\b|\b(fu|[cdefr]|os|[pdre]fs|surv)time\b"
+    r"|^(time[a-z]{0,4}|t|zeit|temps|tiempo|days|weeks|months|duration|stop|status|event)"
+    r"( (in|days|weeks|months|years|\d+))*$"
 )
 _AT_DISCHARGE = (
     r"discharge|entlass|disposition|(length|duration) of (\w+ )?stay|\blos\b|(icu|hospital)los|verweildauer"
@@ -26,7 +28,7 @@ _AT_DISCHARGE = (
 )
 _BEFORE = (
     r"\b(family|fam|fh|father|mother|parents?|siblings?|spouse|history|hx|prior|prev|previous|past|baseline|pre"
-    r"|risk|expected|vaginal|nipple)\b|predicted"
+    r"|(?<!at )risk|expected|vaginal|nipple)\b|predicted"
 )
 _ABOUT_AN_EVENT = (
     f"{_SPAN}|hours?|onset|cause|reason|type|stage|grade|severity|flag|code|label|binary|num|count|any|first|final"
@@ -50,10 +52,10 @@ def leak_by_name(column: str, label: str) -> str:
     return ""
 
 
-def sure_of_an_outcome(groups: pl.DataFrame, stays: pl.DataFrame) -> int:
-    """The size of the largest group of stays with one `value` that all but always have one of the rarer outcomes.
+def is_sure_of_an_outcome(groups: pl.DataFrame, stays: pl.DataFrame) -> bool:
+    """Whether the stays with some `value` all but always have one of the rarer outcomes, and not by chance.
 
-    It is 0 where chance could explain that. Even shock leaves survivors, so such a value is set by the outcome.
+    Even shock leaves survivors, so such a value is set by the outcome.
     Among many values, one that is merely the worst may well have few survivors, so there it takes more stays.
     """
     rates = stays.group_by("label").agg(rate=pl.len() / len(stays))
@@ -65,7 +67,7 @@ def sure_of_an_outcome(groups: pl.DataFrame, stays: pl.DataFrame) -> int:
         pl.col("len") >= (_NEARLY_ALL * pl.col("size")).clip(least),
         pl.col("len") * pl.col("rate").log() < math.log(_CHANCE),
     )
-    return max(sure["size"], default=0)
+    return not sure.is_empty()
 
 
 def separation(rows: pl.DataFrame) -> float:

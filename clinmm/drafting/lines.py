@@ -22,7 +22,8 @@ def feature_lines(candidates: Sequence[Candidate], codes: pl.DataFrame, *, by_de
         for text, keys in each.features.items():
             code = keys["codes"][0]
             described = "" if keys == built_in.get(text) else descriptions.get(code, "")
-            title = "age" if code == meds.birth_code else described if by_description and described else text
+            title = text.replace(code, described, 1) if by_description and described else text
+            title = "age" if code == meds.birth_code else title
             pairs = ", ".join(f"{key} = {_toml(value)}" for key, value in keys.items())
             note = each.doubt or ("" if described.lower() == code else described)
             line = f"{_fresh_name(title, taken)} = {{ {pairs} }}  {_comment(note) if note else ''}".rstrip()

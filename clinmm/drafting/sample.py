@@ -35,6 +35,8 @@ class Sample:
     """As `store.CODES`."""
     columns: set[str]
     """Those of a table of visits, with any that are filled only after the prediction."""
+    units: pl.DataFrame
+    """The `count` of the values of each `site`, `code` and `unit`, whenever they were recorded."""
     labels: list[pl.DataFrame]
     """For each site, the `subject_id` and `label` of all its labelled stays."""
     is_quantity: bool
@@ -46,7 +48,7 @@ class Sample:
 
 
 def take_sample(sites: Sequence[SiteFolder], task: Task) -> Sample:
-    stays, facts, labels, columns, taken = [], [], [], set[str](), 0
+    stays, facts, units, labels, columns, taken = [], [], [], [], set[str](), 0
     for site in sites:
         finder, room = Stays(site, Study(name="draft", task=task)), max(MOST_PATIENTS // len(sites), _LEAST_AT_A_SITE)
         own = []
@@ -62,14 +64,18 @@ def take_sample(sites: Sequence[SiteFolder], task: Task) -> Sample:
             known = _known(with_rows(events), found)
             stays.append(_with_row_times(found.select("stay", "label", site=pl.lit(site.name)), known))
             facts.append(_facts(known))
+            measured = events.drop_nulls(["numeric_value", "unit"])
+            units.append(measured.group_by("code", "unit").len("count").with_columns(site=pl.lit(site.name)))
             taken, room = taken + len(found), room - len(found)
             if events.select(IS_ROW.any()).item():
                 columns.update(events.filter(~IS_ROW).select("code").unique().select(COLUMN).to_series().drop_nulls())
         labels += [pl.concat(own)] if own else []
     paths = [path for site in sites if (path := site.path / meds.code_metadata_filepath).exists()]
     codes = pl.concat([CODES.to_frame(), *(read_parquet(path, CODES, ["code"], "a list of codes") for path in paths)])
-    everyone, all_facts = (pl.concat(parts or [pl.DataFrame()]) for parts in (stays, facts))
-    return Sample(everyone, all_facts, codes.unique("code", keep="first"), columns, labels, bool(task.quantity))
+    everyone, all_facts, all_units = (pl.concat(parts or [pl.DataFrame()]) for parts in (stays, facts, units))
+    return Sample(
+        everyone, all_facts, codes.unique("code", keep="first"), columns, all_units, labels, bool(task.quantity)
+    )
 
 
 def _known(events: pl.DataFrame, stays: pl.DataFrame) -> pl.DataFrame:

@@ -21,9 +21,10 @@ def scaling(values: _Values, codes: Collection[float] = (), *, is_static: bool =
     """
     low, middle, high = np.quantile(values, [0.025, 0.5, 0.975])
     least, most, ends = float(values.min()), float(values.max()), np.quantile(values, [0.002, 0.998])
-    if least > 0 and high - middle > 4 * (middle - low) > 0:
+    is_count = is_static and least == 1 and not (values % 1).any()  # Another site may have a count of 0.
+    if least > 0 and not is_count and high - middle > 4 * (middle - low) > 0:
         span = [10.0 ** math.floor(math.log10(least) - 0.5), 10.0 ** math.ceil(math.log10(most) + 0.5)]
-        scale = max(np.log(values.clip(low, high)).std(), np.abs(np.log(ends / middle)).max() / BOUND)
+        scale = _widened(np.log(values.clip(low, high)).std(), np.abs(np.log(ends / middle)).max() / BOUND, 2)
         keys = {"centre": _rounded(middle, 2), "scale": _rounded(scale, 2), "log": True}
     else:
         margin = 5 * (most - least)
@@ -41,11 +42,15 @@ def _linear(bulk: _Values, values: _Values, ends: _Values, is_static: bool) -> d
     if len(np.unique(values)) == 2:
         spread = float(np.ptp(values))  # As far apart as a flag's two inputs.
     elif is_static and reach > BOUND * spread:
-        spread, keys = max(spread, float(np.abs(values - centre).max()) / _LONGEST_TAIL), {"long_tail": True}
-        spread = min(spread, reach / 2)  # One mistyped value must not flatten the rest.
+        spread, keys = _widened(spread, float(np.abs(values - centre).max()) / _LONGEST_TAIL, 5), {"long_tail": True}
     else:
-        spread = max(spread, reach / BOUND)
+        spread = _widened(spread, reach / BOUND, 2)
     return {"centre": round(centre, 1 - math.floor(math.log10(spread))), "scale": _rounded(spread, 2), **keys}
+
+
+def _widened(spread: float, wanted: float, most: float) -> float:
+    """At `most` so many times, so that one mistyped value does not flatten the rest."""
+    return min(max(spread, wanted), most * spread)
 
 
 def _short_of(code: float, nearest: float) -> float:

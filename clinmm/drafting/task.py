@@ -10,7 +10,6 @@ import polars as pl
 
 from clinmm.data.cohort import PERIOD_END
 from clinmm.data.labels import label_names, read_labels
-from clinmm.data.missing_codes import missing_codes
 from clinmm.data.store import SiteFolder
 from clinmm.data.targets.regression import NUMBER
 from clinmm.drafting.classes import ordered_classes
@@ -77,9 +76,6 @@ def _quantity(numbers: pl.Series, name: str) -> dict[str, Any]:
     """Its range is close around the values, since the noise on a released error grows with it."""
     if numbers.n_unique() < 2:
         raise ClinmmError(f"The labels {name} have one value at most, so there is nothing to predict. Import others.")
-    if codes := [code for code in missing_codes(*np.unique(numbers, return_counts=True)) if code.is_certain]:
-        flags = " ".join(f"--unknown={code.value:g}" for code in codes)
-        raise ClinmmError(f"The labels {name} have a code for no value among them. Import them again with {flags}")
     found = scaling(numbers.to_numpy())
     low, high = np.quantile(numbers.to_numpy(), [0.002, 0.998])
     low, high = min(low, found["centre"]), max(high, found["centre"])

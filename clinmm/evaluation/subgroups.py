@@ -64,10 +64,9 @@ def _by_sex(static: _Static) -> Iterator[list[Subgroup]]:
         sex = sex_flagged(column) if not level or plain(level) in YES | NO else None
         sex = _OTHER_SEX[sex].lower() if sex and plain(level) in NO else sex
         sex = sex or (sex_of(level, levels) if is_sex(column) else None) or sex_flagged(name)
-        if feature.any_value and not level and plain(name).endswith("recorded"):
-            continue
-        # A number is 0 or 1, or else 1 or 2. A reference level is 0 wherever it is known.
-        first = 1 if feature.range and (feature.centre or 0) > 1 else 0
+        first = 1 if feature.range and (feature.centre or 0) > 1 else 0  # A number is 1 or 2, or else 0 or 1.
+        sex = _OTHER_SEX[sex].lower() if sex and first else sex
+        # A reference level's input is 0 wherever it is known.
         edge = feature.scaled(first + 0.5) if feature.range else -math.inf if feature.reference else 1e-6
         if sex:
             titles = sex.capitalize(), f"{_OTHER_SEX[sex]} or unknown"
@@ -77,9 +76,9 @@ def _by_sex(static: _Static) -> Iterator[list[Subgroup]]:
         else:
             continue
         split = [Subgroup(titles[0], at, edge, math.inf), Subgroup(titles[1], at, -math.inf, edge, if_unknown=True)]
-        if sex and not first:
+        if sex:
             yield split
-        elif not sex:
+        else:
             unnamed.append(split)
     yield from unnamed
 

@@ -11,8 +11,8 @@ NO = frozenset(
 UNKNOWN = frozenset({"u", "unk", "unknown", "not known", "missing", "not recorded", "unbekannt", "inconnu"})
 
 _SEX = "sex|gender|geschlecht|sexe|genre|sexo|genero|sesso|geslacht|kon|koen|kjonn|plec|sukupuoli"
-_MALE = "male|man|men|boy|masculine?|masculino|mannlich|maennlich|mann|homme|hombre|varon|homem|maschio|uomo|h"
-_FEMALE = "female|woman|women|girl|feminine?|fem[ei]nino|weiblich|frau|femme|mujer|mulher|femmina|donna|vrouw|f|w|v|k"
+_MALE = "male|man|men|boy|masculin[eo]?|mae?nnlich|mann|homme|hombre|varon|homem|maschio|uomo|h|8507"
+_FEMALE = "female|woman|women|girl|fem[ei]nin[eo]?|weiblich|frau|femme|mujer|mulher|femmina|donna|vrouw|[fwvk]|8532"
 _AGE = "age|alter|edad|idade|eta|leeftijd|alder|wiek"
 _AROUND = "patient|pat|pt|subject|person|demographics?|dm|admin|administrative|legal|biological|anchor"
 _AFTER = "at|of|on|in|birth|assigned|code|cd|cat|category|concept|source|value|id|[a-z]|[0-9]+"

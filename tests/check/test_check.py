@@ -157,7 +157,7 @@ def test_mistakes_in_a_mapping_and_placeholders_are_found(site):
         "Did you mean creatinine?",
         "A, B, gender//x",
         "frailty, gait",
-        "The commonest is 999",
+        "is 999 in",
     ):
         assert part in texts
 
@@ -282,7 +282,7 @@ def test_a_broken_site_does_not_hide_the_others(sites, tmp_path):
 
 def test_a_mapping_outlives_a_new_import_or_stops_it(tmp_path):
     for name in ("one", "two"):
-        (tmp_path / f"{name}.csv").write_text("years,pulse\n50,80\n60,90\n")
+        (tmp_path / f"{name}.csv").write_text("mrn,years,pulse\n1,50,80\n2,60,90\n")
     import_sites("table", [tmp_path / "one.csv"], tmp_path / "sites")
     (mapping := tmp_path / "sites/one/mapping.toml").write_bytes(b"# Mine.\r\nA = 'age'")
     import_sites("table", [tmp_path / "one.csv"], tmp_path / "sites", overwrite=True)

@@ -110,3 +110,32 @@ def test_impossible_values_are_missing_and_counted_but_the_ends_of_the_range_are
     inputs, impossible = build([(1, 0, "IN"), (1, 1, "HR", 735.0), (1, 2, "HR", 0.0), (1, 2, "BUN", 0.1)])
     assert inputs.seen.any(1).tolist() == [[False, True]]
     assert impossible == {"pulse": 2}
+
+
+CELLS = st.tuples(*(st.sampled_from([None, *each]) for each in ("FM", ("YES", "NO"), (0.0, 1.0), (5.0, 20.0))))
+
+
+@given(st.lists(st.lists(CELLS, min_size=1, max_size=4), min_size=1, max_size=3), st.sampled_from(["VISIT", "visit"]))
+def test_a_tables_row_gives_its_own_cells_and_the_latest_sex(patients, row_code):
+    features = {
+        "a": Feature(modality="static", codes=["sex//F"]),
+        "b": Feature(modality="static", codes=["smoker"]),
+        "c": Feature(modality="static", codes=["shock"], scale=0.5),
+        "d": Feature(modality="static", codes=["KG"], scale=5.0, **NUMBER),
+        "e": Feature(modality="static", codes=["smoker//YES"], history=True),
+    }
+    rows, expected = [], []
+    for who, visits in enumerate(patients):
+        known_sex, has_smoked = None, False
+        for hour, (sex, smoker, shock, weight) in enumerate(visits):
+            rows += [(who, hour, row_code)]
+            words, numbers = {"sex": sex, "smoker": smoker}, {"shock": shock, "KG": weight}
+            rows += [(who, hour, f"{name}//{word}", None, None, word) for name, word in words.items() if word]
+            rows += [(who, hour, name, number) for name, number in numbers.items() if number is not None]
+            known_sex, has_smoked = sex or known_sex, has_smoked or smoker == "YES"
+            expected.append(
+                [known_sex == "F", smoker == "YES", 2 * (shock or 0), ((weight or 10) - 10) / 5, has_smoked]
+            )
+    task, events = Task(index=row_code, observe="0m", outcome="OUT", horizon="1d"), event_table(*rows)
+    study = Study(name="test", task=task, features=features)
+    assert build_inputs(events, find_stays(events, task), study, Path())[0].static.tolist() == expected
