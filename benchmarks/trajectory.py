@@ -27,7 +27,7 @@ from clinmm.evaluation.binary.measures import AUROC, BRIER, OE_RATIO, SLOPE, sta
 from clinmm.evaluation.estimates import Z
 from clinmm.evaluation.kinds import kind_of
 from clinmm.evaluation.local import scored_cohort
-from clinmm.evaluation.report import RESULTS
+from clinmm.evaluation.report import RESULTS, RESULTS_FORMAT
 from clinmm.evaluation.statements import estimate_text
 from clinmm.files import read_json
 from clinmm.models import process
@@ -250,7 +250,7 @@ def benchmark(table: Path, settings: list[str], seeds: int, scratch: Path) -> No
         risks_table(name, visits, by_seed)
     header("What the sites released, first seed", "study", "site", "MSE", "coverage")
     for name in RUNS:
-        for site, metrics in read_json(scratch / f"{name} 0" / RESULTS)["held_out"].items():
+        for site, metrics in read_json(scratch / f"{name} 0" / RESULTS, RESULTS_FORMAT)["held_out"].items():
             row(name, site, estimate_text(metrics["mse"]), estimate_text(metrics["coverage"]))
     header("One prediction", "size", "weights", "ms")
     predictor = Predictor(scratch / f"{next(iter(RUNS))} 0")

@@ -7,7 +7,7 @@ from typing import Any
 from clinmm.errors import ClinmmError
 from clinmm.evaluation.comparison import COMPARISON, NOT_PRIVATE, comparison_report
 from clinmm.evaluation.page import REPORT, Page
-from clinmm.evaluation.report import RESULTS, shared_report
+from clinmm.evaluation.report import RESULTS, RESULTS_FORMAT, shared_report
 from clinmm.evaluation.site_report import METRICS, site_report
 from clinmm.files import read_json
 
@@ -34,7 +34,7 @@ def rebuild_reports(folder: Path) -> list[Path]:
 
 
 def _page(path: Path, make: Callable[[Mapping[str, Any]], Page]) -> Page:
-    content = read_json(path)
+    content = read_json(path, RESULTS_FORMAT)
     try:
         return make(content)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):

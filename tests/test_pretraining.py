@@ -56,7 +56,7 @@ def test_a_start_gives_the_same_model_over_the_network(apart, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "names", "message"),
     [
-        ([], ["open", "b"], "trained at open, so no fold could hold that site out"),
+        ([], ["open", "b"], "holds data from open, so no fold could hold that site out"),
         (["model.name=kstamm"], "ab", "differ in model.name"),
         (["model.steps=3", "model.without=labs"], "ab", "differ in model.steps, model.without, features"),
         ([f"training.start={'a' * 64}"], "ab", "starts from the model with the hash aaaaaaaa"),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from clinmm.errors import ClinmmError
 from clinmm.evaluation.kinds import describe_task, kind_of
 from clinmm.evaluation.releases import evaluation_releases
-from clinmm.study.plan import plan_of, trainings_of
+from clinmm.study.plan import CALIBRATION_ROUNDS, CALIBRATION_TEXT, plan_of, shares, trainings_of
 from clinmm.study.roster import FrozenStudy
 from clinmm.study.schema import Study
 from clinmm.transport.codes import RefusalError
@@ -114,6 +114,8 @@ def _what_leaves(frozen: FrozenStudy, site: str) -> list[str]:
     study = frozen.study
     noise = "with noise" if study.privacy.enabled else "EXACT, WITH NO NOISE"
     summaries = [f"Once, {noise}: {release.text}." for release in evaluation_releases(study).values()]
+    if (cap := study.task.max_stays) > 1:
+        summaries.append(f"Up to {cap} stays of each patient are counted, and any noise covers all of them together.")
     if site not in frozen.sites:
         model = f"the saved model {frozen.model_hash}" if frozen.model_hash else "the final model"
         return [*summaries, f"Any scores are those of {model}."]
@@ -122,10 +124,12 @@ def _what_leaves(frozen: FrozenStudy, site: str) -> list[str]:
     hidden = (
         masking.format(min(t.threshold for t in joined)) if all(t.masked for t in joined) else "SOME OR ALL UNMASKED"
     )
+    calibrates = "calibration" in shares(study)
     shared = " that the sites share" * any(training.noise_sharers > 1 for training in joined)
     return [
         f"Once, {noise}: {kind_of(study).count_text}.",
         f"Up to {len(joined) * study.training.rounds:,} updates of the model's weights, {noise}{shared}, {hidden}.",
+        *[f"{CALIBRATION_ROUNDS} times after each training, {noise}, {hidden}: {CALIBRATION_TEXT}."] * calibrates,
         *summaries,
         "Any scores are those of a model that never saw this site.",
     ]

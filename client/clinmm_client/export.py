@@ -76,7 +76,7 @@ def export(offers: Offers, study: str, out: Path, *, overwrite: bool = False) ->
             (draft / "model" / name).write_bytes((kept / name).read_bytes())
         unseen = None
         if (home.folder(study) / SCORED).exists():
-            unseen = Network(frozen.study)
+            unseen = Network(load_model(kept).study)
             unseen.set_weights(torch.tensor(scored_weights(home, study)))
         return write_site_results(draft, home.site, frozen, own_cohort(home, frozen), unseen, load_model(kept))
 

@@ -1,4 +1,4 @@
-"""Everything that a site computes from its patients for release: a count, updates, and summaries of a model's results.
+"""Everything that a site computes from its patients for release: counts, updates, and sums of a model's results.
 
 Nothing here branches on the data in a way that can fail: a site with no patients runs like any other.
 """
@@ -8,15 +8,18 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
 from clinmm.compute import chunk_size, device, map_chunks, most_rows, padded, room_for
 from clinmm.evaluation.characteristics import count_characteristics
+from clinmm.evaluation.clusters import cluster_sums
 from clinmm.evaluation.kinds import kind_of
 from clinmm.evaluation.releases import Name
 from clinmm.evaluation.scoring import scored
 from clinmm.evaluation.subgroups import subgroups_of
+from clinmm.models.calibration import calibration_sums
 from clinmm.models.encoder import Mode
 from clinmm.models.inputs import Inputs
 from clinmm.models.layers import Keep
@@ -25,7 +28,7 @@ from clinmm.privacy.accounting import Mechanism
 from clinmm.privacy.clipping import Clipper
 from clinmm.privacy.noise import PrivateOptimizer, noised_counts
 from clinmm.privacy.randomness import Randomness
-from clinmm.privacy.sampling import Patients, deal, packed
+from clinmm.privacy.sampling import Patients, by_width, deal, packed, stays_in, widths_for
 from clinmm.study.plan import Plan
 
 
@@ -34,12 +37,13 @@ class Learner:
         self._plan, self._inputs, self._labels = plan, inputs, labels
         self._patients, self._kind = Patients(inputs.patient.numpy()), kind_of(plan.study)
         self.network = Network(plan.study).to(device())
-        self._clipper = Clipper(self.network, plan.study.privacy.clip)
+        self._clipper = Clipper(self.network, plan.clip)
+        self._cap = plan.study.task.max_stays
         self.size = len(self.network.weights())
 
     def count(self, randomness: Randomness) -> NDArray[np.float64]:
-        """The patients of each class and then the tallies, by one stay of each."""
-        labels = self._kind.truth(self._labels.numpy())[self._patients.sample(1.0, randomness)]
+        """The stays of each class, and then the tallies."""
+        labels = self._kind.truth(self._labels[self._stays(self._cap, randomness)].numpy())
         return noised_counts(
             np.append(self._kind.count(labels), self._kind.tally(labels)), self._plan.count, randomness
         )
@@ -47,15 +51,31 @@ class Learner:
     def evaluate(
         self, name: Name, weights: NDArray[np.float32], mechanism: Mechanism, randomness: Randomness
     ) -> NDArray[np.float64]:
-        """One of the releases of a site that scores a model, over one stay of each patient."""
-        study, rows = self._plan.study, torch.from_numpy(self._patients.sample(1.0, randomness))
+        """One of the releases of a site that scores a model."""
+        study, rows = self._plan.study, self._stays(1 if name == "characteristics" else self._cap, randomness)
         inputs = self._inputs[rows]
+        if name == "clusters":
+            labels = self._kind.truth(self._labels[rows].numpy())
+            return noised_counts(
+                cluster_sums(self._kind, labels, inputs.patient.numpy(), self._cap), mechanism, randomness
+            )
         if name == "characteristics":
             return noised_counts(count_characteristics(study, inputs), mechanism, randomness)
         self.network.set_weights(torch.tensor(weights))
         found = scored(self.network, inputs, self._labels[rows], alone=True)
         parts = [found[group.holds(inputs)] for group in subgroups_of(study)] if name == "subgroups" else [found]
         return noised_counts(np.concatenate([self._kind.summary(part) for part in parts]), mechanism, randomness)
+
+    def calibrate(self, weights: NDArray[np.float32], randomness: Randomness) -> NDArray[np.float64]:
+        """The sums for one step of correcting a trained model's risks."""
+        rows = self._stays(self._cap, randomness)
+        self.network.set_weights(torch.tensor(weights))
+        sums = calibration_sums(self.network, self._inputs[rows], self._labels[rows])
+        return noised_counts(sums, self._plan.calibration, randomness)
+
+    def _stays(self, most: int, randomness: Randomness) -> Tensor:
+        """The rows of at most so many stays of every patient."""
+        return torch.from_numpy(stays_in(self._patients.sample(1.0, most, randomness)))
 
     def update(
         self, weights: NDArray[np.float32], patients: float, randomness: Randomness, noise_sharers: int = 1
@@ -71,11 +91,17 @@ class Learner:
             own_part = replace(plan.update, sigma=plan.update.sigma / noise_sharers**0.5)
             optimizer = PrivateOptimizer(optimizer, own_part, plan.divisor(patients), randomness)
         expected, buckets = plan.update.sampling_rate * patients, plan.study.privacy.buckets
-        size = room_for(expected / buckets) if plan.bucketed else chunk_size(expected, self.network.chunk_size)
+        widths = widths_for(self._cap) if plan.private else [1]
+        size = chunk_size(expected / len(widths), self.network.chunk_size)
+        size = room_for(expected / buckets) if plan.bucketed else size + -size % widths[-1]
         for _ in range(plan.update.steps):
             self.network.set_weights((start + change.detach()).float())
-            rows = self._patients.sample(plan.update.sampling_rate, randomness)
-            parts = deal(rows, buckets, randomness) if plan.bucketed else _cut(rows, size, randomness)
+            sample = self._patients.sample(plan.update.sampling_rate, self._cap, randomness)
+            if plan.bucketed:
+                parts = deal(sample, buckets, randomness)
+            else:
+                tables = by_width(sample) if plan.private else [stays_in(sample)[:, None]]
+                parts = [chunk for table in tables for chunk in _cut(table, size, randomness)]
             total = self.summed_gradient(parts, size, randomness)
             change.grad = total if plan.private else self._clipper.clipped(total / plan.divisor(patients))
             optimizer.step()
@@ -83,7 +109,7 @@ class Learner:
         return change.detach().cpu().numpy()
 
     def summed_gradient(self, parts: Sequence[NDArray[np.int64]], size: int, randomness: Randomness) -> Tensor:
-        """The sum before noise. The parts are chunks or buckets, and `size` is their public length."""
+        """The sum before noise. The parts are chunks [patients, places] or buckets, of a public `size` in rows."""
         bucketed = self._plan.bucketed
 
         def work(job: tuple[NDArray[np.int64], Randomness]) -> Tensor:
@@ -100,21 +126,21 @@ class Learner:
             total += gradient
         return total
 
-    def _of_chunk(self, real: Tensor, size: int, keep: Keep) -> Tensor:
-        """Clipped by patient, or without DP not at all."""
-        private = self._plan.private
+    def _of_chunk(self, places: Tensor, size: int, keep: Keep) -> Tensor:
+        """Clipped by patient, with all of their stays as one, or without DP not at all."""
+        private, real = self._plan.private, _filled(places)
         rows = padded(real, size) if private else real
         inputs, labels = self._inputs.chunk(real, len(rows)).to(device()), self._labels[rows].to(device())
-        counted = torch.arange(len(rows), device=device()) < len(real)
+        counted = F.pad((places >= 0).flatten(), (0, len(rows) - len(real))).to(device())
 
         def losses() -> Tensor:
             return self.network.losses(inputs, labels, Mode(keep, linked=not private)) * counted
 
-        return self._clipper.clipped_sum(losses, size) if private else self._clipper.gradient(losses)
+        return self._clipper.clipped_sum(losses, size, places.shape[1]) if private else self._clipper.gradient(losses)
 
     def _of_buckets(self, places: Tensor, keep: Keep) -> Tensor:
-        """Clipped by bucket. A bucket is filled up with its own first stay, and an empty one counts for nothing."""
-        rows = torch.where(places >= 0, places, places[:, :1].clamp(min=0)).flatten()
+        """Clipped by bucket. An empty one counts for nothing."""
+        rows = _filled(places)
         inputs, labels = self._inputs[rows].to(device()), self._labels[rows].to(device())
         taken = (places >= 0).to(device())
 
@@ -124,7 +150,12 @@ class Learner:
         return self._clipper.clipped_sum(losses, len(rows), together=places.shape[1])
 
 
-def _cut(rows: NDArray[np.int64], size: int, randomness: Randomness) -> list[NDArray[np.int64]]:
-    """Chunks in random order, so that with the patients graph any two patients can meet."""
-    shuffled = rows[np.argsort(randomness.uniform(len(rows)))]
-    return [shuffled[start : start + size] for start in range(0, len(rows), size)]
+def _filled(places: Tensor) -> Tensor:
+    """The rows of a table of patients or buckets, with the empty places of each taken by its own first stay."""
+    return torch.where(places >= 0, places, places[:, :1].clamp(min=0)).flatten()
+
+
+def _cut(table: NDArray[np.int64], size: int, randomness: Randomness) -> list[NDArray[np.int64]]:
+    """Chunks of at most `size` places, in random order, so that with the patients graph any two patients can meet."""
+    shuffled, length = table[np.argsort(randomness.uniform(len(table)))], size // table.shape[1]
+    return [shuffled[start : start + length] for start in range(0, len(table), length)]

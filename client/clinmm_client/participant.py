@@ -97,12 +97,19 @@ class Participant:
         if not self.plan.keeps_noise(training, total):
             raise RefusalError(Code.PROTOCOL)
 
+        calibrates = self.plan.is_calibration(step.round.round)
+
         def compute(randomness: Randomness) -> NDArray[np.uint32]:
-            update = self.learner.update(weights, patients, randomness, training.noise_sharers)
-            words = self.plan.fixed_point(training, total).encode(update, patients / total)
+            if calibrates:
+                sums = self.learner.calibrate(weights, randomness)
+                words = self.plan.calibration_fixed_point(training, total).encode(sums)
+            else:
+                update = self.learner.update(weights, patients, randomness, training.noise_sharers)
+                words = self.plan.fixed_point(training, total).encode(update, patients / total)
             return self._sum(step.round).mask(words) if training.masked else words
 
-        return self._release(round_name(step.round.training, step.round.round), self.plan.update, compute)
+        mechanism = self.plan.calibration if calibrates else self.plan.update
+        return self._release(round_name(step.round.training, step.round.round), mechanism, compute)
 
     def _evaluate(self, weights: Weights) -> Summary:
         if self.frozen.model_hash not in (None, weights_hash(weights)):
@@ -132,7 +139,8 @@ class Participant:
         return weights
 
     def _training(self, round: RoundId) -> Training:
-        if round.training >= len(self.plan.trainings) or round.round >= self.plan.study.training.rounds:
+        rounds = self.plan.study.training.rounds + self.plan.calibration_rounds
+        if round.training >= len(self.plan.trainings) or round.round >= rounds:
             raise RefusalError(Code.NOT_IN_PLAN)
         training = self.plan.trainings[round.training]
         if self.site not in training.sites:

@@ -15,8 +15,8 @@ LONGEST_STAY = timedelta(days=365)
 """An outcome or a discharge later than this belongs to another stay: this one's discharge is missing."""
 STAY = ("subject_id", "index_time", "prediction_time", "excluded", "lost")
 PERIOD_START, PERIOD_END = "OBSERVATION_PERIOD_START", "OBSERVATION_PERIOD_END"
-UNTIMED_DISCHARGE = "HOSPITAL_DISCHARGE//TIME_UNKNOWN"
-"""It says how a stay ended, but not when."""
+UNTIMED = "TIME_UNKNOWN"
+"""A discharge with this after its code says that a stay ended, but not when."""
 LEFT_EARLY, NO_END = "left early", "no end"
 """Why a stay is `lost`: its follow-up ended before the horizon, or nothing says when it ended."""
 
@@ -68,7 +68,7 @@ def follow_stays(events: pl.DataFrame, task: Task) -> pl.DataFrame:
     # A discharge at the very time of the index event ends the stay before, if that one is still open.
     is_transfer = pl.col("discharge").shift().over("subject_id") == pl.col("index_time")
     stays = stays.with_columns(discharge=pl.when(is_transfer).then("later_discharge").otherwise("discharge"))
-    stays = with_next(stays, UNTIMED_DISCHARGE, "untimed", at_index=True)
+    stays = with_next(stays, f"{task.discharge}//{UNTIMED}", "untimed", at_index=True)
     stays = stays.with_columns(untimed=(pl.col("untimed") == pl.col("discharge")).fill_null(False))
     stays = stays.join(times(meds.death_code, "death"), on="subject_id", how="left", maintain_order="left")
 

@@ -9,8 +9,9 @@ from clinmm.evaluation.kind import FEWEST_PER_CLASS, Columns, Kind, Labels, Scor
 
 
 class Classifier(Kind):
-    """A label is the number of one of `classes`. Only these kinds can be recalibrated."""
+    """A label is the number of one of `classes`. Only these kinds can be recalibrated at a site."""
 
+    is_calibrated = True
     own_model_text = "a ridge logistic regression on summaries of the same features"
     enough_text = f"{FEWEST_PER_CLASS} stays in each of two classes"
 

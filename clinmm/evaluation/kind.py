@@ -54,6 +54,10 @@ class Kind(ABC):
     """The length of a summary."""
     sensitivity: float = 1.0
     """The most that one stay moves a summary, in norm."""
+    cluster_groups = 0
+    """Where `design_effect` tells the labels 0, 1 and so on apart: how many there are."""
+    is_calibrated = False
+    """Whether private training ends with `clinmm.models.calibration`. It suits a head that gives a few log-odds."""
     count_text: str
     summary_text: str
     """The two releases, in words."""
@@ -79,10 +83,10 @@ class Kind(ABC):
 
     @abstractmethod
     def count(self, labels: Labels) -> Floats:
-        """The patients in each of `classes`. Each adds 1 to one count."""
+        """The stays in each of `classes`. Each adds 1 to one count."""
 
     def tally(self, labels: Labels) -> Floats:
-        """[tallies]: further sums that `rates` needs, released with the count. A patient adds at most 1 in norm."""
+        """[tallies]: further sums that `rates` needs, released with the count. A stay adds at most 1 in norm."""
         return np.zeros(0)
 
     @abstractmethod
@@ -121,6 +125,10 @@ class Kind(ABC):
     def released(self, summary: Floats, noise: float) -> Metrics:
         """From a noised summary, with `patients` and perhaps their `classes`. Intervals hold the noise too."""
 
+    def design_effect(self, measure: Measure, stays: Floats, effects: Floats) -> float:
+        """How many stays are worth one patient, given that figure for all stays and then each of `cluster_groups`."""
+        return float(effects[0])
+
     @abstractmethod
     def statistics(self, scored: Scored) -> dict[str, Statistic | None]:
         """Each measure, exactly, with a slope for each stay."""
@@ -149,10 +157,12 @@ class Kind(ABC):
                 "The stays, their times of prediction and their outcomes came from each site's label files for "
                 f"{task['labels']}."
             )
+        last_seen = task.get("followed_until") and f"each patient's last {task['followed_until']}"
+        ends = " or ".join(filter(None, (last_seen, task["data_until"])))
         return (
             f"A stay began with {task['index']}, and {self.target(task)} was predicted {task['observe']} later. Stays "
             f"that by then had ended in {'discharge, ' * (task['horizon'] == 'discharge')}death or the outcome were "
-            "left out, as were those whose outcome is unknown."
+            f"left out, as were those whose outcome is unknown.{f' Follow-up ended at {ends}.' * bool(ends)}"
         )
 
     @abstractmethod

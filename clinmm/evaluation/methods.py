@@ -6,12 +6,15 @@ from typing import Any
 from clinmm.evaluation.kind import Kind
 from clinmm.evaluation.page import Block, Section, Table, Text
 from clinmm.evaluation.statements import count_text, privacy_statement
+from clinmm.evaluation.trainings import summed_sites
 from clinmm.evaluation.words import counted
 from clinmm.study.encoders import ENCODERS
 
 
 def design(results: Mapping[str, Any]) -> str:
-    folds = [training["held_out"] for training in results["trainings"] if training["held_out"]]
+    folds = [
+        training["held_out"] for training in results["trainings"] if training["held_out"] and not training["given_up"]
+    ]
     validators = [site for site, about in results["sites"].items() if not about["trains"]]
     sites, parts = sum(map(len, folds)), []
     if folds:
@@ -43,17 +46,32 @@ def participants(results: Mapping[str, Any], kind: Kind) -> Section:
 
     rows = []
     for site, about in sites.items():
-        joined = sum(site in training["sites"] and training["rounds_completed"] > 0 for training in trainings)
+        joined = sum(site in summed_sites(training) for training in trainings)
         status = about["left"] or ("yes" if site in estimated else "too few patients" if site in scored else "no")
-        rows.append([site, *numbers(by_site[site], held_out[site]["patients"]), str(joined), status])
+        rows.append(
+            [
+                site,
+                *numbers(by_site[site], held_out[site].get("stays") or held_out[site]["patients"]),
+                str(joined),
+                status,
+            ]
+        )
     if summed := len(sites) > 1 and all(by_site.values()):
         rows.append(["All", *numbers([sum(column) for column in zip(*by_site.values(), strict=True)]), "", ""])
-    header = ["Site", "Patients", *(name[:1].upper() + name[1:] for name in kind.classes), "Trainings", "Validated"]
+    cap = _cap(results)
+    unit = "Patients" if cap == 1 else "Stays"
+    header = ["Site", unit, *(name[:1].upper() + name[1:] for name in kind.classes), "Trainings", "Validated"]
     caption = (
-        f"Patients in the cohort{', by noised counts' if results['privacy'] else ''}. A patient with several stays "
-        "counts once. How many stays were left out, and why, is in each site's own report."
+        f"{unit} in the cohort{', by noised counts' if results['privacy'] else ''}. A patient with several stays "
+        f"counts {'once' if cap == 1 else f'up to {cap} times'}. How many stays were left out, and why, is in each "
+        "site's own report."
     )
     return Section("Participants", [Text(flow), Table("participants", caption, header, rows, totals=int(summed))])
+
+
+def _cap(results: Mapping[str, Any]) -> int:
+    """Results of format 1 counted one stay of each patient."""
+    return int(results["study"]["task"].get("max_stays", 1))
 
 
 def privacy(results: Mapping[str, Any]) -> Section:
@@ -96,13 +114,20 @@ def methods(results: Mapping[str, Any], kind: Kind) -> Section:
         ),
         Text(_model(study["model"], results["weights"]), lead="Model"),
     ]
+    cap = _cap(results)
+    stays = "one stay" if cap == 1 else f"up to {cap} stays"
+    clustering = " They allow for a patient's stays being alike, and err on the wide side." * (cap > 1)
     if trainings:
         steps = f"{counted(training['local_steps'], 'gradient step')} of size {training['learning_rate']:g}"
-        noise = f", with each gradient clipped to a norm of {study['privacy']['clip']:g} and Gaussian noise added"
+        clip = study["privacy"]["clip"] * (1 if study["model"]["graph"] == "patients" else cap**0.5)
+        noise = f", with each gradient clipped to a norm of {clip:.3g} and Gaussian noise added"
+        calibration = (
+            " Clipping lowers risks, so each model's intercept and slope were then corrected at its training sites."
+        ) * any(each.get("calibration") for each in trainings)
         rows = [
             [
                 f"Without {', '.join(each['held_out'])}" if each["held_out"] else "Final model",
-                str(len(each["sites"])),
+                str(len(summed_sites(each))),
                 "yes" if each["masked"] else "no",
                 str(each["rounds_completed"]),
                 str(each["rounds_skipped"]),
@@ -114,9 +139,9 @@ def methods(results: Mapping[str, Any], kind: Kind) -> Section:
             Text(
                 f"Each training used {training['strategy']} for {training['rounds']} rounds. In a round each "
                 f"site took {steps} on a Poisson sample of {100 * training['sampling_rate']:g}% of its patients"
-                f"{noise * private}. Classes were neither resampled nor weighted. The final model was trained in the "
-                "same way at all training sites, so the folds validate the method that made it, and not its own "
-                "weights.",
+                f" ({stays} of each){noise * private}.{calibration} Classes were neither resampled nor weighted. "
+                "The final model was trained in the same way, with no site held out, so the folds validate the method "
+                "that made it, and not its own weights.",
                 lead="Training",
             ),
             Table("trainings", "The trainings.", header, rows),
@@ -125,9 +150,10 @@ def methods(results: Mapping[str, Any], kind: Kind) -> Section:
         blocks.append(Text(f"Nothing was trained. The model has the hash {study['model_hash']}.", lead="Training"))
     blocks += [
         Text(
-            f"{design(results)} A site released {kind.summary_text}, over one stay of each patient. "
+            f"{design(results)} A site released {kind.summary_text}, over {stays} of each patient. "
             f"{kind.method_text(private)} Intervals are 95%, by the delta method or Wilson's for shares, and hold the "
-            f"sampling error{' and the privacy noise' * private}. They do not hold the chance in training itself.",
+            f"sampling error{' and the privacy noise' * private}. They do not hold the chance in training itself."
+            f"{clustering}",
             lead="Validation",
         ),
         Text(

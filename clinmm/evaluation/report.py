@@ -13,7 +13,7 @@ from clinmm.evaluation.page import Block, Items, Page, Section, Text
 from clinmm.evaluation.statements import cautions, privacy_statement
 from clinmm.evaluation.tripod import tripod
 
-RESULTS = "results.json"
+RESULTS, RESULTS_FORMAT = "results.json", 2
 
 
 def shared_report(results: Mapping[str, Any]) -> Page:

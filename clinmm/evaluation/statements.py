@@ -52,7 +52,7 @@ def cautions(results: Mapping[str, Any]) -> list[str]:
     if any(site["origin"] == "artificial" for site in results["sites"].values()):
         notes.append("These sites are artificial: patients were dealt at random, so this is no external validation.")
     if seen := [site for site, about in results["sites"].items() if about["seen"]]:
-        notes.append(f"The model was trained at {', '.join(seen)}, so its figures there are no external validation.")
+        notes.append(f"The model holds data from {', '.join(seen)}, so its figures there are no external validation.")
     if results["study"].get("drafted"):
         declared = ", which its author has declared public" if results["study"]["drafted"] == "declared-public" else ""
         notes.append(f"Epsilon excludes the study's ranges and categories{declared}: they were drafted from data.")
@@ -71,16 +71,19 @@ def cautions(results: Mapping[str, Any]) -> list[str]:
         notes.append(f"Folds of one site have nothing to mask, so their updates {rests}.")
     if any(training["masked"] for training in trainings) and results["privacy"] is None:
         notes.append("Without noise, masking does not stop a coordinator from comparing sums to isolate a site.")
-    if any(training["masked"] and len(training["sites"]) == 2 for training in trainings):
+    if any(t["masked"] and max(t["threshold"], len(t["sites"]) - len(t["rounds_missed"])) == 2 for t in trainings):
         notes.append("In a sum of two sites, each can work out the other's update.")
     for key, form in (("not_estimated", "No estimate for {}: {}."), ("caution", "At {}, {}.")):
         reasons = {site: why for site, metrics in results["held_out"].items() if (why := metrics.get(key))}
         for reason in dict.fromkeys(reasons.values()):
             notes.append(form.format(", ".join(site for site in reasons if reasons[site] == reason), reason))
+    calibrates = results["privacy"] and "calibration" in results["privacy"]["releases"]
     for training in trainings:
         which = f"the fold without {', '.join(training['held_out'])}" if training["held_out"] else "the final training"
         if training["given_up"]:
             notes.append(f"{which[0].upper()}{which[1:]} was given up: {training['given_up']}.")
+        elif calibrates and not (training["calibration"] or results["stopped"]):
+            notes.append(f"Every round of calibration failed in {which}, so its risks may be too low.")
         if training["rounds_skipped"]:
             notes.append(f"The study skipped {counted(training['rounds_skipped'], 'failed round')} in {which}.")
         notes += [f"In {which}, {site} missed {counted(n, 'round')}." for site, n in training["rounds_missed"].items()]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -15,6 +16,8 @@ class Head(nn.Module):
     """Beside the direct path the encoder speaks softly, so that its many weights do not take the whole clip norm."""
     is_sparse = False
     """Whether training holds its weights on overlapping inputs towards zero. That suits a loss in log-odds."""
+    calibration_gain = 1.0
+    """Scales a stay's gradient in its `intercepts`, so that it is seldom or never longer than 1."""
     from_counts: tuple[str, ...] = ()
     """The weights that `start_from` decides even where training starts from a saved model."""
 
@@ -24,6 +27,10 @@ class Head(nn.Module):
 
     def forward(self, encoded: Tensor, inputs: Inputs) -> Tensor:
         return self.linear(encoded).squeeze(-1)
+
+    def intercepts(self) -> Tensor:
+        """[intercepts, outputs]: the ways in which calibration may shift the outputs. By default all move together."""
+        return torch.ones(1, self.linear.out_features)
 
     def shift(self, change: Tensor) -> Tensor:
         """How the outputs move when the first columns of the input do."""

@@ -35,10 +35,13 @@ class BinaryHead(Head):
 class ClassHead(Head):
     """Logits [B, classes]."""
 
-    encoder_gain, is_sparse = 0.25, True
+    encoder_gain, is_sparse, calibration_gain = 0.25, True, 0.5**0.5
 
     def __init__(self, width: int, study: Study) -> None:
         super().__init__(width, len(study.task.classes or ()))
+
+    def intercepts(self) -> Tensor:
+        return torch.eye(self.linear.out_features)
 
     def start_from(self, rates: Sequence[float]) -> None:
         with torch.no_grad():

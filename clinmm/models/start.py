@@ -12,6 +12,7 @@ from torch import nn
 from clinmm.errors import ClinmmError
 from clinmm.models.network import Network
 from clinmm.models.saved import SavedModel
+from clinmm.study.features import READING_KEYS
 from clinmm.study.schema import Study
 from clinmm.study.task import COUNTING_KEYS
 
@@ -43,9 +44,9 @@ def with_start(study: Study, start: SavedModel | None, sites: Collection[str]) -
         )
     if start is None:
         return study
-    if seen := sorted(set(start.trained_at) & set(sites)):
+    if seen := sorted(set(start.seen_at) & set(sites)):
         raise ClinmmError(
-            f"The starting model was trained at {', '.join(seen)}, so no fold could hold that site out. "
+            f"The starting model holds data from {', '.join(seen)}, so no fold could hold that site out. "
             "Start from a model of other sites, or of open data."
         )
     if differ := [key for key, own in _shape(study).items() if own != _shape(start.study)[key]]:
@@ -59,7 +60,8 @@ def with_start(study: Study, start: SavedModel | None, sites: Collection[str]) -
 def _shape(study: Study) -> dict[str, Any]:
     """All that gives the encoder's weights their meaning."""
     model = {f"model.{key}": value for key, value in study.model if key not in ("dropout", "graph")}
-    inputs = {key: getattr(study, key) for key in ("features", "notes", "images", "knowledge")}
+    inputs = {key: getattr(study, key) for key in ("notes", "images", "knowledge")}
+    inputs["features"] = {name: each.model_dump(exclude=set(READING_KEYS)) for name, each in study.features.items()}
     return model | inputs | {"task.visits": study.task.visits}
 
 

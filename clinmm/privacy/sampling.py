@@ -21,20 +21,42 @@ class Patients:
     def __len__(self) -> int:
         return len(self._first)
 
-    def sample(self, rate: float, randomness: Randomness) -> NDArray[np.int64]:
-        """Take each patient independently with this probability, and return the row of one stay of each."""
+    def sample(self, rate: float, most: int, randomness: Randomness) -> NDArray[np.int64]:
+        """Take each patient independently with this probability. Returns [taken, most]: their stays' rows, then -1.
+
+        A patient with more stays gives a run of `most` from a random start, in which each stay is equally likely.
+        """
         taken = randomness.bernoulli((len(self),), rate)
-        return self._rows[self._first[taken] + randomness.below(self._stays[taken])]
+        first, stays, places = self._first[taken, None], self._stays[taken], np.arange(most)
+        rows = self._rows[first + (randomness.below(stays)[:, None] + places) % stays[:, None]]
+        return np.where(places < stays[:, None], rows, -1)
 
 
-def deal(rows: NDArray[np.int64], buckets: int, randomness: Randomness) -> list[NDArray[np.int64]]:
-    """Put each row independently into one of a fixed number of buckets, and return them all, empty or not.
+def stays_in(sample: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The rows of a sample, without its empty places."""
+    return sample[sample >= 0]
+
+
+def widths_for(most: int) -> list[int]:
+    """The powers of two up to the first that holds so many stays."""
+    return [2**power for power in range((most - 1).bit_length() + 1)]
+
+
+def by_width(sample: NDArray[np.int64]) -> Iterator[NDArray[np.int64]]:
+    """The sample in parts [patients, width]. Each patient is in the narrowest that holds their own stays."""
+    widths, stays = widths_for(sample.shape[1]), (sample >= 0).sum(1)
+    filled = np.pad(sample, ((0, 0), (0, widths[-1] - sample.shape[1])), constant_values=-1)
+    return (filled[(stays > width // 2) & (stays <= width), :width] for width in widths)
+
+
+def deal(sample: NDArray[np.int64], buckets: int, randomness: Randomness) -> list[NDArray[np.int64]]:
+    """Put each patient independently into one of a fixed number of buckets, and return the rows of all, empty or not.
 
     One patient more or fewer then changes one bucket. Cutting consecutive chunks would change them all.
     """
-    bucket = randomness.below(np.full(len(rows), buckets))
+    bucket = randomness.below(np.full(len(sample), buckets))
     order = np.argsort(bucket, kind="stable")
-    return np.split(rows[order], np.searchsorted(bucket[order], np.arange(1, buckets)))
+    return list(map(stays_in, np.split(sample[order], np.searchsorted(bucket[order], np.arange(1, buckets)))))
 
 
 def packed(buckets: Sequence[NDArray[np.int64]], length: int, most: int) -> Iterator[NDArray[np.int64]]:

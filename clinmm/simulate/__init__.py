@@ -12,7 +12,7 @@ from clinmm.data.synthetic import write_synthetic_sites
 from clinmm.errors import ClinmmError
 from clinmm.evaluation.comparison import COMPARISON, NOT_PRIVATE
 from clinmm.evaluation.page import REPORT_FILES
-from clinmm.evaluation.report import RESULTS
+from clinmm.evaluation.report import RESULTS, RESULTS_FORMAT
 from clinmm.evaluation.site_report import METRICS
 from clinmm.files import new_folder, read_json
 from clinmm.models.saved import load_model
@@ -74,7 +74,7 @@ def simulate(
         if advice := advice_on_time(study, patients):
             advise(advice)
         scored = (run_on_loopback if network else run_in_process)(plan, cohorts, draft, seed, progress, start_from)
-        results = read_json(draft / RESULTS)
+        results = read_json(draft / RESULTS, RESULTS_FORMAT)
         if compare:
             write_comparison(draft / NOT_PRIVATE, results, plan, cohorts, scored, seed, progress, start)
     exact = {site: read_json(out / "sites" / site / METRICS) for site in plan.sites}

@@ -8,6 +8,7 @@ import torch
 
 from clinmm.data.site import Cohort
 from clinmm.evaluation.kinds import kind_of
+from clinmm.models.calibration import Step, corrected
 from clinmm.models.inputs import Inputs
 from clinmm.models.saved import SavedModel
 from clinmm.models.start import starting_weights
@@ -43,7 +44,12 @@ def trained(
         ]
         optimiser.step(np.average(updates, 0, list(sizes.values())), number, plan.study.training, lasso)
         on_round()
-    return optimiser.model
+    steps: list[Step] = []
+    for number in range(plan.study.training.rounds, plan.study.training.rounds + plan.calibration_rounds):
+        weights = corrected(plan.study, optimiser.model, steps)
+        sums = [each.calibrate(weights, stream(site, round_name(index, number))) for site, each in learners.items()]
+        steps.append((np.sum(sums, 0).tolist(), plan.calibration.noise * len(sums) ** 0.5))
+    return corrected(plan.study, optimiser.model, steps)
 
 
 def pooled_learner(plan: Plan, cohorts: Sequence[Cohort]) -> Learner:

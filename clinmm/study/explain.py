@@ -26,8 +26,8 @@ def _privacy(plan: Plan) -> dict[str, Any]:
     privacy = plan.study.privacy
     parts = shares(plan.study)
     releases = {
-        name: {**asdict(mechanism), "share": share, "epsilon_alone": epsilon_of([mechanism], privacy.delta)}
-        for (name, share), mechanism in zip(parts.items(), plan.mechanisms(1, plan.rounds_per_site, 1), strict=True)
+        name: {**asdict(mechanism), "share": parts[name], "epsilon_alone": epsilon_of([mechanism], privacy.delta)}
+        for name, mechanism in plan.mechanisms().items()
     }
-    total = plan.spent(1, plan.rounds_per_site, 1)
+    total = epsilon_of(plan.mechanisms().values(), privacy.delta)
     return {"epsilon": privacy.epsilon, "delta": privacy.delta, "total": total, "releases": releases}

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from clinmm.errors import ClinmmError, raise_problems
 from clinmm.files import read_text
+from clinmm.study.ablation import check_without
 from clinmm.study.features import READING_KEYS
 from clinmm.study.schema import Study
 from clinmm.study.table import Table
@@ -38,7 +39,10 @@ def load_study(source: str | Path, settings: Sequence[str] = ()) -> Study:
             f"{source}: neither a study file nor a built-in study. "
             f"Check the path, or name one of: {', '.join(built_in)}."
         )
-    return _validated(read_toml(text, str(source)), str(source), settings)
+    content = read_toml(text, str(source))
+    study = _validated(content, str(source), settings)
+    check_without(study, content, str(source))
+    return study
 
 
 def parse_study(text: str, source: str, settings: Sequence[str] = ()) -> Study:

@@ -4,20 +4,26 @@ Every party derives it from the study and the names of the sites. None of it dep
 of it travels in a message.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from clinmm.errors import ClinmmError
 from clinmm.evaluation.kinds import kind_of
 from clinmm.evaluation.releases import Name, evaluation_releases
 from clinmm.privacy.accounting import ERROR, Mechanism, epsilon_of, fit_precision, sigma_for
 from clinmm.secagg.fixed_point import FixedPoint
-from clinmm.study.roster import FrozenStudy
+from clinmm.study.roster import FORMAT, FrozenStudy
 from clinmm.study.schema import MOST_SITES, Study
 
 COUNT_SHARE = 0.01
 TALLIES_SHARE = 0.07
 """On top of that, where the count has tallies. There are thousands, and the largest noise must stay below the real."""
+CALIBRATION_SHARE, CALIBRATION_ROUNDS = 0.04, 3
+CALIBRATION_BOUNDS = (1.21, 0.5)
+"""The longest gradient, and the longest Jacobian, that one stay adds to a round of calibration."""
+CALIBRATION_TEXT = "sums of the errors in a trained model's risks, by which to correct them"
 MOST_STEPS = 200_000
 LEAST_NOISE_UNITS = 100
 _EXACT = Mechanism(0.0, 1.0)
@@ -50,6 +56,8 @@ class Plan:
     """Sites that only score the final model."""
     validations: Mapping[Name, Mechanism] = field(default_factory=dict)
     """The same releases at a validator, where they take the whole budget."""
+    calibration: Mechanism = _EXACT
+    """One of the `calibration_rounds` that end each training."""
 
     @property
     def everyone(self) -> tuple[str, ...]:
@@ -67,22 +75,48 @@ class Plan:
         return self.private and self.study.model.graph == "patients"
 
     @property
-    def rounds_per_site(self) -> int:
-        return max(0, len(self.trainings) - 1) * self.study.training.rounds
+    def clip(self) -> float:
+        """The longest gradient of a patient, of a bucket, or without DP of a whole step."""
+        return self.study.patient_clip if self.private and not self.bucketed else self.study.privacy.clip
 
-    def mechanisms(self, counts: int, rounds: int, evaluations: int) -> list[Mechanism]:
-        return [
-            replace(self.count, steps=counts),
+    @cached_property
+    def calibration_rounds(self) -> int:
+        return CALIBRATION_ROUNDS if self.private and kind_of(self.study).is_calibrated else 0
+
+    def is_calibration(self, round: int) -> bool:
+        """The rounds of calibration are numbered on from those of its training."""
+        return round >= self.study.training.rounds
+
+    @property
+    def trainings_per_site(self) -> int:
+        return max(0, len(self.trainings) - 1)
+
+    @property
+    def rounds_per_site(self) -> int:
+        return self.trainings_per_site * self.study.training.rounds
+
+    def mechanisms(self) -> dict[str, Mechanism]:
+        """All that a training site releases in the whole study, under the names of `shares`."""
+        calibrations = self.trainings_per_site * self.calibration_rounds
+        return {
+            "count": self.count,
+            "training": replace(self.update, steps=self.rounds_per_site * self.update.steps),
+            **({"calibration": replace(self.calibration, steps=calibrations)} if calibrations else {}),
+            **{str(name): mechanism for name, mechanism in self.evaluations.items()},
+        }
+
+    def spent(self, rounds: int, calibrations: int, evaluations: int) -> float:
+        """The epsilon of the count, and of this many releases of each other kind."""
+        mechanisms = [
+            self.count,
             replace(self.update, steps=rounds * self.update.steps),
+            replace(self.calibration, steps=calibrations),
             *(replace(mechanism, steps=evaluations) for mechanism in self.evaluations.values()),
         ]
-
-    def spent(self, counts: int, rounds: int, evaluations: int) -> float:
-        """The epsilon of this many releases of each kind."""
-        return epsilon_of(self.mechanisms(counts, rounds, evaluations), self.study.privacy.delta)
+        return epsilon_of(mechanisms, self.study.privacy.delta)
 
     def divisor(self, patients: float) -> float:
-        """What a step's summed gradient is divided by, given a released count of patients."""
+        """What a step's summed gradient is divided by, given a released count of stays."""
         expected = self.update.sampling_rate * patients
         return min(expected, self.study.privacy.buckets) if self.bucketed else expected
 
@@ -94,8 +128,12 @@ class Plan:
 
     def fixed_point(self, training: Training, patients: float) -> FixedPoint:
         """A scale that no entry of a site's weighted update reaches, given the training's released count."""
-        per_step = 8 * self.study.privacy.clip + 9 * self.update.noise / self.divisor(patients)
+        per_step = 8 * self.clip + 9 * self.update.noise / self.divisor(patients)
         return FixedPoint(self.study.training.learning_rate * self.update.steps * per_step, len(training.sites))
+
+    def calibration_fixed_point(self, training: Training, patients: float) -> FixedPoint:
+        """The same for a site's sums in a round of calibration."""
+        return FixedPoint(8 * max(CALIBRATION_BOUNDS) * patients + 9 * self.calibration.noise, len(training.sites))
 
     def keeps_noise(self, training: Training, patients: float) -> bool:
         """Whether a site's part of a shared noise outlasts rounding. Local noise is whole before it is rounded."""
@@ -106,6 +144,11 @@ class Plan:
 
 
 def plan_of(frozen: FrozenStudy) -> Plan:
+    if frozen.format != FORMAT:
+        raise ClinmmError(
+            f"Study {frozen.study.name!r} was submitted to an earlier version of clinmm, which shared its budget out "
+            "in another way. It cannot go on, and what it spent stays spent. Submit it again."
+        )
     study = frozen.study
     plan = Plan(study, (), (), _EXACT, _EXACT, {}) if frozen.model_hash else make_plan(study, frozen.sites)
     if not frozen.validators:
@@ -129,10 +172,10 @@ def make_plan(study: Study, sites: Sequence[str]) -> Plan:
     names = tuple(sorted(sites))
     trainings = trainings_of(study, names)
     privacy, rate, local_steps = study.privacy, study.training.sampling_rate, study.training.local_steps or 1
+    plan = Plan(study, names, trainings, _EXACT, _EXACT, _evaluations(study, None))
     # One patient changes one bucket's clipped gradient into another, at most two clip norms away.
-    sensitivity = privacy.clip * (2 if study.model.graph == "patients" else 1)
-    update = Mechanism(0.0, sensitivity, rate, local_steps)
-    plan = Plan(study, names, trainings, _EXACT, update, _evaluations(study, None))
+    update = Mechanism(0.0, plan.clip * (2 if study.model.graph == "patients" else 1), rate, local_steps)
+    plan = replace(plan, update=update)
     if not privacy.enabled:
         return plan
     steps = plan.rounds_per_site * local_steps
@@ -142,27 +185,35 @@ def make_plan(study: Study, sites: Sequence[str]) -> Plan:
             "Lower training.rounds or training.local_steps."
         )
 
+    parts, cap = shares(study), study.task.max_stays
+    count_bound = cap * (2**0.5 if kind_of(study).tallies else 1.0)
+    calibrations = plan.trainings_per_site * CALIBRATION_ROUNDS
+
     def at(precision: float) -> Plan:
+        calibration_sigma = sigma_for(CALIBRATION_SHARE * precision, steps=calibrations)
         return replace(
             plan,
-            count=Mechanism(sigma_for(shares(study)["count"] * precision), 2**0.5 if kind_of(study).tallies else 1.0),
-            update=replace(update, sigma=sigma_for(shares(study)["training"] * precision, rate, steps)),
+            count=Mechanism(sigma_for(parts["count"] * precision), count_bound),
+            update=replace(update, sigma=sigma_for(parts["training"] * precision, rate, steps)),
+            calibration=Mechanism(calibration_sigma, cap * math.hypot(*CALIBRATION_BOUNDS)),
             evaluations=_evaluations(study, precision),
         )
 
-    return at(_fitted(study, lambda precision: at(precision).mechanisms(1, plan.rounds_per_site, 1)))
+    return at(_fitted(study, lambda precision: list(at(precision).mechanisms().values())))
 
 
 def shares(study: Study) -> dict[str, float]:
     """Each release's part of a training site's budget, by noise precision."""
     evaluations = {str(name): release.share for name, release in evaluation_releases(study).items()}
-    count = COUNT_SHARE + TALLIES_SHARE * bool(kind_of(study).tallies)
-    if (training := 1 - count - sum(evaluations.values())) < COUNT_SHARE:
+    kind = kind_of(study)
+    count = COUNT_SHARE + TALLIES_SHARE * bool(kind.tallies)
+    others = ({"calibration": CALIBRATION_SHARE} if study.privacy.enabled and kind.is_calibrated else {}) | evaluations
+    if (training := 1 - count - sum(others.values())) < COUNT_SHARE:
         raise ClinmmError(
             f"Study {study.name!r}: its other releases leave none of the budget for training. "
             "Lower privacy.evaluation_share, or turn evaluation.subgroups off."
         )
-    return {"count": count, "training": training, **evaluations}
+    return {"count": count, "training": training, **others}
 
 
 def _evaluations(study: Study, precision: float | None) -> dict[Name, Mechanism]:

@@ -12,6 +12,8 @@ from clinmm.study.schema import MOST_SITES, Study
 from clinmm.study.table import Table
 
 Origin = Literal["hospital", "unit", "artificial", "synthetic"]
+FORMAT = 2
+"""Raise it whenever the same study would get another plan, or other labels. An older one may be read, but not run."""
 
 
 class Member(Table):
@@ -25,6 +27,7 @@ class Member(Table):
 
 
 class FrozenStudy(Table):
+    format: int = Field(1, ge=1, le=FORMAT)
     study: Study
     roster: list[Member] = Field(min_length=1, max_length=MOST_SITES)
     submission: str = Field(max_length=100)
@@ -65,5 +68,6 @@ class FrozenStudy(Table):
 
 def freeze(study: Study, roster: list[Member], model_hash: str | None = None) -> FrozenStudy:
     """Write every default into the study, so that it means the same at every site."""
-    draft = FrozenStudy(study=study, roster=roster, submission=secrets.token_hex(8), model_hash=model_hash)
+    submission = secrets.token_hex(8)
+    draft = FrozenStudy(format=FORMAT, study=study, roster=roster, submission=submission, model_hash=model_hash)
     return FrozenStudy.model_validate_json(draft.model_dump_json())

@@ -36,7 +36,7 @@ class Privacy(Table):
     epsilon: float = Field(8.0, gt=0, le=100, description="The total for each site: every fold and release.")
     delta: float = Field(1e-5, ge=1e-10, le=1e-2, description="Keep it well below 1 / patients at a site.")
     clip: float = Field(
-        4.0, ge=1e-3, le=1e3, description="The largest norm of one patient's gradient. More features raise the default."
+        4.0, ge=1e-3, le=1e3, description="The largest norm of one stay's gradient. More features raise the default."
     )
     buckets: int = Field(
         32, ge=1, le=4096, description="With the patients graph, a step's patients are dealt into these."
@@ -83,6 +83,11 @@ class Study(Table):
         """What results record of the study. Of its features, that is only one that the task names."""
         found, course = self.model_dump(exclude={"features", "format"}), self.task.trajectory
         return found | ({"features": {course.feature: self.features[course.feature].model_dump()}} if course else {})
+
+    @property
+    def patient_clip(self) -> float:
+        """For all of a patient's counted stays as one. Their gradient grows with the root of their number."""
+        return float(self.privacy.clip * self.task.max_stays**0.5)
 
     @field_validator("features", mode="before")
     @classmethod
@@ -141,7 +146,7 @@ class Study(Table):
 
     @model_validator(mode="after")
     def _choose_clip(self) -> Self:
-        """A gradient grows with the root of the number of features, and clipping it often would bias the risks."""
+        """A gradient grows with the root of the number of features. Calibration undoes what clipping biases."""
         if "clip" not in self.privacy.model_fields_set:
             clip = min(100.0, max(self.privacy.clip, round(0.9 * len(names(self.features, *MEASURED)) ** 0.5, 1)))
             vars(self)["privacy"] = self.privacy.model_copy(update={"clip": clip})

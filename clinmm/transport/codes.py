@@ -4,7 +4,7 @@ from enum import IntEnum
 
 from clinmm.errors import ClinmmError
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 """Rises whenever two versions of clinmm could not run a study together."""
 
 

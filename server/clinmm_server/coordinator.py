@@ -1,4 +1,4 @@
-"""The course of a study: counts, a training and an evaluation for each fold, then the final model.
+"""The course of a study: counts, a training, its calibration and an evaluation for each fold, then the final model.
 
 It can start again from any state that it has given its host to save.
 """
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from clinmm.errors import ClinmmError
 from clinmm.evaluation.kinds import kind_of
+from clinmm.models.calibration import corrected
 from clinmm.models.saved import SavedModel
 from clinmm.models.start import starting_weights
 from clinmm.secagg.messages import ProtocolError
@@ -70,8 +71,10 @@ class Coordinator:
 
     @property
     def model(self) -> NDArray[np.float32]:
+        """That of the latest training, with its calibration so far."""
         assert self._optimiser
-        return self._optimiser.model
+        logs = self.progress.logs
+        return corrected(self.plan.study, self._optimiser.model, logs[max(logs)].calibrations if logs else ())
 
     def run(self, sites: Sites) -> None:
         self._sites, plan, progress = sites, self.plan, self.progress
@@ -134,7 +137,7 @@ class Coordinator:
         assert optimiser
         log.skipped, progress.in_flight = log.skipped + progress.in_flight, False
         rounds, lasso = None, Lasso.of(self.plan, training, max(1.0, protocol.total_patients(counts)), start)
-        while log.rounds < study.training.rounds:
+        while log.rounds + len(log.calibrations) < study.training.rounds + self.plan.calibration_rounds:
             progress.gone |= self._host.gone()
             if training.held_out and progress.gone.keys() >= set(training.held_out):
                 log.given_up = "nobody was left to score it"  # It would spend privacy for nothing.
@@ -147,7 +150,11 @@ class Coordinator:
                 log.given_up = f"its training {error.cause}"
                 return
             rounds = rounds or Rounds(self._sites, self.frozen, self.plan, progress.training, counts)
-            failures = 0 if self._round(rounds, present, log, optimiser, lasso) else failures + 1
+            if self.plan.is_calibration(log.rounds):
+                went_well = self._calibrate(rounds, present, log)
+            else:
+                went_well = self._round(rounds, present, log, optimiser, lasso)
+            failures = 0 if went_well else failures + 1
             if failures == MOST_FAILURES_IN_A_ROW or log.skipped == study.training.rounds:
                 cause = self._sites.describe(set(self._sites.trouble)) or "the masks did not cancel"
                 raise StudyStoppedError(f"The study stopped after {failures} failed rounds in a row: {cause}.")
@@ -160,13 +167,25 @@ class Coordinator:
         self.progress.in_flight = True
         self._host.save(self.progress, None)
         if summed := rounds.sum(uploads, optimiser.weights):
-            optimiser.step(summed.change, number, self.plan.study.training, lasso)
+            optimiser.step(summed.values, number, self.plan.study.training, lasso)
             log.completed, log.saturated = log.completed + 1, log.saturated + summed.saturated
             log.summed |= {site: log.summed.get(site, 0) + 1 for site in summed.survivors}
         else:
             log.skipped += 1
         self.progress.in_flight = False
         self._host.save(self.progress, optimiser if summed else None)
+        return summed is not None
+
+    def _calibrate(self, rounds: Rounds, present: set[str], log: Log) -> bool:
+        if not (uploads := rounds.prepare(log.rounds + len(log.calibrations), present)):
+            return False
+        log.asked_to_calibrate |= {site: log.asked_to_calibrate.get(site, 0) + 1 for site in uploads}
+        log.calibrations.append(None)  # After a crash, the round is lost.
+        self._host.save(self.progress, None)
+        summed = rounds.sum(uploads, self.model)
+        if summed and not summed.saturated:
+            log.calibrations[-1] = summed.values.tolist(), self.plan.calibration.noise * len(summed.survivors) ** 0.5
+            self._host.save(self.progress, None)
         return summed is not None
 
     def _evaluate(self, sites: Collection[str]) -> None:

@@ -17,6 +17,9 @@ class Log(BaseModel):
     summed: dict[str, int] = {}
     given_up: str | None = None
     """Why a fold was not trained to its end."""
+    calibrations: list[tuple[list[float], float] | None] = []
+    """For each round of calibration that was asked for: its sums and their noise, or None if it was lost."""
+    asked_to_calibrate: dict[str, int] = {}
 
     @property
     def rounds(self) -> int:

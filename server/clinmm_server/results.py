@@ -8,17 +8,19 @@ from typing import Any
 import numpy as np
 
 from clinmm.evaluation.characteristics import characteristics
+from clinmm.evaluation.clusters import released_by_patient
 from clinmm.evaluation.kind import Metrics, whole_numbers
 from clinmm.evaluation.kinds import kind_of
 from clinmm.evaluation.meta import pooled_metrics
 from clinmm.evaluation.releases import Name, evaluation_releases
-from clinmm.evaluation.report import RESULTS, shared_report
+from clinmm.evaluation.report import RESULTS, RESULTS_FORMAT, shared_report
 from clinmm.evaluation.subgroups import subgroups_of
 from clinmm.files import write_json
+from clinmm.models.calibration import correction_from
 from clinmm.models.network import Network
 from clinmm.models.saved import SavedModel, save_model
 from clinmm.privacy.accounting import epsilon_of
-from clinmm.study.plan import Plan, Training, shares
+from clinmm.study.plan import CALIBRATION_TEXT, Plan, shares
 from clinmm_server.coordinator import Coordinator
 from clinmm_server.progress import Log, Progress
 
@@ -48,7 +50,7 @@ def write_results(
             member.name: {
                 "origin": member.origin,
                 "trains": member.trains,
-                "seen": bool(saved and member.name in saved.trained_at),
+                "seen": bool(saved and member.name in saved.seen_at),
                 "left": progress.gone.get(member.name),
                 "classes": counts.get(member.name),
             }
@@ -61,16 +63,18 @@ def write_results(
             for index, group in enumerate(subgroups_of(study) if study.evaluation.subgroups else ())
         },
         "characteristics": _characteristics(plan, progress),
-        "trainings": [_training(each, progress.logs.get(index, Log())) for index, each in enumerate(plan.trainings)],
+        "trainings": [_training(plan, index, progress) for index in range(len(plan.trainings))],
     }
-    write_json(folder / RESULTS, results)
+    write_json(folder / RESULTS, results, RESULTS_FORMAT)
     if plan.trainings and not stopped:
         save_model(folder / "model", study, coordinator.model, results, coordinator.start)
     shared_report(results).write(folder)
     return results
 
 
-def _training(training: Training, log: Log) -> dict[str, Any]:
+def _training(plan: Plan, index: int, progress: Progress) -> dict[str, Any]:
+    training, log = plan.trainings[index], progress.logs.get(index, Log())
+    correction = correction_from(plan.study, log.calibrations)
     return {
         **vars(training),
         "held_out": list(training.held_out),
@@ -80,6 +84,7 @@ def _training(training: Training, log: Log) -> dict[str, Any]:
         "rounds_skipped": log.skipped,
         "rounds_missed": {site: n for site in training.sites if (n := log.completed - log.summed.get(site, 0))},
         "updates_at_bound": log.saturated,
+        "calibration": correction and vars(correction),
     }
 
 
@@ -90,8 +95,14 @@ def _evaluated(plan: Plan, progress: Progress, name: Name, index: int = 0) -> di
     def at(site: str) -> Metrics:
         if site not in progress.summaries:
             return kind.unestimated(progress.unevaluated.get(site, "the study stopped before its turn"))
-        summary = np.reshape(progress.summaries[site].releases[name], (-1, kind.cells))[index]
-        return kind.released(summary, plan.evaluations_at(site)[name].noise)
+        releases, noise = progress.summaries[site].releases, plan.evaluations_at(site)[name].noise
+        summary, cap = np.reshape(releases[name], (-1, kind.cells))[index], plan.study.task.max_stays
+        if cap == 1:
+            return kind.released(summary, noise)
+        sums = np.array(releases["clusters"])
+        found = released_by_patient(kind, summary, noise, sums, cap)
+        patients = whole_numbers(sums[:1])[0] if name == "evaluation" else None
+        return found | {"stays": found["patients"], "patients": patients}
 
     held_out = {site: at(site) for site in plan.everyone}
     return {"held_out": held_out, "pooled": pooled_metrics(kind.measures, held_out.values())}
@@ -113,20 +124,22 @@ def _privacy(plan: Plan, progress: Progress) -> dict[str, Any]:
         evaluations = int(site in progress.asked_to_evaluate)
         if site in plan.validators:
             return epsilon_of(list(plan.validations.values()) * evaluations, privacy.delta)
-        return plan.spent(1, sum(log.asked.get(site, 0) for log in progress.logs.values()), evaluations)
+        rounds = sum(log.asked.get(site, 0) for log in progress.logs.values())
+        calibrations = sum(log.asked_to_calibrate.get(site, 0) for log in progress.logs.values())
+        return plan.spent(rounds, calibrations, evaluations)
 
     texts = {str(name): release.text for name, release in evaluation_releases(plan.study).items()}
-    if plan.trainings:
-        updates = f"up to {plan.rounds_per_site:,} updates of the model's weights"
-        texts = {"count": kind_of(plan.study).count_text, "training": updates, **texts}
-    mechanisms = plan.mechanisms(1, 1, 1) if plan.trainings else plan.validations.values()
+    texts["count"], texts["calibration"] = kind_of(plan.study).count_text, CALIBRATION_TEXT
+    texts["training"] = f"up to {plan.rounds_per_site:,} updates of the model's weights"
+    mechanisms = plan.mechanisms() if plan.trainings else {str(name): one for name, one in plan.validations.items()}
     parts = shares(plan.study)
+    whole = sum(parts[name] for name in mechanisms)
     return {
         "epsilon": privacy.epsilon,
         "delta": privacy.delta,
         "spent": {site: spent(site) for site in plan.everyone},
         "releases": {
-            name: {"text": text, "share": parts[name] / sum(map(parts.__getitem__, texts)), "sigma": mechanism.sigma}
-            for (name, text), mechanism in zip(texts.items(), mechanisms, strict=True)
+            name: {"text": texts[name], "share": parts[name] / whole, "sigma": mechanism.sigma}
+            for name, mechanism in mechanisms.items()
         },
     }

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from clinmm.models.calibration import calibration_size
+from clinmm.models.network import Network
 from clinmm.secagg.collector import Collector, modular_sum
 from clinmm.secagg.messages import Advert, Confirmation, Opened, ProtocolError, Sealed
 from clinmm.study.plan import Plan
@@ -22,8 +24,8 @@ from clinmm_server.exchange import Answers, Sites, Steps
 
 @dataclass(frozen=True)
 class Summed:
-    change: NDArray[np.float64]
-    """The mean of the survivors' updates, weighted by their released counts."""
+    values: NDArray[np.float64]
+    """The mean of the survivors' updates, weighted by their released counts. In calibration, the sum of their sums."""
     survivors: list[str]
     saturated: int
 
@@ -58,13 +60,13 @@ class Rounds:
         self._counts = {site: count.model_copy(update={"tallies": []}) for site, count in counts.items()}
         self._training = plan.trainings[index]
         self._total = protocol.total_patients(counts)
-        self._code = plan.fixed_point(self._training, self._total)
         self._ahead: _KeyExchange | None = None
         self._attempts: Counter[int] = Counter()
         self._went_well = True
 
     def prepare(self, number: int, present: set[str]) -> Steps:
         """Agree on keys, and return the round's upload steps: none if too few sites are there."""
+        self._calibrates = self._plan.is_calibration(number)
         if not self._training.masked:
             round = RoundId(training=self._index, round=number, attempt=0)
             return dict.fromkeys(present, protocol.Upload(round=round, counts=self._counts, sealed=None))
@@ -75,7 +77,8 @@ class Rounds:
             while keys.steps:
                 keys.advance(*self._sites.ask(keys.steps))
         self._keys = keys
-        self._ahead = self._key_exchange(number + 1, present) if number + 1 < self._plan.study.training.rounds else None
+        rounds = self._plan.study.training.rounds + self._plan.calibration_rounds
+        self._ahead = self._key_exchange(number + 1, present) if number + 1 < rounds else None
         return {
             site: protocol.Upload(round=keys.round, counts=self._counts, sealed=sealed)
             for site, sealed in keys.routed.items()
@@ -84,17 +87,22 @@ class Rounds:
     def sum(self, uploads: Steps, weights: NDArray[np.float32]) -> Summed | None:
         """Collect a prepared round. None if it failed: it must then be skipped, since updates have left the sites."""
         vectors = self._ask(uploads, weights).vectors
-        vectors = {site: vector for site, vector in vectors.items() if len(vector) == len(weights) + 1}
+        size = calibration_size(Network(self._plan.study)) if self._calibrates else len(weights)
+        vectors = {site: vector for site, vector in vectors.items() if len(vector) == size + 1}
         if len(vectors) < self._training.threshold:
             return None
         try:
             total = self._unmask(vectors, weights) if self._training.masked else modular_sum(vectors)
         except ProtocolError:
             return None
-        change, saturated = self._code.decode(total, self._total / sum(self._counts[site].patients for site in vectors))
+        if self._calibrates:
+            values, saturated = self._plan.calibration_fixed_point(self._training, self._total).decode(total)
+        else:
+            weight = self._total / sum(self._counts[site].patients for site in vectors)
+            values, saturated = self._plan.fixed_point(self._training, self._total).decode(total, weight)
         if saturated > len(vectors):  # Masks that did not cancel leave this word random.
             return None
-        return Summed(change, sorted(vectors), saturated)
+        return Summed(values, sorted(vectors), saturated)
 
     def _unmask(self, vectors: dict[str, NDArray[np.uint32]], weights: NDArray[np.float32]) -> NDArray[np.uint32]:
         round, collector = self._keys.round, self._keys.collector

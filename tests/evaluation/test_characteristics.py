@@ -78,6 +78,6 @@ def test_released_subgroups_are_opt_in_and_training_pays_for_them():
     plain, split = (make_plan(each, "abcd") for each in (STUDY, study("evaluation.subgroups=true")))
     assert sum(shares(split.study).values()) == pytest.approx(1)
     assert split.update.sigma > 1.05 * plain.update.sigma
-    assert 7.9 < split.spent(1, split.rounds_per_site, 1) <= 8
+    assert 7.9 < split.spent(split.rounds_per_site, split.trainings_per_site * split.calibration_rounds, 1) <= 8
     with pytest.raises(ClinmmError, match="needs a static feature called age"):
         make_plan(study(*EVERY_MODALITY, "evaluation.subgroups=true"), "abcd")

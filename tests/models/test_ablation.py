@@ -9,7 +9,7 @@ from clinmm.models.made_up import made_up_inputs
 from clinmm.study.ablation import check_without
 from clinmm.study.encoders import ENCODERS
 from clinmm.study.features import Modality
-from clinmm.study.file import built_in_studies, parse_study, study_text
+from clinmm.study.file import built_in_studies, load_study, parse_study, study_text
 from clinmm.study.model import Model
 from tests.support import random_network
 
@@ -44,6 +44,12 @@ def test_a_part_or_an_input_that_is_not_there_is_refused(name, settings, message
 def test_a_part_of_the_head_or_an_input_is_taken_also_once_the_study_is_written_out(name, without):
     study = checked(TEXTS[name], "model.name=logistic", f"model.without={without}")
     assert checked(study_text(study)) == study
+
+
+def test_a_study_is_checked_as_it_is_loaded():
+    assert load_study("demo", ["knowledge.concepts=5", "model.without=knowledge"]).knowledge is None
+    with pytest.raises(ClinmmError, match="names knowledge"):
+        load_study("demo", ["model.without=knowledge"])
 
 
 def test_every_part_belongs_to_some_model():

@@ -8,7 +8,7 @@ from scipy import stats
 from clinmm.privacy.accounting import Mechanism
 from clinmm.privacy.noise import PrivateOptimizer
 from clinmm.privacy.randomness import Randomness
-from clinmm.privacy.sampling import Patients, deal
+from clinmm.privacy.sampling import Patients, by_width, deal, stays_in
 
 
 def test_the_stream_is_aes_256():
@@ -42,21 +42,37 @@ def test_the_optimiser_adds_sigma_times_the_sensitivity_and_divides():
 def test_a_patient_is_sampled_at_the_rate_however_many_stays_they_have():
     owner = np.array([7, 7, 7, 3, 9, 9])
     patients, randomness = Patients(owner), Randomness.seeded(0, "")
-    samples = [patients.sample(0.3, randomness) for _ in range(10_000)]
+    samples = [patients.sample(0.3, 1, randomness)[:, 0] for _ in range(10_000)]
     assert all(len(set(owner[rows])) == len(rows) for rows in samples)
     assert np.bincount(np.concatenate(samples)) / 10_000 == pytest.approx([0.1, 0.1, 0.1, 0.3, 0.15, 0.15], abs=0.012)
     assert np.var([len(rows) for rows in samples]) == pytest.approx(3 * 0.3 * 0.7, rel=0.05)
 
 
-@given(st.lists(st.integers(-5, 5)))
-def test_a_full_sample_has_one_stay_of_each_patient(owners):
+def test_each_of_a_patients_stays_is_equally_likely_to_count():
+    patients, randomness = Patients(np.array([7, 7, 7, 7, 7, 3, 9, 9])), Randomness.seeded(0, "")
+    rows = np.concatenate([stays_in(patients.sample(0.5, 3, randomness)) for _ in range(10_000)])
+    assert np.bincount(rows) / 10_000 == pytest.approx([0.3] * 5 + [0.5] * 3, abs=0.015)
+
+
+@given(st.lists(st.integers(-5, 5)), st.integers(1, 9))
+def test_a_full_sample_has_each_patient_once_with_their_stays_up_to_the_cap(owners, cap):
     owner = np.array(owners, dtype=np.int64)
-    assert sorted(owner[Patients(owner).sample(1.0, Randomness.seeded(0, ""))]) == sorted(set(owners))
+    sample = Patients(owner).sample(1.0, cap, Randomness.seeded(0, ""))
+    for rows in (sample, [row for part in by_width(sample) for row in part]):
+        found = sorted(owner[np.unique(stays_in(row))].tolist() for row in rows)
+        assert found == [[who] * min(cap, owners.count(who)) for who in sorted(set(owners))]
+
+
+def test_a_patients_stays_share_a_bucket():
+    sample = np.array([[0, 1, 2], [3, -1, -1], [4, 5, -1]])
+    for seed in range(20):
+        buckets = [set(bucket) for bucket in deal(sample, 4, Randomness.seeded(seed, ""))]
+        assert all(any(set(stays_in(row)) <= bucket for bucket in buckets) for row in sample)
 
 
 def test_buckets_are_drawn_independently():
     randomness = Randomness.seeded(0, "")
-    deals = [deal(np.arange(6), 4, randomness) for _ in range(4000)]
+    deals = [deal(np.arange(6)[:, None], 4, randomness) for _ in range(4000)]
     assert all(sorted(np.concatenate(parts)) == list(range(6)) for parts in deals)
     for other in (1, 5):
         together = np.mean([any(0 in part and other in part for part in parts) for parts in deals])

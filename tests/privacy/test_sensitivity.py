@@ -29,7 +29,14 @@ BY_SEX_AND_AGE = (
     "evaluation.subgroups=true",
 )
 ALONE_MODELS = [model for model in MODELS if model != "mstgca-patients"]
-SWITCHES = ("graph,knowledge,nodes", "dynamic_graph,cross_modal,temporal_attention,edges,learned_fusion")
+SWITCHES = {
+    "kstamm": ("knowledge", "cross_modal,temporal_attention"),
+    "mstgca-prototypes": ("graph,knowledge", "dynamic_graph,cross_modal,temporal_attention"),
+    "mstgca-patients": ("graph,knowledge", "dynamic_graph,cross_modal,temporal_attention"),
+    "timegraph": ("knowledge,nodes", "edges,learned_fusion"),
+    "dhg4dp": ("graph,knowledge", "temporal_attention"),
+    "mskt": ("knowledge,kernels", "temporal_attention"),
+}
 
 
 def setting(model, damage=None, *settings):
@@ -60,7 +67,7 @@ def test_every_model_and_task_is_covered_here():
     [(model, damage, "size=compact") for model in MODELS for damage in DAMAGE]
     + [(model, "extreme", "size=paper") for model in MODELS if model not in ("logistic", "mskt")]
     + [pytest.param("mskt", "extreme", "size=paper", marks=pytest.mark.slow)]
-    + [(model, "extreme", f"without={parts}") for model in MODELS if model != "logistic" for parts in SWITCHES],
+    + [(model, "extreme", f"without={parts}") for model, each in SWITCHES.items() for parts in each],
 )
 def test_gradients(model, damage, variant):
     assert_gradients_are_bounded(*setting(model, DAMAGE[damage], f"model.{variant}"))
@@ -124,7 +131,7 @@ def assert_gradients_are_bounded(plan, inputs, labels, weights):
     parts = [np.arange(8), np.arange(8, PATIENTS)]
 
     def total_without(gone):
-        return learner.summed_gradient([part[part != gone] for part in parts], 32, AllLinked())
+        return learner.summed_gradient([part[part != gone, None] for part in parts], 32, AllLinked())
 
     assert 0.1 * plan.study.privacy.clip < largest_shift(total_without, PATIENTS) <= plan.update.sensitivity
 
@@ -136,7 +143,7 @@ def test_gradients_under_weights_that_overflow(model):
     for scale in (1e2, 1e10, 1e30):
         learner.network.set_weights(weights * scale)
         for row in range(4):
-            assert learner.summed_gradient([np.array([row])], 32, AllLinked()).norm() <= plan.study.privacy.clip
+            assert learner.summed_gradient([np.array([[row]])], 32, AllLinked()).norm() <= plan.study.privacy.clip
 
 
 @pytest.mark.parametrize(

@@ -143,6 +143,17 @@ def test_a_round_that_fails_after_an_upload_is_skipped_charged_and_reported(tmp_
     assert results["privacy"]["spent"]["a"] >= sites.ledgers["a"].spent(sites.frozen.hash)
 
 
+@pytest.mark.parametrize(("lost", "is_corrected"), [((5,), True), ((4, 5, 6), False)])
+def test_a_lost_round_of_calibration_is_charged_and_the_others_are_used(tmp_path, lost, is_corrected):
+    sites = federation(tmp_path, study(*SMALL))
+    outcome = sites.run(failing("ab", "upload", rounds=lost))
+    results = write_results(tmp_path, outcome, seeded=True)
+    assert [step is None for step in outcome.progress.logs[4].calibrations] == [n in lost for n in (4, 5, 6)]
+    assert bool(results["trainings"][-1]["calibration"]) == is_corrected
+    assert any("calibration failed in the final" in each for each in cautions(results)) != is_corrected
+    assert 7.9 < results["privacy"]["spent"]["c"] == sites.ledgers["c"].spent(sites.frozen.hash) <= 8
+
+
 def test_a_corrupt_upload_is_never_taken_for_a_sum(tmp_path):
     def wrap(name, app):
         def handle(message, context):
@@ -222,7 +233,7 @@ def test_beyond_the_folds_sites_are_held_out_in_groups(tmp_path):
     assert np.array_equal(sites.scored["a"], sites.scored["g"])
     assert results["pooled"]["auroc"]["sites"] == 7
     for site, ledger in sites.ledgers.items():
-        assert len(ledger.releases(sites.frozen.hash)) == 1 + 3 * 4 + 2
+        assert len(ledger.releases(sites.frozen.hash)) == 1 + 3 * (4 + 3) + 2
         assert 7.9 < ledger.spent(sites.frozen.hash) == results["privacy"]["spent"][site] <= 8
 
 
@@ -239,7 +250,7 @@ def test_a_secure_round_takes_three_exchanges(tmp_path):
     federation(tmp_path, study(*SMALL)).run(
         lambda name, app: lambda message, context: messages.append(name) or app(message, context)
     )
-    assert messages.count("a") == 1 + 4 * (2 + 3 * 4) + 1
+    assert messages.count("a") == 1 + 4 * (2 + 3 * (4 + 3)) + 1
 
 
 class Crash(Exception):
@@ -261,7 +272,7 @@ class Keeper(Host):
 
 
 def test_a_study_resumes_from_every_checkpoint(tmp_path):
-    chosen, counter = study("model.name=logistic", "training.rounds=3"), Keeper(-1)
+    chosen, counter = study("model.name=logistic", "training.rounds=2"), Keeper(-1)
     whole = federation(tmp_path / "whole", chosen, (50, 60, 70)).run(host=counter)
     for crash_at in range(1, -counter.left):
         sites, host = federation(tmp_path / str(crash_at), chosen, (50, 60, 70)), Keeper(crash_at)
@@ -275,8 +286,11 @@ def test_a_study_resumes_from_every_checkpoint(tmp_path):
         resumed = sites.run(progress=progress, optimiser=optimiser)
         assert sum(log.skipped for log in resumed.progress.logs.values()) == in_flight
         assert resumed.progress.summaries.keys() == {"a", "b", "c"}
-        assert in_flight or (
-            resumed.progress.summaries == whole.progress.summaries and np.array_equal(resumed.model, whole.model)
+        lost_calibration = any(None in log.calibrations for log in progress.logs.values())
+        assert (
+            in_flight
+            or lost_calibration
+            or (resumed.progress.summaries == whole.progress.summaries and np.array_equal(resumed.model, whole.model))
         )
 
 

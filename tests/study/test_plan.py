@@ -1,7 +1,11 @@
+import json
+from hashlib import sha256
+
 import pytest
 
 from clinmm.errors import ClinmmError
-from clinmm.study.plan import make_plan
+from clinmm.study.plan import make_plan, plan_of
+from clinmm.study.roster import FrozenStudy
 from tests.support import TASKS, study
 
 
@@ -12,13 +16,13 @@ from tests.support import TASKS, study
         (0.1, 2, []),
         (1, 20, ["training.sampling_rate=0.01"]),
         (3, 3, ["training.sampling_rate=1", "training.strategy=fedprox"]),
-        (50, 4, ["privacy.delta=1e-7", "evaluation.subgroups=true"]),
+        (50, 4, ["privacy.delta=1e-7", "evaluation.subgroups=true", "task.max_stays=8"]),
     ],
 )
 def test_every_release_together_uses_the_budget_and_no_more(epsilon, sites, settings):
     plan = make_plan(study(f"privacy.epsilon={epsilon}", *settings), [f"site {n}" for n in range(sites)])
-    rounds = sum(plan.study.training.rounds for training in plan.trainings if "site 0" in training.sites)
-    assert 0.99 * epsilon <= plan.spent(1, rounds, 1) <= epsilon
+    joined = sum("site 0" in training.sites for training in plan.trainings)
+    assert 0.99 * epsilon <= plan.spent(joined * plan.study.training.rounds, joined * 3, 1) <= epsilon
 
 
 def test_each_site_is_held_out_once_and_then_all_train():
@@ -33,8 +37,27 @@ def test_each_site_is_held_out_once_and_then_all_train():
 
 def test_the_evaluation_gets_a_fifth_of_the_precision():
     plan = make_plan(study("training.sampling_rate=1"), "abcd")
-    count, training, *evaluations = (m.steps / m.sigma**2 for m in plan.mechanisms(1, plan.rounds_per_site, 1))
-    assert sum(evaluations) / (count + training + sum(evaluations)) == pytest.approx(0.2, abs=0.001)
+    precisions = {name: each.steps / each.sigma**2 for name, each in plan.mechanisms().items()}
+    expected = {"count": 0.01, "training": 0.75, "calibration": 0.04, "evaluation": 0.18, "characteristics": 0.02}
+    assert {name: own / sum(precisions.values()) for name, own in precisions.items()} == pytest.approx(
+        expected, abs=1e-3
+    )
+
+
+def test_every_sensitivity_includes_the_cap_on_stays():
+    one, nine = (make_plan(study(f"task.max_stays={cap}"), "abc").mechanisms() for cap in (1, 9))
+    growth = {name: nine[name].sensitivity / each.sensitivity for name, each in one.items()}
+    assert growth == pytest.approx({"count": 9, "training": 3, "calibration": 9, "evaluation": 9, "characteristics": 1})
+
+
+def test_a_study_that_an_earlier_version_froze_keeps_its_hash_and_is_not_run():
+    roster = [{"name": name, "origin": "hospital", "signing_key": name * 64} for name in "ab"]
+    stored = {"study": {"name": "old", "task": {"labels": "died", "observe": "0m"}}, "roster": roster}
+    stored |= {"submission": "", "model_hash": None}
+    frozen = FrozenStudy(**stored)
+    assert frozen.hash == sha256(json.dumps(stored, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+    with pytest.raises(ClinmmError, match=r"earlier version .* Submit it again"):
+        plan_of(frozen)
 
 
 def test_the_patients_graph_doubles_the_sensitivity():

@@ -7,7 +7,7 @@ from pathlib import Path
 import polars as pl
 
 from clinmm.data.codes import matches
-from clinmm.data.cohort import UNTIMED_DISCHARGE
+from clinmm.data.cohort import UNTIMED
 from clinmm.data.importers.job import Job
 from clinmm.data.importers.offsets import demographics, events, measurements
 from clinmm.data.importers.records import Records, find_records, numbered_batches
@@ -96,7 +96,7 @@ def _read_outcomes(paths: Sequence[Path]) -> pl.DataFrame:
     death = (
         pl.when(died == 1).then(discharge).when(survival >= 0).then(pl.max_horizontal(survival * 24, discharge + 24))
     )
-    code = pl.when(days >= 0).then(pl.lit("HOSPITAL_DISCHARGE")).otherwise(pl.lit(UNTIMED_DISCHARGE))
+    code = pl.when(days >= 0).then(pl.lit("HOSPITAL_DISCHARGE")).otherwise(pl.lit(f"HOSPITAL_DISCHARGE//{UNTIMED}"))
     return records.table.select(subject_id=record.cast(pl.Int64), discharge=discharge, leaving=code, death=death)
 
 

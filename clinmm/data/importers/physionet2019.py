@@ -5,6 +5,7 @@ from pathlib import Path
 
 import polars as pl
 
+from clinmm.data.cohort import PERIOD_END, UNTIMED
 from clinmm.data.importers.job import Job
 from clinmm.data.importers.offsets import demographics, events, measurements
 from clinmm.data.importers.records import Records, find_records, numbered_batches
@@ -84,7 +85,7 @@ def _read_stays(paths: list[Path], subjects: pl.Series) -> pl.DataFrame:
         end=hour.max(),
     )
     is_cut = pl.col("onset").is_not_null() | (pl.col("end") >= _MOST_HOURS)
-    leaving = pl.when(is_cut).then(pl.lit("ICU_DISCHARGE//TIME_UNKNOWN")).otherwise(pl.lit("ICU_DISCHARGE"))
+    leaving = pl.when(is_cut).then(pl.lit(f"ICU_DISCHARGE//{UNTIMED}")).otherwise(pl.lit("ICU_DISCHARGE"))
     long = rows.unpivot(list(VARIABLES), index=["site", "subject_id", "ICULOS"]).drop_nulls("value")
     return pl.concat(
         [
@@ -96,6 +97,7 @@ def _read_stays(paths: list[Path], subjects: pl.Series) -> pl.DataFrame:
             measurements(long, VARIABLES, hour),
             events(stays.drop_nulls("onset"), "SEPSIS_LABEL", pl.col("onset")),
             events(stays, leaving, pl.col("end")),
+            events(stays, PERIOD_END, pl.col("end")),
         ]
     )
 

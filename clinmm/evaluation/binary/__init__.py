@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from clinmm.evaluation.binary import measures
 from clinmm.evaluation.binary.histogram import Bins, denoised
 from clinmm.evaluation.classifier import Classifier
-from clinmm.evaluation.estimates import Estimate, Floats, Scale, Statistic, interval, noised_variance
+from clinmm.evaluation.estimates import Estimate, Floats, Measure, Scale, Statistic, interval, noised_variance
 from clinmm.evaluation.kind import FEWEST_PER_CLASS, Metrics, Scored, too_few, whole_numbers
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 class Binary(Classifier):
     classes = ("without the outcome", "with the outcome")
     brief = (measures.AUROC, measures.OE_RATIO, measures.SLOPE)
+    cluster_groups = 2
     remedy = "Recalibrate it before relying on them."
     count_text = "how many patients have the outcome and how many do not"
 
@@ -69,6 +70,12 @@ class Binary(Classifier):
             **{measure.key: estimate(found[measure.key], measure.scale) for measure in self.measures},
             **measures.curves(table, logits, groups, lambda rate: estimate(rate, "logit")),
         }
+
+    def design_effect(self, measure: Measure, stays: Floats, effects: Floats) -> float:
+        """Most of the error of a measure that compares the two outcomes comes from the rarer one."""
+        if measure.key.startswith(("specificity", "sensitivity")):
+            return float(effects[1 + measure.key.startswith("sensitivity")])
+        return float(np.average(effects[1:], weights=stays[:0:-1]))
 
     def statistics(self, scored: Scored) -> dict[str, Statistic | None]:
         table, logits, level = _tabulated(scored)

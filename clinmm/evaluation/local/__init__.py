@@ -83,7 +83,7 @@ def write_site_results(
     metrics = {
         "study": {"hash": frozen.hash, **study.settings()},
         "site": site,
-        "seen": bool(frozen.model_hash) and site in final.trained_at,
+        "seen": bool(frozen.model_hash) and site in final.seen_at,
         "private": False,
         "synthetic": final.synthetic or any(member.origin == "synthetic" for member in frozen.roster),
         **site_metrics(study, found, labelled),

@@ -36,6 +36,7 @@ _NUMBER_SHARE, _USUAL_MOST = 0.05, 4
 class Multilabel(Kind):
     classes = ("with none of the phenotypes", "with one or more")
     explained_text = "the log-odds of the stay's likeliest phenotype"
+    is_calibrated = True
     brief = (MACRO_AUROC, MACRO_AUPRC)
     count_text = "how many patients have any of the phenotypes, how many none, and how many each"
     own_model_text = "a ridge logistic regression for each phenotype, on summaries of the same features"

@@ -6,7 +6,7 @@ from datetime import timedelta
 import meds
 import polars as pl
 
-from clinmm.data.cohort import UNTIMED_DISCHARGE
+from clinmm.data.cohort import PERIOD_END, PERIOD_START, UNTIMED
 from clinmm.data.importers.export import Export, key, number, optional, text
 from clinmm.data.importers.rows import Rows
 from clinmm.data.importers.source import ADMISSION
@@ -14,7 +14,7 @@ from clinmm.data.importers.stays import bounds
 from clinmm.study.features import HOURS_IN
 
 BETWEEN_STAYS = timedelta(days=91)
-"""eICU does not say how far apart a person's hospital stays were. This makes none of them a 90-day readmission."""
+"""eICU does not say how far apart a person's hospital stays were. Each is an observation period of its own."""
 OF_HOSPITALS = ("region", "teachingstatus", "numbedscategory")
 _HOSPITAL_STAY = ("subject_id", "patienthealthsystemstayid")
 _TEACHING = {"t": "teaching", "f": "non-teaching"}
@@ -90,7 +90,7 @@ def _admissions(stays: pl.DataFrame) -> pl.DataFrame:
 
 
 def stay_events(stays: pl.DataFrame) -> Iterator[pl.DataFrame]:
-    """Births, sexes, admissions, discharges and deaths."""
+    """Births, sexes, admissions, discharges, deaths and observation periods."""
     lived = minutes(pl.when(pl.col("age") >= 0).then("age") * HOURS_IN["a"] * 60)
     births = stays.select("subject_id", time=pl.col("start") - lived, code=pl.lit(meds.birth_code))
     yield births.drop_nulls().unique("subject_id", keep="first")
@@ -103,13 +103,16 @@ def stay_events(stays: pl.DataFrame) -> Iterator[pl.DataFrame]:
         pl.col("site").first(),
         start=pl.col("admission").first(),
         end=pl.col("discharge").max(),
+        first_seen=pl.min_horizontal(pl.col("admission", "start").min()),
         last_seen=pl.max_horizontal(pl.col("start", "end").max()),
         in_unit=pl.when(pl.col("died_in_unit").last()).then(pl.col("end").last()),
     )
+    yield hospital.select("subject_id", time="first_seen", code=pl.lit(PERIOD_START))
+    yield hospital.select("subject_id", time=pl.max_horizontal("end", "last_seen"), code=pl.lit(PERIOD_END))
     # A stay with an outcome but no time of discharge ends, for that outcome alone, when the patient was last seen.
     is_untimed = pl.col("end").is_null() & pl.col("died").is_not_null()
     untimed = hospital.filter(is_untimed)
-    yield untimed.select("subject_id", time="last_seen", code=pl.lit(UNTIMED_DISCHARGE))
+    yield untimed.select("subject_id", time="last_seen", code=pl.lit(f"HOSPITAL_DISCHARGE//{UNTIMED}"))
     death = pl.min_horizontal(pl.coalesce("end", "last_seen"), "in_unit")
     deaths = hospital.filter("died").select("subject_id", time=death)
     yield deaths.drop_nulls().with_columns(code=pl.lit(meds.death_code))

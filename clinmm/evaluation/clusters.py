@@ -1,0 +1,51 @@
+"""Widening a released interval for patients with several stays, whose errors go together.
+
+A site releases how many patients it counted and, for all of their stays and for each of the task's `cluster_groups`,
+the number of stays and of pairs of stays that share a patient. If the stays of one patient were alike, the sampling
+variance of a mean over a group would be 1 + pairs / stays times that of separate patients. No correlation gives more,
+so that is the design effect used, and the intervals err on the wide side.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clinmm.evaluation.estimates import Floats
+from clinmm.evaluation.kind import Kind, Labels, Metrics
+
+
+def cluster_cells(kind: Kind) -> int:
+    return 3 + 2 * kind.cluster_groups
+
+
+def cluster_bound(kind: Kind) -> float:
+    """The most that one patient adds to `cluster_sums`, in norm. Each stay is in at most one group."""
+    return (3 + 2 * bool(kind.cluster_groups)) ** 0.5
+
+
+def cluster_sums(kind: Kind, labels: Labels, patients: NDArray[np.int64], cap: int) -> Floats:
+    """Patients, then stays, then ordered pairs, each as a share of the most that one patient can have."""
+    _, patient = np.unique(patients, return_inverse=True)
+    groups = [np.ones(len(patient), bool), *(labels == group for group in range(kind.cluster_groups))]
+    stays = np.stack([np.bincount(patient, inside) for inside in groups]).astype(np.float64)
+    return np.hstack([stays.shape[1], stays.sum(1) / cap, (stays * (stays - 1)).sum(1) / (cap * (cap - 1))])
+
+
+def released_by_patient(kind: Kind, summary: Floats, noise: float, sums: Floats, cap: int) -> Metrics:
+    """`Kind.released`, with each measure from its effective number of stays (Rao and Scott, 1992).
+
+    Dividing the counts and their noise by a design effect leaves the noise's part of a variance as it is.
+    """
+    stays, pairs = sums[1:].reshape(2, -1) * [[cap], [cap * (cap - 1)]]
+    stays = stays.clip(min=1)
+    effects = (1 + pairs / stays).clip(1, cap)
+    by_measure = {measure.key: kind.design_effect(measure, stays, effects) for measure in kind.measures}
+    effective = {effect: kind.released(summary / effect, noise / effect) for effect in set(by_measure.values())}
+    found = kind.released(summary, noise)
+    headline = effective[by_measure[kind.headline.key]]
+    found |= {key: headline[key] for key in ("course", "not_estimated") if key in headline}
+    if "calibration" in headline:
+        scale = by_measure[kind.headline.key]
+        found["calibration"] = [
+            each | {"patients": round(scale * each["patients"])} for each in headline["calibration"]
+        ]
+    return found | {key: effective[effect][key] for key, effect in by_measure.items()}
