@@ -155,3 +155,29 @@ def test_a_fixed_horizon_asks_for_the_end_of_follow_up_and_the_cap_fits_those_wh
     told = parse_study(draft_study(tmp_path / "not", "mine", follow_up={"data_until": "2022-01-01"})[0], "draft")
     assert (told.task.horizon, told.task.data_until, told.task.max_stays) == ("30d", "2022-01-01", 3)
     assert "OBSERVATION" not in draft_study(tmp_path / "followed", "mine")[0].partition("[features]")[2]
+
+
+def test_no_end_of_a_stay_and_no_untimed_diagnosis_is_drafted(tmp_path):
+    random, rows = np.random.default_rng(0), []
+    for who in range(200):
+        rows += [(who, 0, "HOSPITAL_ADMISSION"), (who, 90, "MEDS_DEATH" if who % 4 == 0 else "HOSPITAL_DISCHARGE")]
+        codes = {"VISIT_END//x": -5, "UNIT_END//x": 5, "DISCHARGED_TO//x": -5, "ICD10CM/Q99": None, "ICD10CM/Q98": 1}
+        rows += [(who, hours, code) for code, hours in codes.items() if random.random() < 0.4]
+    write_sites(tmp_path, [("a", event_table(*rows))], "hospital", "A test")
+    assert list(parse_study(draft_study(tmp_path, "s")[0], "s").features) == ["icd10cm_q98"]
+
+
+def test_one_observation_period_is_not_everyones(tmp_path):
+    rows = [(who, 0, "HOSPITAL_ADMISSION") for who in range(20)] + [(0, 900, "OBSERVATION_PERIOD_END")]
+    write_sites(tmp_path, [("a", event_table(*rows))], "hospital", "A test")
+    with pytest.raises(ClinmmError, match="--data-until"):
+        draft_study(tmp_path, "s")
+
+
+def test_a_rare_value_of_two_is_scaled_as_a_flag_is(tmp_path):
+    random = np.random.default_rng(0)
+    rare, died = (random.random((2, 4000)) < 0.05).astype(int)
+    pl.DataFrame({"mrn": range(4000), "flag": rare, "coded": rare + 1, "died": died}).write_csv(tmp_path / "t.csv")
+    import_sites("table", [tmp_path / "t.csv"], tmp_path / "sites", Job(), Columns(label="died"))
+    features = parse_study(draft_study(tmp_path / "sites", "s")[0], "s").features
+    assert features["coded"].scale == features["flag"].scale == 0.4

@@ -107,7 +107,7 @@ def imported(tmp_path, cells):
     random = np.random.default_rng(0)
     rows = [f"{n};{'ab'[n % 2]};{random.integers(20, 90)};{cell};{cell}" for n, cell in enumerate(cells)]
     (tmp_path / "table.csv").write_text("\n".join(["id;site;age;y;billed", *rows]))
-    import_sites("table", [tmp_path / "table.csv"], tmp_path / "sites", Job(site_by="site"), Columns(label="y"))
+    import_sites("table", [tmp_path / "table.csv"], tmp_path / "sites", Job(site_by="site"), Columns("id", label="y"))
     return tmp_path / "sites"
 
 

@@ -64,7 +64,14 @@ class Home:
         data = Path(self.enrolment.data)
         patterns = (f"{site}{name}" for site in ("", "*/") for name in (SOURCE_IDS, FORMER_IDS))
         stamps = tuple(_stamp(path) for pattern in patterns for path in data.glob(pattern))
-        return _current(self.path / OPT_OUT, _read_opt_outs, data if stamps else None, stamps)
+        listed = _current(self.path / OPT_OUT, _read_opt_outs, data if stamps else None, stamps)
+        if listed and _has_row_numbers(data):
+            raise ClinmmError(
+                f"{self.path / OPT_OUT} lists patients, but the ids in {data} are row numbers, which shift when a row "
+                "is added. Import the table with a column of ids (--subject). Or delete those patients' rows from it, "
+                "import it again, and empty the list."
+            )
+        return listed
 
     @cached_property
     def signing_key(self) -> Ed25519PrivateKey:
@@ -99,6 +106,12 @@ def _read_opt_outs(path: Path, data: Path | None, stamps: object) -> frozenset[i
 
     tables = (site.source_ids(name) for site in find_sites(data) for name in (SOURCE_IDS, FORMER_IDS))
     return read_opt_outs(path, (pair for table in tables for pair in table.iter_rows()))
+
+
+def _has_row_numbers(data: Path) -> bool:
+    from clinmm.data.store import find_sites
+
+    return data.is_dir() and any(site.has_row_numbers() for site in find_sites(data))
 
 
 def _current(path: Path, read: Callable[..., Content], *more: Hashable) -> Content:

@@ -12,9 +12,9 @@ from clinmm.check.survey import Survey
 from clinmm.check.visits import unknown_kinds
 from clinmm.data.mapping.draft import accept_pending, add_draft
 from clinmm.data.mapping.file import NAME, entry_line
-from clinmm.data.mapping.findings import Finding, mapping_findings
+from clinmm.data.mapping.findings import Finding
 from clinmm.data.mapping.suggest import suggestions
-from clinmm.data.site import load_cohort, outcome_problem
+from clinmm.data.site import cohort_findings, load_cohort, outcome_problem, reading_findings
 from clinmm.data.store import SiteFolder
 from clinmm.errors import ClinmmError
 from clinmm.privacy.self_test import require_self_test
@@ -65,11 +65,12 @@ def _check(study: Study, folder: SiteFolder, opted_out: Collection[int], accept:
         cohort = load_cohort(folder, study, opted_out, survey).labelled()
     except ClinmmError as error:
         return _Checked(findings=[Finding("files", line, "", is_error=True) for line in str(error).split("\n")])
-    summary, suggested, findings = summarise(cohort, survey, study), suggestions(survey), mapping_findings(survey)
+    summary, suggested, findings = summarise(cohort, survey, study), suggestions(survey), reading_findings(survey)
     findings += site_findings(survey, summary, suggested, findings)
-    findings += unknown_kinds(survey)
+    findings += [*unknown_kinds(survey), *cohort_findings(cohort)]
     has_no_index = any(each.is_error and each.topic == "task" for each in findings)
-    if not has_no_index and (problem := outcome_problem(replace(cohort, mapper=None), study)):
+    unreported = replace(cohort, mapper=None, records=cohort.records.clear(), late_outcomes=0)
+    if not has_no_index and (problem := outcome_problem(unreported, study)):
         text = problem.removeprefix(f"{folder.path}: ")
         findings.append(Finding("cohort", text[0].upper() + text[1:], "", is_error=True))
     try:
@@ -87,4 +88,4 @@ def _check(study: Study, folder: SiteFolder, opted_out: Collection[int], accept:
         "accepted": accepted,
         "suggestions": [{"code": each.code, "to": each.target, "about": each.evidence} for each in suggested],
     }
-    return _Checked(summary, findings, survey.records)
+    return _Checked(summary, findings, cohort.records)

@@ -8,19 +8,16 @@ from typing import Any
 
 import polars as pl
 
-from clinmm.check.stand_ins import missing_code_findings, zero_findings, zeros_between
 from clinmm.check.survey import Survey
+from clinmm.check.zeros import zero_findings, zeros_between
 from clinmm.data.codes import canonical
 from clinmm.data.mapping.file import NAME, PENDING, MappingFile, quoted
 from clinmm.data.mapping.findings import Finding, listed
-from clinmm.data.mapping.mismatch import LEAST_VALUES, is_possible
+from clinmm.data.mapping.mismatch import LEAST_VALUES
 from clinmm.data.mapping.routes import task_codes
 from clinmm.data.mapping.suggest import Suggestion
-from clinmm.study.features import MEASURED
 
-MOST_IMPLAUSIBLE = 0.05
 MOST_UNKNOWN = 0.2
-MOST_LATE = 0.1
 LEAST_SNOMED_CODES = 20
 MOST_REPEATED = 0.05
 LEAST_OUTCOMES = 10
@@ -31,9 +28,9 @@ _Summary = Mapping[str, Any]
 def site_findings(
     survey: Survey, summary: _Summary, suggested: list[Suggestion], known: list[Finding]
 ) -> list[Finding]:
-    """`known` are the findings about units, which explain some implausible values."""
-    stand_ins = [*missing_code_findings(survey), *zero_findings(survey, summary)]
-    explained = {finding.feature for finding in (*known, *stand_ins) if finding.feature}
+    """`known` are the findings about units and values, which explain why some features are of no use."""
+    zeros = list(zero_findings(survey, summary))
+    explained = {finding.feature for finding in (*known, *zeros) if finding.feature}
     return [
         *_task_events(survey, summary),
         *_outcomes(survey, summary["flow"]),
@@ -42,12 +39,9 @@ def site_findings(
         *_suggestions(survey.router.mapping, suggested),
         *_unused_entries(survey),
         *_coverage(survey, summary, explained),
-        *stand_ins,
-        *_implausible(survey, explained),
-        *_revisions(survey),
-        *_outside_vocabulary(survey),
+        *zeros,
         *_snomed_only(survey, summary),
-        *_duplicates(survey, summary),
+        *_repeats(survey),
     ]
 
 
@@ -77,10 +71,6 @@ def _outcomes(survey: Survey, flow: _Summary) -> Iterator[Finding]:
         name = task.trajectory.feature
         text = f"{lost:,} of {flow['stays_found']:,} stays lack {name} before or after the prediction."
         yield Finding("outcome", text, "That may bias the rest. Check its codes, task.observe and task.horizon.")
-    if survey.late_outcomes > max(1, MOST_LATE * (flow["outcomes"] or 0)):
-        text = f"{survey.late_outcomes:,} stays have {task.outcome} just after {task.discharge}, and so lack it."
-        remedy = f"If it happened in the stay but is dated up to a day late, map an event with its true time in {NAME}."
-        yield Finding("outcome", text, remedy)
 
 
 def _classes(survey: Survey, flow: _Summary) -> Iterator[Finding]:
@@ -126,13 +116,6 @@ def _unused_entries(survey: Survey) -> Iterator[Finding]:
 
 
 def _coverage(survey: Survey, summary: _Summary, explained: set[str]) -> Iterator[Finding]:
-    features = survey.router.study.features
-    for name, found in summary["features"].items():
-        untimed = sum(survey.untimed[code] for code in found["codes"])
-        if untimed and (features[name].modality in MEASURED or features[name].elapsed):
-            text = f"{name}: {untimed:,} of its {found['events']:,} events have no time, so they are not used."
-            yield Finding("coverage", text, "Import them with their times, or make the feature a plain static one.")
-            explained.add(name)
     idle = [
         name
         for name, found in summary["features"].items()
@@ -141,66 +124,6 @@ def _coverage(survey: Survey, summary: _Summary, explained: set[str]) -> Iterato
     if idle and summary["flow"]["stays"]:
         text = f"The site records {listed(idle)}, but never with a usable value in time for a prediction."
         yield Finding("coverage", text, "Check those events' times and values against task.index and task.observe.")
-
-
-def _implausible(survey: Survey, explained: set[str]) -> Iterator[Finding]:
-    for traffic in survey.traffic:
-        route = traffic.route
-        if not route.number or route.refusal or route.number in explained:
-            continue
-        feature = survey.router.study.features[route.number]
-        outside = ~is_possible(feature, route.convert(traffic.values))
-        count = traffic.counts[outside].sum()
-        if feature.range and not feature.elapsed and count >= max(LEAST_VALUES, MOST_IMPLAUSIBLE * traffic.numbers):
-            commonest = traffic.values[outside][traffic.counts[outside].argmax()]
-            text = (
-                f"{route.number}: {count:,} values of {route.code} ({count / traffic.numbers:.0%}) are outside "
-                f"{feature.range[0]:g} to {feature.range[1]:g}, and count as missing. The commonest is {commonest:g}."
-            )
-            remedy = "Nothing is needed if they stand for no reading. If they are real, widen the range in the study."
-            yield Finding("implausible values", text, remedy)
-
-
-def _revisions(survey: Survey) -> Iterator[Finding]:
-    """A feature or a phenotype that lists one revision of ICD misses every patient who was coded in the other."""
-    coded: Counter[str] = Counter()
-    for traffic in survey.traffic:
-        coded[(traffic.route.to or "").partition("/")[0]] += traffic.events
-    task = survey.router.study.task
-    defined = [(name, feature.codes) for name, feature in survey.router.study.features.items()]
-    defined += task.phenotypes.groups.items() if task.phenotypes else ()
-    for revision, other in (("9", "10"), ("10", "9")):
-        sources = {each.route.code for each in survey.traffic if str(each.route.to).startswith(f"ICD{revision}CM/")}
-        own = [each.route for each in survey.traffic if each.route.code in sources]
-        for code in filter(None, (task.index, task.outcome)):
-            is_bridged = any(code in survey.router.task.find(route.to or "") for route in own)
-            if canonical(code).startswith(f"ICD{other}CM/") and coded[f"ICD{revision}CM"] and not is_bridged:
-                text = f"The task's {code} misses every patient whom the site coded in ICD-{revision}."
-                line = f'"ICD{revision}CM/CODE*" = {quoted(code.removesuffix("*"))}'
-                yield Finding("diagnoses", text, f"Map the ICD-{revision} codes that mean it in {NAME}:", line)
-        blind = [
-            name
-            for name, codes in defined
-            if {canonical(code).partition("/")[0] for code in codes} == {f"ICD{other}CM"}
-        ]
-        if blind and (count := coded[f"ICD{revision}CM"]):
-            text = (
-                f"The site has {count:,} ICD-{revision} diagnoses, but only ICD-{other} codes define {listed(blind)}."
-            )
-            yield Finding("diagnoses", text, f"Add ICD{revision}CM codes to them in the study.")
-
-
-def _outside_vocabulary(survey: Survey) -> Iterator[Finding]:
-    """Such as all that a site coded in the other revision of ICD."""
-    if not survey.router.study.task.visits:
-        return
-    read = {each.route.code for each in survey.traffic if each.route.in_task}
-    coded = [each for each in survey.traffic if str(each.route.to).startswith(_ICD)]
-    outside, total = [each for each in coded if each.route.code not in read], sum(each.events for each in coded)
-    if (count := sum(each.events for each in outside)) > MOST_UNKNOWN * total:
-        commonest = listed(dict.fromkeys(str(each.route.to) for each in outside), 4)
-        text = f"{count:,} of the site's {total:,} ICD diagnoses are none of the task's codes: {commonest}."
-        yield Finding("diagnoses", text, f"If they should count, widen task.visits.codes or map them in {NAME}.")
 
 
 def _snomed_only(survey: Survey, summary: _Summary) -> Iterator[Finding]:
@@ -218,7 +141,7 @@ def _snomed_only(survey: Survey, summary: _Summary) -> Iterator[Finding]:
         yield Finding("diagnoses", text, remedy)
 
 
-def _duplicates(survey: Survey, summary: _Summary) -> Iterator[Finding]:
+def _repeats(survey: Survey) -> Iterator[Finding]:
     used = {each.route.code for each in survey.traffic if each.route.number or each.route.in_task}
     total = sum(each.events for each in survey.traffic if each.route.code in used)
     repeated = Counter({code: count for code, count in survey.repeated.items() if code in used})
@@ -228,12 +151,6 @@ def _duplicates(survey: Survey, summary: _Summary) -> Iterator[Finding]:
             f"{listed((code for code, _ in repeated.most_common(3)))}."
         )
         yield Finding("duplicates", text, "Check that the export holds no file twice and that no join multiplied rows.")
-    if twins := summary["duplicates"]["patients"]:
-        records = survey.records.filter(pl.col("record").is_duplicated()).sort("record", "subject_id")
-        first, second = records["subject_id"][:2]
-        text = f"{twins:,} patients have exactly the record of another, such as subject_id {first} and {second}."
-        remedy = "Give each person one identifier, and import again: privacy is promised for each identifier."
-        yield Finding("duplicates", text, remedy)
 
 
 def findings_between(

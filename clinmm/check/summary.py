@@ -14,6 +14,7 @@ from clinmm.data.mapping.routes import Route
 from clinmm.data.mapping.suggest import evidence
 from clinmm.data.mapping.units import Conversion, is_plain
 from clinmm.data.site import Cohort
+from clinmm.data.twins import twins
 from clinmm.evaluation.characteristics import has_static
 from clinmm.study.features import CODED, EMBEDDED, MEASURED, Feature, names
 from clinmm.study.schema import Study
@@ -41,7 +42,7 @@ def summarise(cohort: Cohort, survey: Survey, study: Study) -> dict[str, Any]:
         "unmapped": _unmapped(survey),
         "duplicates": {
             "events": survey.repeated.total(),
-            "patients": len(survey.records) - survey.records["record"].n_unique(),
+            "patients": len(twins(cohort.records)),
         },
     }
 

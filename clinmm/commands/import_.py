@@ -48,6 +48,13 @@ def import_(
         list[str] | None, _label_value("means that the outcome is not known, and gives no label.")
     ] = None,
     known: Annotated[list[str] | None, _label_value("the import asks about, but is a real answer.")] = None,
+    predict_after: Annotated[
+        str | None,
+        typer.Option(
+            metavar="LENGTH|last-row",
+            help="table: where each row is one measurement, when to predict: such as 24h after a patient's first row.",
+        ),
+    ] = None,
     code: Annotated[str | None, _column("what was measured, where each row is one measurement.")] = None,
     value: Annotated[str | None, _column("the measurement's value.")] = None,
     unit: Annotated[str | None, _column("the measurement's unit.")] = None,
@@ -75,6 +82,7 @@ def import_(
         positive=positive or (),
         unknown=unknown or (),
         known=known or (),
+        predict_after=predict_after,
         code=code,
         value=value,
         unit=unit,

@@ -10,6 +10,8 @@ from pathlib import Path
 SOURCE_IDS = Path("metadata", "source_ids.parquet")
 FORMER_IDS = Path("metadata", "former_ids.parquet")
 """The ids of records that the source has merged into another. An opt-out under one of them still holds."""
+ROWS_AS_PATIENTS = "row numbers, since whoever imported the table declared that no patient has more than one row"
+"""Such ids shift when a row is added, so nothing that outlasts an import may name a patient by one."""
 
 
 def hashed_id(text: str) -> int:

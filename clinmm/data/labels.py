@@ -54,6 +54,11 @@ def carry_labels(earlier: Path, draft: Path) -> None:
             name = path.relative_to(folder)
             if not new.is_dir() or name.parts[0].removesuffix(".parquet") in written:
                 raise ClinmmError(f"{path} would be lost in this import. Move the file out, or choose another --out.")
+            if site.has_row_numbers():
+                raise ClinmmError(
+                    f"{path} names patients by their row numbers, which may have shifted. Move the file out, and make "
+                    "it again after this import."
+                )
             (new / LABELS_FOLDER / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(path, new / LABELS_FOLDER / name)
 

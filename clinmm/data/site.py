@@ -1,7 +1,7 @@
 """A site's cohort for one study, ready for a model, and the checks that run before anything leaves."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -9,13 +9,17 @@ import polars as pl
 import torch
 
 from clinmm.data.cohort import NO_END
-from clinmm.data.mapping.findings import mapping_findings
+from clinmm.data.late_outcomes import count_late_outcomes, late_outcome_findings
+from clinmm.data.mapping.findings import Finding, mapping_findings
 from clinmm.data.mapping.mapper import Mapper
+from clinmm.data.mapping.revisions import revision_findings
+from clinmm.data.mapping.values import value_findings
 from clinmm.data.stay_cap import fitting_cap, shifted_rates
 from clinmm.data.stays import Stays
 from clinmm.data.store import EVENTS, SiteFolder
 from clinmm.data.targets.target import Target
 from clinmm.data.tensors import build_inputs
+from clinmm.data.twins import RECORDS, record_hashes, twins
 from clinmm.errors import MOST_PROBLEMS_SHOWN
 from clinmm.evaluation.words import counted
 from clinmm.models.inputs import Inputs
@@ -40,6 +44,9 @@ class Cohort:
     mapper: Mapper | None = None
     lost: Counter[str] = field(default_factory=Counter)
     """The stays that were not followed to their horizon, as `find_stays` gives the reasons."""
+    records: pl.DataFrame = field(default_factory=RECORDS.to_frame)
+    """As `record_hashes` gives them."""
+    late_outcomes: int = 0
 
     @property
     def labels(self) -> torch.Tensor:
@@ -83,7 +90,7 @@ def load_cohort(
     What patients' records hold never makes this raise, since it also runs after approval.
     """
     mapper = mapper or Mapper(folder.path, study)
-    tables, parts, total = [], [], 0
+    tables, parts, records, late, total = [], [], [RECORDS.to_frame()], [], 0
     excluded: Counter[str] = Counter()
     impossible: Counter[str] = Counter()
     lost: Counter[str] = Counter()
@@ -101,12 +108,15 @@ def load_cohort(
         tables.append(stays.select("subject_id", "prediction_time", *finder.target.columns))
         parts.append(inputs)
         impossible.update(left_out)
+        late.append(count_late_outcomes(events, study.task))
 
     for events in folder.shards():
         gone = pl.col("subject_id").is_in(unwanted)
         if opted_out:
             excluded["opted out"] += len(finder.of(mapper.apply(events.filter(gone), count=False)))
-        add(mapper.apply(events.filter(~gone)))
+        kept = events.filter(~gone)
+        records.append(record_hashes(kept))
+        add(mapper.apply(kept))
         total += len(events)
     if not parts:
         add(EVENTS.to_frame())
@@ -116,7 +126,25 @@ def load_cohort(
     parts.clear()
     if not stays["index"].is_sorted():
         inputs = inputs[torch.tensor(stays["index"].to_numpy(), dtype=torch.int64)]
-    return Cohort(folder, finder.target, stays.drop("index"), inputs, total, +excluded, impossible, mapper, lost)
+    stays, hashes = stays.drop("index"), pl.concat(records)
+    return Cohort(folder, finder.target, stays, inputs, total, +excluded, impossible, mapper, lost, hashes, sum(late))
+
+
+def reading_findings(mapper: Mapper) -> list[Finding]:
+    """All that the study would misread in the events that the mapper has seen."""
+    about_units = mapping_findings(mapper)
+    return [*about_units, *value_findings(mapper, about_units), *revision_findings(mapper)]
+
+
+def cohort_findings(cohort: Cohort) -> Iterator[Finding]:
+    """Outcomes that came too late to count, and patients who are there twice."""
+    yield from late_outcome_findings(cohort.late_outcomes, cohort.stays, cohort.target.task)
+    if (found := twins(cohort.records)).is_empty():
+        return
+    second, first = cohort.folder.with_source_ids(pl.DataFrame({"subject_id": found.row(0)}))["subject_id"]
+    text = f"{counted(len(found), 'patient')} would count twice: {first} and {second} have exactly the same record."
+    remedy = "Give each person one id, and import again: epsilon holds only for each id."
+    yield Finding("duplicates", text, remedy, is_error=True)
 
 
 def input_problem(cohort: Cohort, study: Study) -> str | None:
@@ -126,7 +154,7 @@ def input_problem(cohort: Cohort, study: Study) -> str | None:
         return f"{where}: the site has no events. Import its data again, or move the folder out."
     if not len(inputs) and not cohort.excluded and study.task.labels:
         return f"{where}: its label files for {study.task.labels} are empty. Make them again."
-    if cohort.mapper and (errors := [each for each in mapping_findings(cohort.mapper) if each.is_error]):
+    if cohort.mapper and (errors := [each for each in reading_findings(cohort.mapper) if each.is_error]):
         return "\n".join(f"{where}: {error}" for error in errors[:MOST_PROBLEMS_SHOWN])
     if not len(inputs) and not cohort.excluded:
         return f"{where}: no event has the index code {study.task.index!r}. Check task.index against the site's codes."
@@ -153,6 +181,7 @@ def label_problem(cohort: Cohort, study: Study) -> str | None:
     return (
         _at_site(cohort, _follow_up_problem(cohort, study))
         or input_problem(cohort, study)
+        or _at_site(cohort, next((str(each) for each in cohort_findings(cohort) if each.is_error), None))
         or _at_site(cohort, cohort.target.problem(cohort.stays))
     )
 

@@ -12,7 +12,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from clinmm.data.ids import FORMER_IDS, SOURCE_IDS
+from clinmm.data.ids import FORMER_IDS, ROWS_AS_PATIENTS, SOURCE_IDS
 from clinmm.errors import ClinmmError
 from clinmm.files import read_json, write_json
 from clinmm.study.roster import Origin
@@ -91,6 +91,10 @@ class SiteFolder:
             "Where the patients' ids came from is not recorded. "
             "Epsilon holds only if all of a patient's records have one subject_id."
         )
+
+    def has_row_numbers(self) -> bool:
+        """Whether any patient's id is only the number of a table's row."""
+        return ROWS_AS_PATIENTS in (self._about().get("patient_ids") or "")
 
     def wrote(self, path: Path) -> bool:
         """Whether the import made this file of the site."""

@@ -1,5 +1,6 @@
 """The features of one column: a number, a flag, or a flag for each level of a category."""
 
+import math
 import re
 from collections import defaultdict
 from dataclasses import replace
@@ -53,6 +54,9 @@ def draft_column(name: str, rows: pl.DataFrame, sample: Sample, *, has_window: b
     else:
         if len(numbers) >= sample.least() and numbers["value"].n_unique() > 1:
             features[name] = _number(name, numbers, codes, units[-1] if len(units) else None, is_series)
+            counts = numbers["value"].value_counts(name="patients")["patients"]
+            if len(counts) == 2 and not (is_series or features[name].get("log")):  # Such as 1 for no and 2 for yes.
+                features[name]["scale"] = round(features[name]["scale"] * _flag_scale(min(counts), sample), 12)
         elif len(numbers) >= sample.least():
             features[name] = {"modality": "static", "codes": [name], **({} if is_flag else {"any_value": True})}
         features |= _category(name, words, sample, has_reference=not (features or is_often_blank))
@@ -169,13 +173,19 @@ def _category(name: str, words: pl.DataFrame, sample: Sample, *, has_reference: 
 
 
 def _flag(codes: list[str], patients: int, sample: Sample) -> dict[str, Any]:
+    keys, scale = {"modality": "static", "codes": codes}, _flag_scale(patients, sample)
+    return keys | {"scale": scale} if scale < 1 else keys
+
+
+def _flag_scale(patients: int, sample: Sample) -> float:
     """A rare flag has a small gradient, and so is learned too slowly unless it is scaled up.
 
     That scales up the noise on its weight too, which only a large cohort can afford.
     """
-    share, keys = min(patients / len(sample.stays), 0.5), {"modality": "static", "codes": codes}
-    scale = round(max(2 * (share * (1 - share)) ** 0.5, _LEAST_FLAG_SCALE), 1)
-    return keys | {"scale": scale} if scale < 1 and len(sample.stays) >= _LARGE_SAMPLE else keys
+    if len(sample.stays) < _LARGE_SAMPLE:
+        return 1
+    share = min(patients / len(sample.stays), 0.5)
+    return round(max(2 * math.sqrt(share * (1 - share)), _LEAST_FLAG_SCALE), 1)
 
 
 def _judged(found: Candidate, numbers: pl.DataFrame, answers: pl.DataFrame, sample: Sample) -> Candidate:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import meds
 import polars as pl
 
-from clinmm.data.codes import matches
+from clinmm.data.codes import DISCHARGED_TO, UNIT, VISIT, canonical, end_code, is_standard, matches
 from clinmm.data.cohort import PERIOD_END, PERIOD_START
 from clinmm.data.importers.personal import is_contact, is_personal_code, personal
 from clinmm.drafting import leaks
@@ -21,7 +21,9 @@ MOST_NUMBERS, MOST_FLAGS = 100, 150
 """Of a site's event codes. A table's columns count towards `MOST_FEATURES` alone."""
 MOST_FEATURES = 1000
 _LEAST_SHARE = 0.01
-_BOUNDS = ["VISIT", "ICU_ADMISSION", "ICU_DISCHARGE", "HOSPITAL_DISCHARGE", meds.death_code, PERIOD_START, PERIOD_END]
+_BOUNDS = [VISIT, "ICU_ADMISSION", "ICU_DISCHARGE", "HOSPITAL_DISCHARGE", meds.death_code, PERIOD_START, PERIOD_END]
+_BOUNDS += [end_code(VISIT), end_code(UNIT), DISCHARGED_TO]
+_NO_TIME = "it has no time, so it may have been recorded after the prediction"
 _EMBEDDED = {"notes": "NOTE", "images": "IMAGE"}
 
 
@@ -52,7 +54,8 @@ def choose_features(sample: Sample, task: Task) -> tuple[list[Candidate], list[s
     ]
     if task.labels:
         found = [each.unless(leaks.leak_by_name(each.source, task.labels)) for each in found]
-    found += identifying
+    untimed = {code for code in facts.filter(pl.col("last").is_null())["code"].unique() if is_standard(canonical(code))}
+    found = [each.unless(_NO_TIME * (each.source in untimed)) for each in found] + identifying
     for name in sorted(sample.columns - accounted - {each.source for each in found}):
         found.append(Candidate(name, left_out="too few patients have it by the time of a prediction"))
     drafted = {code for each in found for keys in each.features.values() for code in keys["codes"]}
@@ -123,7 +126,7 @@ def _flags(facts: pl.DataFrame, sample: Sample, has_window: bool) -> Iterator[Ca
     for levels in families.values():
         auroc = leaks.separation_by_code(sample.stays, pl.concat(levels))
         for rows in levels:
-            code, modality = rows["code"][0], "codes" if has_window and rows["last"].count() else "static"
+            code, modality = rows["code"][0], "codes" if has_window and not rows["last"].has_nulls() else "static"
             having = sample.stays.with_columns(value=pl.col("stay").is_in(rows["stay"].implode()))
             sure = not sample.is_quantity and leaks.is_sure_of_an_outcome(having.filter("value"), sample.stays)
             found = Candidate(code, {code: {"modality": modality, "codes": [code]}})

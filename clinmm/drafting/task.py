@@ -8,8 +8,10 @@ import meds
 import numpy as np
 import polars as pl
 
+from clinmm.data.codes import matches
 from clinmm.data.cohort import PERIOD_END
 from clinmm.data.labels import label_names, read_labels
+from clinmm.data.site import MOST_LOST
 from clinmm.data.store import SiteFolder
 from clinmm.data.targets.regression import NUMBER
 from clinmm.drafting.classes import ordered_classes
@@ -105,13 +107,23 @@ def check_follow_up(task: Task, sites: Sequence[SiteFolder], built_in: str | Non
     """A fixed horizon needs an end of follow-up, which only the author may know."""
     if not task.needs_follow_up or task.data_until or task.followed_until:
         return
-    if lacking := [site.name for site in sites if PERIOD_END not in _kinds_of_event(site)]:
+    if lacking := [site.name for site in sites if not _has_periods(site)]:
         missing = "" if built_in else "no discharges, and "
         raise ClinmmError(
             f"{lacking[0]} has {missing}nothing that says how long patients were followed, so nobody is known to be "
             f"without the outcome after {task.horizon}. Add --data-until YYYY-MM-DD if all were followed until that "
             "day, or --followed-until CODE if each was followed until their last event of that code."
         )
+
+
+def _has_periods(site: SiteFolder) -> bool:
+    """Whether nearly every patient who lives has the end of an observation period."""
+    patients = ended = 0
+    for events in site.shards():
+        dead = events.filter(matches([meds.death_code]))
+        patients += events["subject_id"].n_unique() - dead["subject_id"].n_unique()
+        ended += events.filter(code=PERIOD_END).join(dead, on="subject_id", how="anti")["subject_id"].n_unique()
+    return patients - ended <= MOST_LOST * patients
 
 
 def _kinds_of_event(site: SiteFolder) -> set[str]:

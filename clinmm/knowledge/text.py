@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import takewhile
 from typing import NamedTuple
 
 DENIED, HEDGED, AFFIRMED = 0.0, 0.5, 1.0
@@ -80,21 +81,48 @@ _CUES = {
 }
 _LONGEST_CUE = max(map(len, _CUES))
 _FIRST_WORDS = {words[0] for words in _CUES}
+_BRIEF_DENIALS = {"no", "not", "without", "w/o", "nil"}
+"""They may deny one finding among others. "Denies" and "family history" always begin a list."""
+_DESCRIBED = set(
+    phrase(
+        "mild mildly moderate severe slight slightly marked faint some occasional intermittent scattered diffuse "
+        "bilateral bibasilar bibasal left right persistent ongoing present"
+    ).split()
+)
+_LONGEST_LIST = 60
+_PLACED = {"at", "on", "over", "in", "with", "since"}
 
 
-def clauses(text: str) -> Iterator[tuple[list[str], list[float]]]:
-    """The words between commas and stops, and the certainty of each."""
+def _is_new_finding(words: list[str], *, in_list: bool) -> bool:
+    """Whether the words after a comma describe a finding, as in "no distress, crackles at the base"."""
+    own = set(takewhile(lambda word: word != ",", words))
+    return {"or", "nor"}.isdisjoint(words) and bool(own & _DESCRIBED or (own & _PLACED and not in_list))
+
+
+def clauses(text: str, *, described_findings: bool = False) -> Iterator[tuple[list[str], list[float]]]:
+    """The words between commas and stops, and the certainty of each.
+
+    With `described_findings`, a denial ends at a finding that is given a place, a side or a degree.
+    """
     for words in _sentences(text):
         current, at = AFFIRMED, 0
         clause: list[str] = []
         certainty: list[float] = []
         settled = 0  # No cue reaches back over an earlier one.
+        denied = 0  # How many findings a brief denial has covered.
         while at < len(words):
             length, cue = _cue_at(words, at)
             found, at = words[at : at + length], at + length
             if found == [","]:
                 yield clause, certainty
                 clause, certainty, settled = [], [], 0
+                if (
+                    denied
+                    and described_findings
+                    and _is_new_finding(words[at : at + _LONGEST_LIST], in_list=denied > 1)
+                ):
+                    current, denied = AFFIRMED, 0
+                denied += bool(denied)
                 continue
             is_last = cue.preceding_if_last is not None and words[at : at + 1] in ([], [","])
             if (preceding := cue.preceding_if_last if is_last else cue.preceding) is not None:
@@ -104,6 +132,7 @@ def clauses(text: str) -> Iterator[tuple[list[str], list[float]]]:
             if cue != _Cue():
                 settled = len(clause)
             if cue.following is not None and not is_last:
+                denied = int(" ".join(found) in _BRIEF_DENIALS and bool(denied or current != DENIED))
                 current = AFFIRMED if cue.following == AFFIRMED else min(current, cue.following)
         yield clause, certainty
 

@@ -10,7 +10,7 @@ import torch
 from clinmm.check import check_sites
 from clinmm.commands.check import show_check
 from clinmm.data.importers import import_sites
-from clinmm.data.site import input_problem, load_cohort
+from clinmm.data.site import input_problem, load_cohort, outcome_problem
 from clinmm.data.store import CODES, find_sites
 from clinmm.errors import ClinmmError
 from tests.support import TASKS, clinmm, study
@@ -111,11 +111,11 @@ def test_every_problem_is_reported_at_once_and_each_offered_line_fixes_its_own(s
     change(site, CODE == SODIUM, unit="millimol pro Liter")
     report = check(site)
     assert found(report) == {
-        ("warning", "likely unit mismatch", "creatinine"),
+        ("error", "likely unit mismatch", "creatinine"),
         ("error", "likely unit mismatch", "temperature"),
         ("error", "unit refused", "sodium"),
     }
-    assert all(name in input_problem(cohort(site), STUDY) for name in ("temperature", "sodium"))
+    assert all(name in input_problem(cohort(site), STUDY) for name in ("creatinine", "temperature", "sodium"))
     (site / "mapping.toml").write_text("\n".join(each["line"] for each in report["findings"]))
     assert check(site)["findings"] == []
     assert same_cohort(site, sites / "synthetic-teaching")
@@ -153,7 +153,6 @@ def test_mistakes_in_a_mapping_and_placeholders_are_found(site):
     (site / "mapping.toml").write_text('sex = "male"\n"gender//x" = "creatinin"\nA = "frailty"\nB = "gait"')
     texts = " ".join(f"{each['text']} {each['remedy']}" for each in check(site)["findings"])
     for part in (
-        "of them are 0",
         "Did you mean creatinine?",
         "A, B, gender//x",
         "frailty, gait",
@@ -171,7 +170,9 @@ def test_repeated_events_and_patients_are_found_within_and_between_sites(site):
     repeated = len(pl.read_parquet(site / "data/0.parquet")) - len(pl.read_parquet(site / "data/0.parquet").unique())
     assert report["sites"]["site"]["duplicates"] == {"events": repeated, "patients": 3}
     assert [each["topic"] for each in report["findings"]] == ["duplicates"] * 3
-    assert "210 patients have exactly the record of a patient at site" in report["findings"][-1]["text"]
+    assert "210 patients have exactly the record of a patient at site" in report["findings"][-2]["text"]
+    assert "3 patients would count twice" in outcome_problem(cohort(site).labelled(), STUDY)
+    assert not report["passed"]
 
 
 def test_sites_are_compared_where_the_study_cannot_tell(sites, tmp_path):
@@ -210,6 +211,7 @@ def test_deaths_that_are_dated_after_their_discharge_are_found(site):
     rewrite(site, lambda events: pl.concat([events, ends]))
     (finding,) = check(site)["findings"]
     assert finding["text"].startswith("12 stays have MEDS_DEATH just after HOSPITAL_DISCHARGE")
+    assert (finding["level"], outcome_problem(cohort(site).labelled(), STUDY)) == ("warning", None)
 
 
 def test_a_class_under_another_name_is_found_and_can_be_mapped(site):

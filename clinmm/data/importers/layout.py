@@ -42,6 +42,7 @@ class Columns:
     one_row_per_patient: bool = False
     unknown: Sequence[str] = ()
     known: Sequence[str] = ()
+    predict_after: str | None = None
 
     def check(self) -> None:
         if self.subject and self.one_row_per_patient:

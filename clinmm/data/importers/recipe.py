@@ -72,6 +72,7 @@ class Options(_Part):
     positive: list[str] = []
     unknown: list[str] = []
     known: list[str] = []
+    predict_after: str | None = None
     code: str | None = None
     value: str | None = None
     unit: str | None = None

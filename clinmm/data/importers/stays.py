@@ -6,7 +6,6 @@ from datetime import time, timedelta
 import meds
 import polars as pl
 
-from clinmm.data.codes import matches
 from clinmm.data.importers.job import Job
 
 DAY = timedelta(days=1)
@@ -88,20 +87,6 @@ def at_discharge(events: pl.DataFrame, hospital: pl.DataFrame, which: pl.Expr) -
     )
     moving = moving.with_columns(time=pl.when(pl.col("time") > _start - DAY).then(_end).otherwise("time"))
     return pl.concat([events.filter(~which.fill_null(False)), moving.drop("start", "end")])
-
-
-def with_deaths_by_discharge(events: pl.DataFrame) -> pl.DataFrame:
-    """Move a death at the end of a day, which had only a date, back to that day's discharge from hospital."""
-    code, moment = pl.col("code"), pl.col("time")
-    is_dated = ((code == meds.death_code) & (moment - moment.dt.truncate("1d") >= REST_OF_DAY)).fill_null(False)
-    if (deaths := events.filter(code == meds.death_code).filter(is_dated)).is_empty():
-        return events
-    day = [pl.col("subject_id"), moment.dt.date()]
-    ends = events.filter(matches(["HOSPITAL_DISCHARGE"])).group_by(day).agg(end=moment.max())
-    deaths = deaths.join(ends, left_on=day, right_on=["subject_id", "time"], how="left")
-    return pl.concat(
-        [events.filter(~is_dated), deaths.with_columns(time=_end.fill_null(moment)).select(events.columns)]
-    )
 
 
 def _from_first_unit(hospital: pl.DataFrame, icu: pl.DataFrame) -> pl.DataFrame:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import polars as pl
 
+from clinmm.data.ids import ROWS_AS_PATIENTS
 from clinmm.data.importers import cells
 from clinmm.data.importers.clock import choose_clock, has_day_numbers, read_times, with_dates
 from clinmm.data.importers.export import find_files
@@ -23,11 +24,11 @@ from clinmm.data.importers.layout import Columns, complete
 from clinmm.data.importers.outcomes import Outcomes
 from clinmm.data.importers.personal import is_personal_code
 from clinmm.data.importers.placing import RowDealer, folder_name
+from clinmm.data.importers.prediction_times import QUESTION, after_first_rows, at_last_rows, wait_of
 from clinmm.data.importers.recipe import FileFormat
 from clinmm.data.importers.rows import Rows
 from clinmm.data.importers.source import ADMISSION, Source, count_deaths
 from clinmm.data.importers.spellings import Spellings
-from clinmm.data.importers.stays import with_deaths_by_discharge
 from clinmm.data.importers.tables import SUFFIXES, TableFile, table_name
 from clinmm.data.store import LABEL_CODE
 from clinmm.errors import ClinmmError
@@ -35,7 +36,6 @@ from clinmm.study.roster import Origin
 
 VISIT = "VISIT"
 """The code of each row of a table of patients or visits."""
-_ROWS_AS_PATIENTS = "row numbers, since whoever imported the table declared that no patient has more than one row"
 _TOTALS = ["total", "totals", "grand total", "subtotal", "sum", "summe", "gesamt", "mean", "average", "median"]
 _TIMELESS = r"(?i)^(gender|sex|race|ethnicity|blood[ _]?(type|group)|demographics?)(\b|_)"
 _TEXT = "text_value"
@@ -82,6 +82,7 @@ class _Reader:
         self._ids: dict[str, None] = {}
         self._rows, self._repeats, self._has_facts = 0, False, False
         self._words = Counter[str]()
+        self._wait, self._predictions = wait_of(columns.predict_after), 0
 
     def read(self, paths: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
         names = Counter[str]()
@@ -114,8 +115,12 @@ class _Reader:
                 "(date) for a spreadsheet's day numbers. If it only orders the rows, add: "
                 f"--time {shlex.quote(str(columns.time))}"
             )
-        self._ids[f"the column {columns.subject} of a table" if columns.subject else _ROWS_AS_PATIENTS] = None
+        self._ids[f"the column {columns.subject} of a table" if columns.subject else ROWS_AS_PATIENTS] = None
         self._check_shape(path, columns, format)
+        if asked.predict_after and not (columns.code and columns.time):
+            raise ClinmmError(f"{path}: --predict-after is for measurements with times, one to a row. Leave it out.")
+        if columns.code and columns.time and columns.label and not asked.predict_after:
+            raise ClinmmError(f"{path}: {QUESTION}")
         taken = (*columns.roles(), job.site_by, format.time_of_day, columns.code and _TEXT)
         free = [name for name in file.columns if name not in (*taken, *asked.exclude)]
         for rows in chain([first], batches):
@@ -201,35 +206,41 @@ class _Reader:
         assert self._shape
         is_long, times = self._shape
         is_fact = pl.col("code").str.starts_with(_ONCE) if self._has_facts else pl.lit(False)
-        if is_long and not self._outcomes:
-            ends = events.filter(~is_fact).group_by("subject_id").agg(pl.col("time").max()).drop_nulls()
-            events = pl.concat([events, ends.with_columns(code=pl.lit(LABEL_CODE))], how="diagonal")
         if self._has_facts:
-            facts = _first_of_each(events.filter(is_fact)).with_columns(pl.col("code").str.strip_prefix(_ONCE))
-            events = pl.concat([events.filter(~is_fact), facts])
-        if self._outcomes:
-            is_label = pl.col("code") == LABEL_CODE
-            labels = self._outcomes.settled(events.filter(is_label), is_long=is_long)
-            events = pl.concat([events.filter(~is_label), _last_of_each_run(labels) if is_long else labels])
-        if is_long:
-            events = with_deaths_by_discharge(events)
+            events = pl.concat([events.filter(~is_fact), _first_of_each(events.filter(is_fact))])
         if times != "times":
             day = pl.col("time").rank("dense").over("subject_id").cast(pl.Int64) - 1
             events = events.with_columns(time=ADMISSION + pl.duration(days=day))
             self._repeats |= bool((events["time"] > ADMISSION).any())
-        return events
+        if self._outcomes or is_long:
+            is_label = pl.col("code") == LABEL_CODE
+            labels = events.filter(is_label)
+            events = events.filter(~is_label) if len(labels) else events
+            labels = self._outcomes.settled(labels, is_long=is_long) if self._outcomes else labels
+            if is_long:
+                labels = self._predictions_of(labels, events.filter(~is_fact) if self._has_facts else events, job)
+            events = pl.concat([events, labels], how="diagonal")
+        return events.with_columns(pl.col("code").str.strip_prefix(_ONCE)) if self._has_facts else events
+
+    def _predictions_of(self, labels: pl.DataFrame, measurements: pl.DataFrame, job: Job) -> pl.DataFrame:
+        if self._wait is not None:
+            found = after_first_rows(labels, measurements, self._wait, job)
+        elif self._outcomes:
+            found = at_last_rows(labels)
+        else:
+            ends = measurements.group_by("subject_id").agg(pl.col("time").max()).drop_nulls()
+            found = ends.with_columns(code=pl.lit(LABEL_CODE))
+        self._predictions += len(found)
+        return found
 
     def conclude(self, job: Job) -> None:
         where = ", ".join(map(str, self._paths))
+        if self._wait and not self._predictions:
+            raise ClinmmError(f"{where}: every record ends before the prediction. Shorten --predict-after.")
         self._kinds.conclude(where)
         self._spellings.conclude()
         if self._outcomes:
             job.remarks += self._outcomes.conclude(where)
-        if self._outcomes and self._shape and self._shape[0]:
-            job.remarks.append(
-                "A prediction is made at the last row of each label, and sees all rows until then. "
-                "Remove those from after the time when you would want it."
-            )
         for column, count in self._words.items():
             if count:
                 job.remarks.append(f"{column} is read as numbers. Its {count:,} other cells were stored as words.")
@@ -292,13 +303,3 @@ def _first_of_each(events: pl.DataFrame) -> pl.DataFrame:
     keys = [name for name in ("subject_id", "code", "numeric_value", "text_value") if name in events]
     is_date = pl.all_horizontal(True, *(pl.col(name).is_null() for name in keys[2:]))
     return events.sort("time").filter(pl.struct(*keys, pl.when(is_date).then("time")).is_first_distinct())
-
-
-def _last_of_each_run(labels: pl.DataFrame) -> pl.DataFrame:
-    """Measurements repeat their patient's label. One prediction is made for each run of a value, at its end."""
-    value = pl.coalesce(pl.col("numeric_value").cast(pl.String), "text_value")
-    labels = labels.filter(value.is_not_null() | (value.count().over("subject_id") == 0))
-    labels = labels.sort("subject_id", "time", value)
-    return labels.filter(
-        pl.col("subject_id").ne_missing(pl.col("subject_id").shift(-1)) | value.ne_missing(value.shift(-1))
-    )

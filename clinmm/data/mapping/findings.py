@@ -17,6 +17,8 @@ from clinmm.data.mapping.units import Conversion, UnitError, conversion, is_unit
 MOST_REFUSED = 0.01
 """Up to this share of a code's values may be left out for their unit without stopping a study."""
 MOST_ABSENT = 0.5
+MOST_WRONG = 0.5
+"""A fault in a larger share of a feature's values stops a study."""
 _MOST_RESPELLED = 200
 
 
@@ -57,6 +59,11 @@ def listed(items: Iterable[str], most: int = 8) -> str:
 def with_rules(mapper: Mapper, code: str, *rules: Rule) -> str:
     """The code's line with these rules ahead of those that it has, since TOML allows a key only once."""
     return entry_line(code, *rules, *mapper.router.mapping.entries.get(code, ()))
+
+
+def values_of(mapper: Mapper, name: str) -> int:
+    """How many values a feature gets, from all of its codes."""
+    return sum(each.numbers for each in mapper.traffic if each.route.number == name and not each.route.refusal)
 
 
 def _put(mapper: Mapper, code: str) -> str:
@@ -140,7 +147,11 @@ def _mismatches(mapper: Mapper, name: str, group: list[Traffic]) -> Iterator[Fin
         remedy = "Ask where they come from. Then give their true unit, or leave them out. For example, "
         line = with_rules(mapper, route.code, *_rules_for(parts, traffic))
         is_guess = bool(feature.unit and not route.unit and any(part.unit or part.is_whole for part in parts))
-        yield Finding("likely unit mismatch", text, remedy + _put(mapper, route.code), line, is_guess)
+        is_most = sum(part.count for part in parts if part.unit) > MOST_WRONG * values_of(mapper, name)
+        if is_most and not (is_guess or route.stated):
+            remedy = f"If they are right, confirm it with unit = {route.unit!r}. Or give their true unit. For example, "
+        is_error = is_guess or (is_most and not route.stated)
+        yield Finding("likely unit mismatch", text, remedy + _put(mapper, route.code), line, is_error)
 
 
 def _describe(part: Mismatch, total: int) -> str:
@@ -167,7 +178,9 @@ def _rules_for(parts: list[Mismatch], traffic: Traffic) -> list[Rule]:
 def _zeros_as_presence(mapper: Mapper) -> Iterator[Finding]:
     for traffic in mapper.traffic:
         route, zeros = traffic.route, traffic.counts[traffic.values == 0].sum()
-        if zeros and route.by == "mapping" and route.is_read and not route.number and set(traffic.values) <= {0, 1}:
+        flags = [mapper.router.study.features[name].any_value for name in route.features]
+        counts_zeros = route.in_task or (flags and all(flags))
+        if zeros and route.by == "mapping" and counts_zeros and not route.number and set(traffic.values) <= {0, 1}:
             text = (
                 f"{route.code} is mapped to {route.to}, which counts whenever it occurs, but {zeros:,} of them are 0."
             )

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from clinmm.data.mapping.file import read_mapping
 from clinmm.data.mapping.routes import Route, Router
+from clinmm.data.missing_codes import SUSPECTS
 from clinmm.data.store import CODES, conform
 from clinmm.errors import ClinmmError
 from clinmm.study.schema import Study
@@ -45,8 +46,12 @@ class Traffic:
     numbers: int
     """How many of the events had a value."""
     values: NDArray[np.float64]
-    """The distinct values as recorded, to three digits and in order. Empty where they were not kept."""
+    """The distinct values as recorded, in order. Empty where they were not kept.
+
+    They have three digits, but for those such as 9999 that may be a code for no value.
+    """
     counts: NDArray[np.int64]
+    untimed: int = 0
 
 
 class Mapper:
@@ -61,7 +66,7 @@ class Mapper:
         self.router = Router(study, read_mapping(site), codes)
         self._routes: list[Route] = []
         self._table = _TABLE.to_frame()
-        self._totals = pl.DataFrame(schema={"route": pl.UInt32} | dict.fromkeys(("e", "p", "n"), pl.Int64))
+        self._totals = pl.DataFrame(schema={"route": pl.UInt32} | dict.fromkeys(("e", "p", "n", "u"), pl.Int64))
         self._histogram = pl.DataFrame(schema={"route": pl.UInt32, "value": pl.Float32, "count": pl.Int64})
 
     def apply(self, events: pl.DataFrame, *, count: bool = True) -> pl.DataFrame:
@@ -90,12 +95,12 @@ class Mapper:
     def traffic(self) -> list[Traffic]:
         """Of every shard applied, the busiest route first."""
         table = self._histogram.sort("route", "value")
-        values, counts = table["value"].cast(pl.Float64).round_sig_figs(3).to_numpy(), table["count"].to_numpy()
+        values, counts = table["value"].cast(pl.Float64).round_sig_figs(6).to_numpy(), table["count"].to_numpy()
         starts = np.searchsorted(table["route"].to_numpy(), np.arange(len(self._routes) + 1))
         found = []
-        for route, events, patients, numbers in self._totals.iter_rows():
+        for route, events, patients, numbers, untimed in self._totals.iter_rows():
             own = slice(starts[route], starts[route + 1])
-            found.append(Traffic(self._routes[route], events, patients, numbers, values[own], counts[own]))
+            found.append(Traffic(self._routes[route], events, patients, numbers, values[own], counts[own], untimed))
         return sorted(found, key=lambda each: (-each.events, each.route.code, str(each.route)))
 
     def unmapped(self) -> dict[str, list[Traffic]]:
@@ -122,7 +127,7 @@ class Mapper:
             unit = self.router.study.features[route.number].unit if route.number else None
             factor = None if route.refusal else route.convert.factor
             effects = (route.to, unit or route.unit or route.recorded, low, high, route.band != "any", factor)
-            flags = (route.convert.offset, route.is_age, bool(route.number) or route.by == "mapping")
+            flags = (route.convert.offset, route.is_age, bool(route.features) or route.by == "mapping")
             rows.append((route.code, route.recorded, len(self._routes), *effects, *flags))
             self._routes.append(route)
         if rows:
@@ -130,11 +135,14 @@ class Mapper:
 
     def _count(self, rows: pl.DataFrame) -> None:
         value = pl.col("numeric_value")
-        totals = rows.group_by("route").agg(e=pl.len(), p=pl.col("subject_id").n_unique(), n=value.is_finite().sum())
+        totals = rows.group_by("route").agg(
+            e=pl.len(), p=pl.col("subject_id").n_unique(), n=value.is_finite().sum(), u=pl.col("time").null_count()
+        )
         self._totals = pl.concat([self._totals, totals], how="vertical_relaxed").group_by("route").sum()
         kept = value.is_finite() & (pl.lit(True) if self.keeps_all_values else self._effect("is_judged"))
         distinct = rows.select("route", value).filter(kept).group_by("route", value).len("count")
-        rounded = distinct.select("route", value.round_sig_figs(3).alias("value"), "count")
+        short = pl.when(value.is_in(pl.Series(SUSPECTS).implode())).then(value).otherwise(value.round_sig_figs(3))
+        rounded = distinct.select("route", short.alias("value"), "count")
         self._histogram = pl.concat([self._histogram, rounded], how="vertical_relaxed").group_by("route", "value").sum()
 
 

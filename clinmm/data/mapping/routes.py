@@ -11,7 +11,7 @@ from typing import Literal
 
 import polars as pl
 
-from clinmm.data.codes import Patterns, canonical, diagnoses, is_standard
+from clinmm.data.codes import VISIT, Patterns, canonical, diagnoses, is_standard
 from clinmm.data.mapping.concepts import concept_of, concepts, name_key
 from clinmm.data.mapping.file import MappingFile, Rule
 from clinmm.data.mapping.units import Conversion, UnitError, conversion, is_plain, is_unit, spelling
@@ -112,7 +112,10 @@ class Router:
         return bool(self.features.find(code) or self.task.find(code))
 
     def routes(self, code: str, recorded: str | None) -> list[Route]:
-        return [replace(route, code=code) for route in self._routes(self._respelled(code), recorded)]
+        found = [replace(route, code=code) for route in self._routes(self._respelled(code), recorded)]
+        if code == VISIT and not any(str(route.to).upper() == VISIT for route in found):
+            found.append(Route(code, recorded, to=VISIT))  # A table's row replaces the cells of the one before.
+        return found
 
     def _routes(self, code: str, recorded: str | None) -> list[Route]:
         rules = [
@@ -219,5 +222,6 @@ def task_codes(study: Study) -> list[str]:
     if task.visits:
         return [str(task.index), "MEDS_DEATH", *task.vocabulary.patterns]
     stay = [task.index, task.outcome, task.discharge if task.horizon == "discharge" else None, "MEDS_DEATH"]
+    stay += [task.followed_until]
     stay += [*task.phenotypes.codes, *task.phenotypes.coded] if task.phenotypes else []
     return list(dict.fromkeys(filter(None, [*([] if task.labels else stay), task.plan.code if task.plan else None])))

@@ -1,5 +1,7 @@
 """The codes of a patient's next visit."""
 
+import math
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,11 +13,13 @@ from clinmm.data.record_graphs import record_graphs
 from clinmm.data.targets.target import Target
 from clinmm.data.visits import find_visits
 
+_MOST_LATE = 0.1
+
 
 class NextVisitTarget(Target):
     unknown = "are their patient's last visit"
     keys = "task.index and task.visits.codes against the site's codes, and map its diagnoses in mapping.toml"
-    columns = ("label", "earlier")
+    columns = ("label", "earlier", "late")
 
     def found(self, events: pl.DataFrame) -> pl.DataFrame:
         return find_visits(events, self.study)
@@ -25,7 +29,7 @@ class NextVisitTarget(Target):
 
     def tensor(self, stays: pl.DataFrame) -> torch.Tensor:
         """[B, MOST_NEXT + MOST_EARLIER]: `label` and then `earlier`."""
-        return torch.tensor(np.hstack([stays[name].to_numpy() for name in self.columns]), dtype=torch.float32)
+        return torch.tensor(np.hstack([stays[name].to_numpy() for name in ("label", "earlier")]), dtype=torch.float32)
 
     def contrast(self) -> pl.Expr:
         """Whether a new code follows."""
@@ -34,8 +38,15 @@ class NextVisitTarget(Target):
     def counts(self, stays: pl.DataFrame) -> dict[str, int]:
         return {"followed by a new code": int((stays["label"].to_numpy() < 0).any(1).sum())}
 
-    def problem(self, stays: pl.DataFrame) -> None:
-        return None
+    def problem(self, stays: pl.DataFrame) -> str | None:
+        late = stays["late"].drop_nulls().sort()
+        if len(late) <= _MOST_LATE * len(stays):
+            return None
+        days = math.ceil(late[math.ceil(0.99 * len(late)) - 1] / timedelta(days=1))
+        return (
+            f"{len(late):,} of its {len(stays):,} visits have codes that were entered after they ended, and these "
+            f'would count as the next visit\'s. Under [task.visits], set coded_within = "{days}d".'
+        )
 
     def described(self, stays: pl.DataFrame) -> dict[str, Any]:
         vocabulary, earlier = self.task.vocabulary, stays["earlier"].to_numpy()

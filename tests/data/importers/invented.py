@@ -158,7 +158,7 @@ def _dealt_or(**options):
 FORMATS = {
     "wide": ("table", wide, _dealt_or(site_by="site", ids="shared"), Columns(label="y")),
     "without ids": ("table", without_ids, [{"deal": 2}], Columns(label="y", one_row_per_patient=True)),
-    "long": ("table", long, _dealt_or(site_by="site", ids="shared"), Columns(label="y")),
+    "long": ("table", long, _dealt_or(site_by="site", ids="shared"), Columns(label="y", predict_after="1h")),
     "omop": ("omop", omop, _dealt_or(site_by="care_site_id"), None),
     "fhir": ("fhir", fhir, _dealt_or(site_by="organization"), None),
     "mimic-iv": ("mimic-iv", mimic, _dealt_or(site_by="first_careunit"), None),

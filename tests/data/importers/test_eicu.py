@@ -3,7 +3,9 @@ from datetime import timedelta
 import polars as pl
 import pytest
 
+from clinmm.data.cohort import find_stays
 from clinmm.errors import ClinmmError
+from clinmm.study.task import Task
 from tests.data.importers.exports import Sites, write_table
 
 HEADERS = {
@@ -74,6 +76,13 @@ def test_a_persons_stays_are_one_patient_and_the_fatal_one_is_last(export):
     assert sites.died_in_hospital("ICU_ADMISSION") == [False, False, True]
     assert offsets(sites, "MEDS_BIRTH") == [pytest.approx(-89 * 365.25 * 1440)]
     assert offsets(Sites("eicu", export([stay(age="> 89")])), "MEDS_BIRTH") == [pytest.approx(-90 * 365.25 * 1440)]
+
+
+def test_nobody_is_followed_from_one_hospital_stay_to_the_next(export):
+    events = Sites("eicu", export([stay(), stay(2, 2)])).events
+    for horizon, label in (("1d", False), ("30d", None)):
+        task = Task(index="ICU_ADMISSION", observe="1h", outcome="MEDS_DEATH", horizon=horizon, data_until="2030-01-01")
+        assert find_stays(events, task)["label"].to_list() == [label] * 2
 
 
 def test_an_unknown_outcome_is_not_a_survival(export):

@@ -424,7 +424,7 @@ def test_merged_records_are_one_patient_and_sites_are_organizations(export):
     stay = encounter(subject={"reference": "Patient/old"}, serviceProvider={"reference": "Organization?identifier=s|1"})
     other = patient(id="b", managingOrganization={"reference": "Organization/absent", "display": "General"})
     sites = Sites("fhir", export(old, patient(), other, hospital, stay, lab(), base=False), site_by="organization")
-    assert sites.result.patients == {"St-Marys": 1, "General": 1}
+    assert sites.result.patients == {"St-Marys": 1, "absent": 1}
     assert sites.of("LOINC/2160-0", "subject_id") == sites.of("HOSPITAL_ADMISSION", "subject_id")
 
 

@@ -54,6 +54,7 @@ def test_a_patient_and_their_stays(export):
             ("ICU_ADMISSION", at(unit["intime"])),
             ("ICU_DISCHARGE", at(unit["outtime"])),
             ("HOSPITAL_DISCHARGE", DISCHARGE),
+            ("DEATH_FOLLOW_UP_END", DISCHARGE.replace(year=2151)),
         ]
     ]
 

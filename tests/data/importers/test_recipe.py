@@ -73,7 +73,8 @@ def test_adding_a_patient_changes_no_other_patients_events_labels_or_site(tmp_pa
 def test_one_more_patient(tmp_path, name):
     for suffix, out, recipe in (("", "first", None), ("-plus-one", "second", tmp_path / "first")):
         source = shutil.copy(CASES / f"{name}{suffix}.csv", tmp_path / "t.csv")
-        import_sites("table", [source], tmp_path / out, columns=Columns(label="died"), recipe=recipe)
+        columns = Columns(label="died", predict_after="last-row" if name == "long" else None)
+        import_sites("table", [source], tmp_path / out, columns=columns, recipe=recipe)
     first, second = patients(tmp_path / "first"), patients(tmp_path / "second")
     assert (len(first), set(second) - set(first)) == (20, {99})
     assert first.items() < second.items()

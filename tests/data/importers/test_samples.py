@@ -124,7 +124,10 @@ def test_eicu_from_import_to_report(regions, tmp_path):
 
 
 def test_mimic_as_one_long_table(imported, mimic, real_data):
-    events, source = stored(imported("table", "mimic-iv-demo-meds")), real_data / "mimic-iv-demo-meds/*.parquet"
+    events, source = (
+        stored(imported("table", "mimic-iv-demo-meds", "--exclude", "table")),
+        real_data / "mimic-iv-demo-meds/*.parquet",
+    )
     assert (events["subject_id"].n_unique(), len(events)) == (100, 916_166)
     rows = pl.read_parquet(source).select("subject_id", "time", "code", numeric_value="value")
     code = pl.col("code").str.to_lowercase().str.replace_all(r"\s", "")
@@ -135,7 +138,8 @@ def test_mimic_as_one_long_table(imported, mimic, real_data):
 
 
 def test_visits_of_a_trial(imported):
-    out = imported("table", "pbcseq", "--time", "day", "--label", "status", "--positive", 2, "--exclude", "futime")
+    roles = ["--subject", "id", "--time", "day", "--label", "status", "--positive", 2]
+    out = imported("table", "pbcseq", *roles, "--exclude", "futime")
     events = stored(out)
     assert (events["subject_id"].n_unique(), count(events, "VISIT")) == (312, 1945)
 

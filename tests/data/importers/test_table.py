@@ -82,7 +82,7 @@ b,,GENDER//M,,,M,x,1
 b,0,culture,Positive,,M,y,1
 Total,,,425,,,,
 """
-    imported, sites = run(text, Columns(time="hour", label="dead", code="test"))
+    imported, sites = run(text, Columns(time="hour", label="dead", code="test", predict_after="last-row"))
     assert +imported.left_out == {
         "rows with no time": 1,
         "events with no code": 1,
@@ -154,8 +154,37 @@ def test_what_happened_on_the_day_of_a_row_is_after_its_prediction(run, dates):
     assert labels(sites["t"], "y")[0][1] == times["VISIT"] < times["intubation date"] < datetime(2024, 1, 2)
 
 
+def test_a_label_on_measurements_is_predicted_when_the_user_says(run, tmp_path):
+    records = {
+        "long": [(0, 0), (20, 0), (90, 0)],
+        "labelled last": [(5, ""), (29, ""), (40, 1)],
+        "died early": [(0, 1), (7, 1)],
+        "came back": [(0, 0), (30, 0), (900, 1), (990, 1)],
+        "left and came back": [(0, 0), (900, 1)],
+        "still here": [(2, "")],
+    }
+    rows = [f"{who},{hour},pulse,{hour + 60},{died}" for who, own in records.items() for hour, died in own]
+    text = "\n".join(["mrn,hour,code,value,died", "long,-400000,MEDS_BIRTH,,0", *rows])
+    with pytest.raises(ClinmmError, match=r"(?s)--predict-after 24h.*--predict-after last-row"):
+        run(text, Columns(label="died"))
+    for wait, remedy in (("1 week", "length of time"), ("99d", "Shorten")):
+        with pytest.raises(ClinmmError, match=remedy):
+            run(text.rpartition("\n")[0], Columns(label="died", predict_after=wait))
+    imported, sites = run(text, Columns(label="died", predict_after="24h"))
+    found = labels(sites["t"], "died")
+    assert {(who, (time - datetime(2000, 1, 1)) / timedelta(hours=1), died) for who, time, died in found} == {
+        ("long", 24, False),
+        ("labelled last", 29, True),
+        ("came back", 24, False),
+        ("still here", 26, None),
+    }
+    assert list((+imported.left_out).values()) == [1, 1]
+    import_sites("table", [tmp_path / "t.csv"], tmp_path / "out", overwrite=True)
+    assert labels(sites["t"], "died") == found
+
+
 def test_a_death_with_only_a_date_is_in_hospital_if_the_stay_ended_that_day(run):
-    rows = ["2024-01-01 08:00,HOSPITAL_ADMISSION,", "2024-01-05 10:00,HOSPITAL_DISCHARGE//X,"]
+    rows = ["2024-01-01 08:00,HOSPITAL_ADMISSION,", "2024-01-05 10:00,HOSPITAL_DISCHARGE,"]
     rows = [f"{who},{row}" for who in (1, 2) for row in rows] + ["1,2024-01-05,MEDS_DEATH,", "2,2024-01-06,MEDS_DEATH,"]
     _, sites = run("mrn,time,code,value\n" + "\n".join(rows))
     assert died_in_hospital(pl.concat(sites["t"].shards()), "HOSPITAL_ADMISSION") == [True, False]

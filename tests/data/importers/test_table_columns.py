@@ -141,7 +141,7 @@ def test_a_date_in_any_form_means_the_outcome(load, date):
 def test_a_date_on_one_of_a_patients_measurements_is_their_outcome(load, tmp_path):
     rows = "1,2020-01-01,a,1,\n1,2020-01-02,a,1,2020-02-01\n2,2020-01-01,a,1,\n"
     (tmp_path / "t.csv").write_text("mrn,time,code,value,y\n" + rows)
-    assert labels(load(tmp_path / "t.csv", label="y")[1]) == [True, False]
+    assert labels(load(tmp_path / "t.csv", label="y", predict_after="0h")[1]) == [True, False]
 
 
 @pytest.mark.parametrize(

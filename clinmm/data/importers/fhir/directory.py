@@ -63,7 +63,6 @@ class Directory:
         self.encounters: list[Encounter] = []
         self._organizations, self._locations = Index[str](), Index[Location]()
         self._encounters: dict[tuple[str, str], Encounter] = {}
-        self._shown: dict[str, str] = {}
         self._read(resources, _SHARED, left_out)
         self.people.link()
         self._read(resources, ["Encounter"], left_out)
@@ -73,8 +72,8 @@ class Directory:
         return self._encounters.get((subject_id, name or ""))
 
     def organization(self, name: str | None) -> str | None:
-        """Its own name, or else what a reference calls it, since an export may lack it."""
-        return name and (self._organizations.get(name, Path()) or self._shown.get(name, name))
+        """Its own name, or else the reference. A reference's `display` would let one patient name another's site."""
+        return name and (self._organizations.get(name, Path()) or name)
 
     def clocks(self, zone: str | None) -> dict[str, Clock]:
         """By `subject_id`. Each rests on that patient's record alone, as patient-level privacy needs."""
@@ -153,9 +152,8 @@ class Directory:
             reference = location.part_of
 
     def _cited_organization(self, reference: Json | None) -> str | None:
-        shown, cited = words((reference or {}).get("display")), target(reference, "Organization")
-        if (name := words(cited.name) if cited else shown) and shown:
-            self._shown.setdefault(name, shown)
+        cited = target(reference, "Organization")
+        name = words(cited.name if cited else (reference or {}).get("display"))
         return name and sys.intern(name)
 
 

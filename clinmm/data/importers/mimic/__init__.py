@@ -1,6 +1,7 @@
 """MIMIC-IV 2 and 3: the modules hosp and icu, and MIMIC-IV-Note and MIMIC-CXR-JPG if they are given too."""
 
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,9 @@ from clinmm.data.importers.mimic.tables import DICTIONARIES, TABLES, Mimic
 from clinmm.data.importers.source import Source
 from clinmm.data.importers.stays import REST_OF_DAY, STAYS, end_of_day, joined, stay_events
 from clinmm.data.store import conform
+
+_DEATHS_KNOWN = timedelta(days=365)
+"""MIMIC-IV has the deaths of so long after a patient's last discharge. It has no other outcome of that time."""
 
 
 def read(paths: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
@@ -40,6 +44,9 @@ def read(paths: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
     ]
     hospital = joined(conform(admissions, STAYS), job, "hospital stays")
     yield stay_events(hospital, joined(icu, job, "ICU stays"), pl.concat(deaths).drop_nulls())
+    living = hospital.join(pl.concat(deaths).drop_nulls(), on="subject_id", how="anti")
+    followed = living.group_by("subject_id").agg(time=pl.col("end").max() + _DEATHS_KNOWN).drop_nulls()
+    yield followed.with_columns(code=pl.lit("DEATH_FOLLOW_UP_END"))
 
     coded = pl.when(pl.col("end").is_not_null()).then(pl.max_horizontal("start", "end", "deathtime"))
     mimic = Mimic(export, admissions.select("subject_id", "hadm_id", discharge=coded))

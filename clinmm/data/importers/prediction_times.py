@@ -1,0 +1,55 @@
+"""When to predict a label that each of a patient's measurements repeats. Only the user knows, so the import asks."""
+
+from datetime import timedelta
+
+import meds
+import polars as pl
+
+from clinmm.data.importers.job import Job
+from clinmm.data.store import LABEL_CODE
+from clinmm.errors import ClinmmError
+from clinmm.study.table import duration
+
+LAST_ROW = "last-row"
+QUESTION = (
+    "when should the prediction be made? The length and the end of a record can give its outcome away.\n"
+    "To predict at a fixed time after each patient's first row, add such as: --predict-after 24h\n"
+    f"If the table holds only what was known at the time of the prediction, add: --predict-after {LAST_ROW}"
+)
+_VALUE = pl.coalesce(pl.col("numeric_value").cast(pl.String), "text_value")
+
+
+def wait_of(option: str | None) -> timedelta | None:
+    """The time from a patient's first row to the prediction, or None for the last row."""
+    try:
+        return None if option in (None, LAST_ROW) else duration(str(option))
+    except ValueError as error:
+        raise ClinmmError(f"--predict-after {option}: {error}, or {LAST_ROW}.") from None
+
+
+def at_last_rows(labels: pl.DataFrame) -> pl.DataFrame:
+    """One prediction for each run of a value, at its end."""
+    labels = labels.filter(_VALUE.is_not_null() | (_VALUE.count().over("subject_id") == 0))
+    labels = labels.sort("subject_id", "time", _VALUE)
+    return labels.filter(
+        pl.col("subject_id").ne_missing(pl.col("subject_id").shift(-1)) | _VALUE.ne_missing(_VALUE.shift(-1))
+    )
+
+
+def after_first_rows(labels: pl.DataFrame, rows: pl.DataFrame, wait: timedelta, job: Job) -> pl.DataFrame:
+    """One prediction for each patient, with the label of the rows around it.
+
+    A later change of the label gives no further prediction, since that one would exist only because of its outcome.
+    """
+    moment, now = pl.col("time"), pl.col("now")
+    timed = rows.drop_nulls("time").filter(pl.col("code") != meds.birth_code)
+    records = timed.group_by("subject_id").agg(now=moment.min() + wait, last=moment.max())
+    known = labels.filter(_VALUE.is_not_null()).join(records, on="subject_id")
+    before, after = pl.when(moment <= now).then(moment).max(), pl.when(moment >= now).then(moment).min()
+    around = known.filter((moment == before.over("subject_id")) | (moment == after.over("subject_id")))
+    found = around.group_by("subject_id").agg(pl.col("numeric_value", "text_value").first(), labels=_VALUE.n_unique())
+    stays = records.join(found, on="subject_id", how="left")
+    is_unlabelled = pl.col("labels").is_null()  # Their record may still be growing.
+    stays = job.keep(stays, is_unlabelled | (pl.col("last") >= now), "labels of records that end before the prediction")
+    stays = job.keep(stays, is_unlabelled | (pl.col("labels") == 1), "labels that change at the prediction")
+    return stays.select("subject_id", "numeric_value", "text_value", time=now, code=pl.lit(LABEL_CODE))

@@ -1,0 +1,69 @@
+"""Diagnoses that a study misses, since it lists one revision of ICD and the site coded in the other."""
+
+from collections.abc import Iterable, Iterator
+
+from clinmm.data.codes import canonical
+from clinmm.data.mapping.file import NAME, quoted
+from clinmm.data.mapping.findings import MOST_WRONG, Finding, listed
+from clinmm.data.mapping.mapper import Mapper, Traffic
+
+MOST_MISLABELLED = 0.1
+"""Where a larger share of a site's diagnoses cannot give the outcome, the study stops."""
+MOST_OUTSIDE = 0.2
+_ICD = ("ICD9CM/", "ICD10CM/")
+
+
+def revision_findings(mapper: Mapper) -> list[Finding]:
+    coded = [each for each in mapper.traffic if str(each.route.to).startswith(_ICD)]
+    found = [each for revision in ("9", "10") for each in _missed(mapper, coded, revision)]
+    return found + list(_outside_vocabulary(mapper, coded))
+
+
+def _systems(codes: Iterable[str]) -> set[str]:
+    return {canonical(code).partition("/")[0] for code in codes}
+
+
+def _missed(mapper: Mapper, coded: list[Traffic], revision: str) -> Iterator[Finding]:
+    """What the study defines in the other revision alone, unless the site's mapping leads to it from this one."""
+    study, task, other = mapper.router.study, mapper.router.study.task, "ICD10CM" if revision == "9" else "ICD9CM"
+    own = [each for each in coded if str(each.route.to).startswith(f"ICD{revision}CM/")]
+    if not (count := sum(each.events for each in own)):
+        return
+    sources, share = {each.route.code for each in own}, count / sum(each.events for each in coded)
+    routes = [each.route for each in mapper.traffic if each.route.code in sources]
+    reached = {code for route in routes for code in mapper.router.task.find(route.to or "")}
+    served = {name for route in routes for name in route.features}
+    for code in filter(None, (task.index, task.outcome)):
+        if _systems([code]) == {other} and code not in reached:
+            text = f"The task's {code} misses every patient whom the site coded in ICD-{revision}."
+            remedy = f"Map the ICD-{revision} codes that mean it in {NAME}:"
+            line = f'"ICD{revision}CM/CODE*" = {quoted(code.removesuffix("*"))}'
+            yield Finding("diagnoses", text, remedy, line, share > MOST_MISLABELLED)
+    groups = task.phenotypes.groups if task.phenotypes else {}
+    phenotypes = [name for name, codes in groups.items() if _systems(codes) == {other} and reached.isdisjoint(codes)]
+    features = [name for name, each in study.features.items() if _systems(each.codes) == {other} and name not in served]
+    # A draft has a flag for each common code of either revision.
+    is_most = share > MOST_WRONG and not (study.drafted and served)
+    for blind, is_error in ((phenotypes, share > MOST_MISLABELLED), (features, is_most)):
+        if blind:
+            text = f"The site has {count:,} ICD-{revision} diagnoses, but only {other} codes define {listed(blind)}."
+            remedy = f"Add ICD{revision}CM codes to them in the study, or map the site's to them in {NAME}."
+            yield Finding("diagnoses", text, remedy, is_error=is_error)
+
+
+def _outside_vocabulary(mapper: Mapper, coded: list[Traffic]) -> Iterator[Finding]:
+    """A narrow vocabulary may be meant. One that lacks the revision of most diagnoses is an error."""
+    task = mapper.router.study.task
+    if not task.visits:
+        return
+    read = {each.route.code for each in mapper.traffic if each.route.in_task}
+    outside, total = [each for each in coded if each.route.code not in read], sum(each.events for each in coded)
+    if (count := sum(each.events for each in outside)) > MOST_OUTSIDE * total:
+        served = _systems(str(each.route.to) for each in coded if each.route.code in read)
+        served |= _systems(task.vocabulary.patterns)
+        missed = sum(each.events for each in outside if not _systems([str(each.route.to)]) <= served)
+        commonest = listed(dict.fromkeys(str(each.route.to) for each in outside), 4)
+        text = f"{count:,} of the site's {total:,} ICD diagnoses are none of the task's codes: {commonest}."
+        remedy = f"If they should count, widen task.visits.codes or map them in {NAME}."
+        is_of_icd = any(system.startswith("ICD") for system in served)
+        yield Finding("diagnoses", text, remedy, is_error=is_of_icd and missed > MOST_WRONG * total)
