@@ -181,3 +181,16 @@ def test_a_rare_value_of_two_is_scaled_as_a_flag_is(tmp_path):
     import_sites("table", [tmp_path / "t.csv"], tmp_path / "sites", Job(), Columns(label="died"))
     features = parse_study(draft_study(tmp_path / "sites", "s")[0], "s").features
     assert features["coded"].scale == features["flag"].scale == 0.4
+
+
+def test_a_column_in_another_unit_at_one_site_is_left_out(tmp_path):
+    table = patients(400).select(
+        "MRN", "Hospital", "Age", "Died", creatinine=np.random.default_rng(0).lognormal(0, 0.3, 400)
+    )
+    table.with_columns(pl.col("creatinine") * pl.when(Hospital="West").then(88.4).otherwise(1)).write_csv(
+        tmp_path / "t.csv"
+    )
+    import_sites("table", [tmp_path / "t.csv"], tmp_path / "sites", Job(site_by="hospital"), Columns(label="died"))
+    text, remarks = draft_study(tmp_path / "sites", "s")
+    assert list(parse_study(text, "s").features) == ["age"]
+    assert "at West" in remarks[1]

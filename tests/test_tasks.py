@@ -47,7 +47,7 @@ def coded(tmp_path_factory):
 
 def test_the_days_predicted_are_those_that_the_reports_judge(days, tmp_path):
     table, _ = predict(days.folder, days.folder / SITE, tmp_path / "days.csv", explain=tmp_path / "why.html", pages=2)
-    assert table.columns == ["subject_id", "prediction_time", "prediction", "site", "note"]
+    assert table.columns == ["subject_id", "prediction_time", "prediction", "site", "note", "warning"]
     ends = (
         pl.concat(find_sites(days.folder / SITE)[0].shards())
         .filter(code="HOSPITAL_DISCHARGE")

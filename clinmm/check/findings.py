@@ -3,7 +3,6 @@
 import difflib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from statistics import median
 from typing import Any
 
 import polars as pl
@@ -13,7 +12,7 @@ from clinmm.check.zeros import zero_findings, zeros_between
 from clinmm.data.codes import canonical
 from clinmm.data.mapping.file import NAME, PENDING, MappingFile, quoted
 from clinmm.data.mapping.findings import Finding, listed
-from clinmm.data.mapping.mismatch import LEAST_VALUES
+from clinmm.data.mapping.mismatch import LEAST_VALUES, sites_apart
 from clinmm.data.mapping.routes import task_codes
 from clinmm.data.mapping.suggest import Suggestion
 
@@ -163,17 +162,13 @@ def findings_between(
         for site, finding in zeros_between(name, features):
             found[site].append(finding)
         spreads = {site: each["quantiles"] for site, each in features.items() if each["events"] >= LEAST_VALUES}
-        spreads = {site: spread for site, spread in spreads.items() if spread and spread["p10"] > 0}
-        for site, own in spreads.items() if len(spreads) > 1 else ():
-            others = {key: median(each[key] for at, each in spreads.items() if at != site) for key in own}
-            is_apart = own["p10"] > others["p90"] or own["p90"] < others["p10"]
-            if is_apart and not 1 / 1.5 < own["median"] / others["median"] < 1.5:
-                text = (
-                    f"{name}: its median is {own['median']:g} here and {others['median']:g} at the other sites, "
-                    "and the values hardly overlap."
-                )
-                remedy = f"Check the unit of {listed(features[site]['codes'])} at each site, and state it in {NAME}."
-                found[site].append(Finding("likely unit mismatch", text, remedy, feature=name))
+        for site, usual in sites_apart({site: spread for site, spread in spreads.items() if spread}).items():
+            text = (
+                f"{name}: its median is {spreads[site]['median']:g} here and {usual:g} at the other sites, "
+                "and the values hardly overlap."
+            )
+            remedy = f"Check the unit of {listed(features[site]['codes'])} at each site, and state it in {NAME}."
+            found[site].append(Finding("likely unit mismatch", text, remedy, feature=name))
     if records:
         table = pl.concat(each.unique("record").with_columns(site=pl.lit(site)) for site, each in records.items())
         shared = table.with_columns(first=pl.col("site").min().over("record")).filter(pl.col("site") != pl.col("first"))

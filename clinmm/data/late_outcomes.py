@@ -25,7 +25,7 @@ def count_late_outcomes(events: pl.DataFrame, task: Task) -> int:
 
 
 def late_outcome_findings(late: int, stays: pl.DataFrame, task: Task) -> Iterator[Finding]:
-    if late > 1 and late > _DOUBTFUL * (outcomes := stays["label"].sum()):
+    if late > 1 and late > _DOUBTFUL * (outcomes := int(stays["label"].sum())):
         text = f"{late:,} stays have {task.outcome} just after {task.discharge}, and so lack it."
         remedy = f"If it happened in the stay but is dated up to a day late, map an event with its true time in {NAME}."
         is_of_deaths = (task.outcome, task.discharge) == (meds.death_code, "HOSPITAL_DISCHARGE")

@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 
 from clinmm.data.mapping.findings import MOST_REFUSED
+from clinmm.data.mapping.mismatch import LEAST_VALUES, sites_apart
 from clinmm.data.mapping.units import UnitError, conversion
 from clinmm.data.missing_codes import missing_codes
 from clinmm.drafting import leaks
@@ -67,7 +68,21 @@ def draft_column(name: str, rows: pl.DataFrame, sample: Sample, *, has_window: b
         found = found.unless(_other_units(name, units[-1], sample))
     if re.search(_AN_ID, plain(name)) and numbers["value"].n_unique() > _FEW_LEVELS:
         found = found.unless("its numbers are ids, and measure nothing")
-    return _judged(replace(found, doubt=doubt), numbers, answers, sample)
+    found = _judged(replace(found, doubt=doubt), numbers, answers, sample)
+    return found.unless(_another_scale(numbers)) if "range" in features.get(name, {}) else found
+
+
+def _another_scale(numbers: pl.DataFrame) -> str:
+    """Why the column is left out, if some site seems to record it in a unit that it does not state."""
+    shares = {"p10": 0.1, "median": 0.5, "p90": 0.9}
+    spreads = {
+        str(site): {key: float(np.quantile(own["value"].to_numpy(), share)) for key, share in shares.items()}
+        for (site,), own in numbers.select("site", "value").group_by("site")
+        if len(own) >= LEAST_VALUES and own["value"].n_unique() > _FEW_LEVELS
+    }
+    for site, usual in sorted(sites_apart(spreads).items()):
+        return f"it is about {spreads[site]['median']:.3g} at {site} and {usual:.3g} elsewhere, as if in another unit"
+    return ""
 
 
 def _is_given_once(rows: pl.DataFrame) -> bool:

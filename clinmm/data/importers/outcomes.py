@@ -14,16 +14,19 @@ from clinmm.data.importers.layout import Columns
 from clinmm.data.importers.recipe import Label, Recipe
 from clinmm.data.importers.rows import Rows
 from clinmm.errors import ClinmmError
+from clinmm.study.spellings import NO, YES, plain
 from clinmm.study.task import MOST_CLASSES
 
 _MOST_REMEMBERED = 1000
 _YES = {"1", "TRUE", "T", "YES", "Y", "POSITIVE"}
 _NO = {"0", "FALSE", "F", "NO", "N", "NEGATIVE"}
 _NO_ANSWER = (
-    r"^(U|UN|UK|UNK|UNKN|N/?K|N[./]?D|DK|TBD|LTFU|LFU|\W+)$|UNKNOWN|UNSURE|UNCERTAIN|UNCLEAR|UNDETERMINED|MISSING"
+    r"^(U|UN|UK|UNK|UNKN|N/?K|K\.? ?A\.?|N\.?S\.?P\.?|N[./]?D|DK|TBD|LTFU|LFU|\W+)$"
+    r"|UNKNOWN|UNSURE|UNCERTAIN|UNCLEAR|UNDETERMINED|MISSING"
     r"|\b(NOT|DON.?T) (KNOWN?|AVAILABLE|APPLICABLE|RECORDED|REPORTED|DOCUMENTED|DONE|ASSESSED|STATED|SURE)\b"
     r"|\bNO DATA|\bPENDING|\bLOST\b|WITHDR[AE]W"
-    r"|UNBEKANNT|KEINE ANGABE|INCONNU|DESCONOCID|DESCONHECID|IGNORADO|SCONOSCIUT|ONBEKEND|UKENDT|OKÄND"
+    r"|UNBEKANNT|KEINE ANGABE|NICHT BEKANNT|NON RENSEIGN|SIN DATOS|NO CONSTA|NON NOTO"
+    r"|INCONNU|DESCONOCID|DESCONHECID|IGNORADO|SCONOSCIUT|ONBEKEND|UKENDT|OKÄND"
 )
 _NO_ANSWER_NUMBERS = {"9", "99", "999", "9999", "77", "88", "98", "777", "888", "998", "-1", "-7", "-8", "-9"}
 _NO_ANSWER_NUMBERS |= {"-88", "-99", "-999", "-9999"}
@@ -63,7 +66,7 @@ class Outcomes:
         self._has_marks |= bool((numbers.is_not_null() & cells.cast(pl.Float64, strict=False).is_null()).any())
         for counts, some in ((self._seen, cells), (self._words, cells.filter(numbers.is_null()))):
             counts.update(dict(some.drop_nulls().rename("cell").value_counts(sort=True).head(_MOST_REMEMBERED).rows()))
-        for value in [value for value in self._seen if value not in self._places][:MOST_CLASSES]:
+        for value in [value for value in (*self._words, *self._seen) if value not in self._places][:MOST_CLASSES]:
             if len(self._places) < _MOST_REMEMBERED and (cells == value).any():
                 self._places[value] = rows.cell(cells == value, self.column)
         return pl.DataFrame({"numeric_value": numbers, "text_value": cells.set(is_unknown, _UNKNOWN)})
@@ -73,7 +76,7 @@ class Outcomes:
         """The recipe's or, once all rows are read, a new one."""
         if self._recipe.label:
             return self._recipe.label
-        seen, plain = self._seen, sum(self._seen[value] for value in _YES | _NO)
+        seen, answered = self._seen, sum(self._seen[value] for value in _YES | _NO)
         if seen[_DATE] > max(seen.values(), default=0) / 2 or seen[_DATE] > 1:
             return Label(kind="date")
         if self._positive:
@@ -82,7 +85,7 @@ class Outcomes:
         # A few plain numbers stay classes, which a regression reads too. `2,5` and `> 30` it could not.
         if (len(seen) > MOST_CLASSES or self._has_marks) and self._numbers > 0.9 * self._cells:
             return Label(kind="number")
-        is_asked = set(seen) - self._known - self._doubtful <= _YES | _NO or plain > 0.98 * self._cells
+        is_asked = set(seen) - self._known - self._doubtful <= _YES | _NO or answered > 0.98 * self._cells
         if is_asked and not self._known & set(seen):
             return Label(kind="yes or no")
         return Label(kind="classes", values=sorted(seen))
@@ -92,8 +95,9 @@ class Outcomes:
         """The values that look like codes for "not known": such a word, or such a number far from the others."""
         values = pl.Series(list(self._seen), dtype=pl.String)
         found = set(values.filter(values.str.contains(_NO_ANSWER)))
-        if {"Y", "YES", "TRUE"} & set(values) and {"N", "NO", "FALSE"} & set(values):
-            found |= set(values) - _YES - _NO
+        answers = {value: plain(value) for value in values if value.isalpha()}
+        if YES & {*answers.values()} and NO & {*answers.values()}:  # In any language.
+            found |= {value for value in values if answers.get(value) not in YES | NO} - _YES - _NO
         usual = values.filter(~values.is_in(_NO_ANSWER_NUMBERS)).cast(pl.Float64, strict=False).drop_nulls().to_list()
         if len(usual) > 1 or (len(usual) == 1 and usual[0] in (0, 1) and "-1" not in self._seen):
             codes = _NO_ANSWER_NUMBERS & set(values)

@@ -5,9 +5,10 @@ tries the units in common use on those that do not fit.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from statistics import median as middle_of
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,6 +67,18 @@ def find_mismatches(traffic: Traffic, name: str, feature: Feature) -> list[Misma
     if unit or (median and not is_possible(feature, route.convert(median))):
         return [Mismatch(int(counts.sum()), median, unit)]
     return []
+
+
+def sites_apart(spreads: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    """The sites whose values hardly overlap most sites', with those sites' median. Each has `p10`, `median`, `p90`."""
+    spreads, found = {site: own for site, own in spreads.items() if own["p10"] > 0}, {}
+    for site, own in spreads.items() if len(spreads) > 1 else ():
+        among = [each for at, each in spreads.items() if at != site or len(spreads) > 2]
+        usual = {key: middle_of(each[key] for each in among) for key in own}
+        is_apart = own["p10"] > usual["p90"] or own["p90"] < usual["p10"]
+        if is_apart and not 1 / 1.5 < own["median"] / usual["median"] < 1.5:
+            found[site] = usual["median"]
+    return found
 
 
 def better_unit(median: float, now: Conversion, name: str, feature: Feature) -> str | None:

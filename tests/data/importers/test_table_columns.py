@@ -215,3 +215,13 @@ def test_a_contact_in_one_cell_or_one_row_is_left_out(load, tmp_path):
         ("other", None),
         ("drug name//A", "A"),
     }
+
+
+@pytest.mark.parametrize(
+    ("yes", "no", "other"), [("ja", "nein", "offen"), ("oui", "non", "NR"), ("tot", "lebt", "k.A.")]
+)
+def test_a_third_answer_in_any_language_is_asked_about(load, tmp_path, yes, no, other):
+    rows = [f"{number},{50 + number},{answer}" for number, answer in enumerate([yes, no, other] * 3)]
+    (tmp_path / "t.csv").write_text("\n".join(["mrn,age,y", *rows]))
+    with pytest.raises(ClinmmError, match=f"--unknown {other.upper()}"):
+        load(tmp_path / "t.csv", label="y", positive=[yes])
