@@ -31,7 +31,7 @@ def demo(tmp_path_factory):
 def test_the_demo_is_private_and_learns(demo):
     run, printed = demo
     results = json.loads((run / "results.json").read_text())
-    assert (results["format"], results["privacy"]["epsilon"], results["seeded"]) == (1, 8, False)
+    assert (results["format"], results["privacy"]["epsilon"], results["seeded"]) == (2, 8, False)
     assert all(training["masked"] for training in results["trainings"])
     assert len(results["held_out"]) == 4
     for site, metrics in results["held_out"].items():

@@ -89,7 +89,7 @@ def test_stays_whose_outcome_is_unknown_are_predicted_but_not_evaluated(model, s
     before, _ = predict(model, tmp_path / "site", tmp_path / "before.csv")
     pl.read_parquet(shard).filter(~pl.col("code").is_in(["MEDS_DEATH", "HOSPITAL_DISCHARGE"])).write_parquet(shard)
     assert predict(model, tmp_path / "site", tmp_path / "after.csv")[0].equals(before)
-    with pytest.raises(ClinmmError, match="no discharge"):
+    with pytest.raises(ClinmmError, match="have no HOSPITAL_DISCHARGE"):
         evaluate(model, tmp_path / "site", tmp_path / "metrics")
 
 

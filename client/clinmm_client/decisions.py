@@ -115,7 +115,7 @@ def _what_leaves(frozen: FrozenStudy, site: str) -> list[str]:
     noise = "with noise" if study.privacy.enabled else "EXACT, WITH NO NOISE"
     summaries = [f"Once, {noise}: {release.text}." for release in evaluation_releases(study).values()]
     if (cap := study.task.max_stays) > 1:
-        summaries.append(f"Up to {cap} stays of each patient are counted, and any noise covers all of them together.")
+        summaries.append(f"Counts and results take up to {cap} stays of each patient, and any noise covers them all.")
     if site not in frozen.sites:
         model = f"the saved model {frozen.model_hash}" if frozen.model_hash else "the final model"
         return [*summaries, f"Any scores are those of {model}."]
@@ -124,7 +124,7 @@ def _what_leaves(frozen: FrozenStudy, site: str) -> list[str]:
     hidden = (
         masking.format(min(t.threshold for t in joined)) if all(t.masked for t in joined) else "SOME OR ALL UNMASKED"
     )
-    calibrates = "calibration" in shares(study)
+    calibrates = frozen.format > 1 and "calibration" in shares(study)
     shared = " that the sites share" * any(training.noise_sharers > 1 for training in joined)
     return [
         f"Once, {noise}: {kind_of(study).count_text}.",

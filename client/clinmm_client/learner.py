@@ -37,7 +37,7 @@ class Learner:
         self._plan, self._inputs, self._labels = plan, inputs, labels
         self._patients, self._kind = Patients(inputs.patient.numpy()), kind_of(plan.study)
         self.network = Network(plan.study).to(device())
-        self._clipper = Clipper(self.network, plan.clip)
+        self._clipper = Clipper(self.network, plan.study.gradient_clip)
         self._cap = plan.study.task.max_stays
         self.size = len(self.network.weights())
 

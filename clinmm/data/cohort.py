@@ -116,9 +116,8 @@ def _with_end_of_follow_up(stays: pl.DataFrame, events: pl.DataFrame, task: Task
     stays = stays.join(last, on="subject_id", how="left", maintain_order="left")
     if task.followed_until:
         return stays.with_columns(followed=pl.max_horizontal("followed", "outcome", "death"))
-    bounds = events.filter(matches([PERIOD_START, PERIOD_END])).select("subject_id", "time", ends=matches([PERIOD_END]))
     stays = stays.with_columns(asked=start + duration(task.observe)).join_asof(
-        bounds.sort("time", "ends"),
+        _period_bounds(events),
         left_on="asked",
         right_on="time",
         by="subject_id",
@@ -129,6 +128,15 @@ def _with_end_of_follow_up(stays: pl.DataFrame, events: pl.DataFrame, task: Task
     # Where the next bound is a start, or there is none, the prediction lies outside every period.
     followed = pl.when(pl.col("followed").is_not_null()).then(pl.when("ends").then(moment).otherwise(start))
     return stays.with_columns(followed=followed).drop("asked", "time", "ends")
+
+
+def _period_bounds(events: pl.DataFrame) -> pl.DataFrame:
+    """The `time` of each start and end, in order, and whether it `ends`. Periods that touch or overlap are one."""
+    ends, moment = pl.col("ends"), pl.col("time")
+    bounds = events.filter(matches([PERIOD_START, PERIOD_END])).select("subject_id", "time", ends=matches([PERIOD_END]))
+    bounds = bounds.with_columns(time=pl.when(ends).then(moment).otherwise(moment - timedelta(seconds=1)))
+    open_periods = pl.when(ends).then(-1).otherwise(1).cum_sum().over("subject_id")
+    return bounds.sort("time", "ends").filter(open_periods <= pl.when(ends).then(0).otherwise(1))
 
 
 def _with_next_class(stays: pl.DataFrame, classes: pl.DataFrame) -> pl.DataFrame:

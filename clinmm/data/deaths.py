@@ -8,8 +8,8 @@ import polars as pl
 from clinmm.data.codes import matches
 
 _DIED = r"(?i)^(HOSPITAL|ICU)_DISCHARGE//(.*//)?(PATIENT )?(DIED|DEAD|DEATH|DECEASED|EXP(IRED)?)\b"
-_SILENT = r"(?i)^HOSPITAL_DISCHARGE(//(UNK|UNKNOWN|OTHER|TIME_UNKNOWN)?)?$"
-"""A discharge that does not say where the patient went."""
+_ALIVE = r"(?i)//.*\b(ALIVE|HOME|HOSPICE|HOSPITAL|FACILITY|NURSING|SNF|REHAB\w*|TRANSFER\w*|CARE|ADVICE|AMA)\b"
+"""A discharge that says where the patient went."""
 _DAY, _LAST_SECOND = timedelta(days=1), time(23, 59, 59)
 
 
@@ -30,7 +30,7 @@ def with_deaths_in_their_stays(events: pl.DataFrame) -> pl.DataFrame:
     others = others.with_columns(time=pl.when(goes_on).then(death).otherwise(moment))
 
     that_day = others.filter(matches(["HOSPITAL_DISCHARGE"]), is_a_date, moment.dt.date() == death.dt.date())
-    died_there = is_fatal | code.str.contains(_SILENT) | (moment == death)
+    died_there = is_fatal | ~code.str.contains(_ALIVE) | (moment == death)
     placed = pl.when(died_there).then(moment).otherwise(death.dt.combine(_LAST_SECOND))
     dated = that_day.sort("time", "code").unique("subject_id", keep="last").select("subject_id", death=placed)
     fatal = others.filter(is_fatal).select("subject_id", death=moment)

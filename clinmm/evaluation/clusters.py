@@ -30,17 +30,21 @@ def cluster_sums(kind: Kind, labels: Labels, patients: NDArray[np.int64], cap: i
     return np.hstack([stays.shape[1], stays.sum(1) / cap, (stays * (stays - 1)).sum(1) / (cap * (cap - 1))])
 
 
-def released_by_patient(kind: Kind, summary: Floats, noise: float, sums: Floats, cap: int) -> Metrics:
+def released_by_patient(
+    kind: Kind, summary: Floats, noise: float, sums: Floats, cap: int, *, is_subgroup: bool = False
+) -> Metrics:
     """`Kind.released`, with each measure from its effective number of stays (Rao and Scott, 1992).
 
-    Dividing the counts and their noise by a design effect leaves the noise's part of a variance as it is.
+    Dividing the counts and their noise by a design effect leaves the noise's part of a variance as it is. A subgroup
+    may hold all of the site's pairs.
     """
     stays, pairs = sums[1:].reshape(2, -1) * [[cap], [cap * (cap - 1)]]
     stays = stays.clip(min=1)
-    effects = (1 + pairs / stays).clip(1, cap)
+    found = kind.released(summary, noise)
+    share = min(1, (found["patients"] or 1) / stays[0]) if is_subgroup else 1
+    effects = (1 + pairs / stays / share).clip(1, cap)
     by_measure = {measure.key: kind.design_effect(measure, stays, effects) for measure in kind.measures}
     effective = {effect: kind.released(summary / effect, noise / effect) for effect in set(by_measure.values())}
-    found = kind.released(summary, noise)
     headline = effective[by_measure[kind.headline.key]]
     found |= {key: headline[key] for key in ("course", "not_estimated") if key in headline}
     if "calibration" in headline:

@@ -14,8 +14,8 @@ FEWEST_SITES = 3
 
 
 def pooled_metrics(measures: Sequence[Measure], sites: Iterable[Metrics]) -> Metrics:
-    """Each measure over the sites that have an estimate of it."""
-    sites = list(sites)
+    """Each measure over the sites that have an estimate of it. The error of an unresolved one would not average out."""
+    sites = [site for site in sites if not site.get("unresolved")]
     pooled: Metrics = {m.key: pool([site[m.key] for site in sites if site[m.key]], m.scale) for m in measures}
     if (count := sum(bool(site[measures[0].key]) for site in sites)) < FEWEST_SITES:
         had = {0: "none has", 1: "only 1 has"}.get(count, f"only {count} have")

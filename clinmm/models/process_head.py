@@ -42,7 +42,7 @@ class ProcessHead(Head):
         self.column = names(study.features, *MEASURED).index(course.feature)
         self.forecast = Forecast(course, study.task.horizon, study.features[course.feature])
         used = _STATIONARY if "non_stationary" in study.model.without else (1.0,) * size
-        self.clip = study.patient_clip if study.privacy.enabled else None
+        self.clip = study.gradient_clip if study.privacy.enabled else None
         self.constants = [row[:size] for row in (_START, _SHARED_GAIN, _HISTORY_GAIN, _OWN_GAIN, used)]
 
     def forward(self, encoded: Tensor, inputs: Inputs) -> Tensor:

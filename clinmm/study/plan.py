@@ -74,11 +74,6 @@ class Plan:
     def bucketed(self) -> bool:
         return self.private and self.study.model.graph == "patients"
 
-    @property
-    def clip(self) -> float:
-        """The longest gradient of a patient, of a bucket, or without DP of a whole step."""
-        return self.study.patient_clip if self.private and not self.bucketed else self.study.privacy.clip
-
     @cached_property
     def calibration_rounds(self) -> int:
         return CALIBRATION_ROUNDS if self.private and kind_of(self.study).is_calibrated else 0
@@ -128,7 +123,7 @@ class Plan:
 
     def fixed_point(self, training: Training, patients: float) -> FixedPoint:
         """A scale that no entry of a site's weighted update reaches, given the training's released count."""
-        per_step = 8 * self.clip + 9 * self.update.noise / self.divisor(patients)
+        per_step = 8 * self.study.gradient_clip + 9 * self.update.noise / self.divisor(patients)
         return FixedPoint(self.study.training.learning_rate * self.update.steps * per_step, len(training.sites))
 
     def calibration_fixed_point(self, training: Training, patients: float) -> FixedPoint:
@@ -172,10 +167,9 @@ def make_plan(study: Study, sites: Sequence[str]) -> Plan:
     names = tuple(sorted(sites))
     trainings = trainings_of(study, names)
     privacy, rate, local_steps = study.privacy, study.training.sampling_rate, study.training.local_steps or 1
-    plan = Plan(study, names, trainings, _EXACT, _EXACT, _evaluations(study, None))
     # One patient changes one bucket's clipped gradient into another, at most two clip norms away.
-    update = Mechanism(0.0, plan.clip * (2 if study.model.graph == "patients" else 1), rate, local_steps)
-    plan = replace(plan, update=update)
+    update = Mechanism(0.0, study.gradient_clip * (2 if study.model.graph == "patients" else 1), rate, local_steps)
+    plan = Plan(study, names, trainings, _EXACT, update, _evaluations(study, None))
     if not privacy.enabled:
         return plan
     steps = plan.rounds_per_site * local_steps

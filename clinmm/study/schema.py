@@ -85,9 +85,13 @@ class Study(Table):
         return found | ({"features": {course.feature: self.features[course.feature].model_dump()}} if course else {})
 
     @property
-    def patient_clip(self) -> float:
-        """For all of a patient's counted stays as one. Their gradient grows with the root of their number."""
-        return float(self.privacy.clip * self.task.max_stays**0.5)
+    def gradient_clip(self) -> float:
+        """The longest gradient of a patient, of a bucket of the patients graph, or without DP of a whole step.
+
+        A patient's stays are clipped as one, and their gradient grows with the root of their number.
+        """
+        by_patient = self.privacy.enabled and self.model.graph != "patients"
+        return float(self.privacy.clip * (self.task.max_stays if by_patient else 1) ** 0.5)
 
     @field_validator("features", mode="before")
     @classmethod

@@ -100,7 +100,7 @@ def _evaluated(plan: Plan, progress: Progress, name: Name, index: int = 0) -> di
         if cap == 1:
             return kind.released(summary, noise)
         sums = np.array(releases["clusters"])
-        found = released_by_patient(kind, summary, noise, sums, cap)
+        found = released_by_patient(kind, summary, noise, sums, cap, is_subgroup=name == "subgroups")
         patients = whole_numbers(sums[:1])[0] if name == "evaluation" else None
         return found | {"stays": found["patients"], "patients": patients}
 

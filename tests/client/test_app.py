@@ -68,7 +68,8 @@ def test_a_repeated_request_gets_the_same_bytes_or_a_refusal(tmp_path):
     [
         ({"training": 0}, Code.NOT_IN_PLAN),  # The fold that holds this site out.
         ({"training": 4}, Code.NOT_IN_PLAN),
-        ({"training": 1, "number": 2}, Code.NOT_IN_PLAN),
+        ({"training": 1, "number": 5}, Code.NOT_IN_PLAN),  # Past two rounds, and three of calibration.
+        ({"training": 1, "number": 4}, Code.PROTOCOL),
         ({"training": 1}, Code.PROTOCOL),  # Without masks.
         ({"training": 1, "sealed": Sealed(shares={})}, Code.PROTOCOL),
     ],

@@ -75,7 +75,7 @@ def test_a_site_sends_nothing_but_masked_noised_or_public_values(tmp_path, model
                 assert answer == {"uploaded": True}
                 assert f"training {step['round']['training']} round {step['round']['round']}" in in_ledger
                 (array,) = reply.content["vector"].values()
-                assert len(array.data) == 4 * (site.learner.size + 1)
+                assert len(array.data) == 4 * ((6 if step["round"]["round"] >= 2 else site.learner.size) + 1)
                 masked.append(np.frombuffer(array.data, "<u4"))
             elif kind in ("share", "open"):
                 assert list(answer) == ["shares"]
@@ -84,8 +84,9 @@ def test_a_site_sends_nothing_but_masked_noised_or_public_values(tmp_path, model
             else:
                 assert all(is_hex(value, HEX[field]) for field, value in answer.items())
     assert seen == {"count", "advertise", "share", "upload", "confirm", "open", "evaluate"}
-    assert len(masked) == 4 * 4 * 2
-    assert all(stats.kstest(words / 2**32, "uniform").pvalue > 1e-10 for words in masked)
+    assert len(masked) == 4 * 4 * (2 + 3)
+    calibrations = np.concatenate([words for words in masked if len(words) == 7])
+    assert all(stats.kstest(words / 2**32, "uniform").pvalue > 1e-10 for words in [*masked, calibrations])
     for draws in noise.values():
         assert np.mean(np.array(draws) == 0) < 0.5
         assert stats.kstest(draws, "norm").pvalue > 1e-8

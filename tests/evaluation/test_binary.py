@@ -13,6 +13,7 @@ from statsmodels.stats.proportion import proportion_confint
 from clinmm.evaluation.binary import Binary, measures
 from clinmm.evaluation.binary.histogram import Bins, denoised
 from clinmm.evaluation.kind import Scored
+from clinmm.evaluation.meta import pooled_metrics
 from tests.evaluation.scores import THRESHOLDS, exact, released
 
 KIND = Binary(THRESHOLDS)
@@ -169,3 +170,14 @@ def test_any_thresholds_are_edges_and_give_the_exact_counts(thresholds):
     for key in (f"sensitivity_at_{risk}" for risk in thresholds):
         assert ours[key] == pytest.approx(truth[key], abs=1e-6)
     json.dumps(released(kind, scored, 2.0, np.random.default_rng(0)), allow_nan=False)
+
+
+@pytest.mark.parametrize(("spread", "is_resolved"), [(0.02, False), (0.1, False), (0.6, True)])
+def test_risks_too_close_for_the_bins_get_intervals_that_hold_the_truth_and_are_not_pooled(spread, is_resolved):
+    kind, random = Binary([0.2]), np.random.default_rng(0)
+    truth = random.normal(size=20_000)
+    found = Scored(-2.4 + spread * truth, (random.random(20_000) < 1 / (1 + np.exp(2.4 - truth))).astype(int))
+    metrics, true = kind.released(kind.summary(found), 0), kind.statistics(found)
+    assert all(metrics[key]["low"] < true[key].value < metrics[key]["high"] for key in ("auroc", "oe_ratio"))
+    assert (metrics["auroc"]["se"] < 0.01) == is_resolved
+    assert bool(pooled_metrics(kind.measures, [metrics] * 3)["auroc"]) == is_resolved

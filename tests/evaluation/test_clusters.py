@@ -32,6 +32,17 @@ def test_patients_with_one_stay_keep_their_intervals_under_any_cap():
     assert released(kind, found, np.arange(900), 8) == kind.released(kind.summary(found), 0)
 
 
+def test_a_subgroup_may_hold_all_of_those_who_return():
+    kind, random = Binary([0.2]), np.random.default_rng(0)
+    outputs = random.normal(-1, 1, 3300)
+    found = Scored(outputs, (random.random(3300) < expit(outputs)).astype(int))
+    returning = np.arange(300).repeat(8)
+    rows = np.append(returning, np.arange(300, 3300))
+    sums = cluster_sums(kind, found.labels[rows], rows, 8)
+    ours = released_by_patient(kind, kind.summary(found[returning]), 0, sums, 8, is_subgroup=True)
+    assert ours["auroc"] == pytest.approx(kind.released(kind.summary(found[np.arange(300)]), 0)["auroc"], rel=0.05)
+
+
 def test_intervals_cover_the_truth_where_a_patients_stays_are_alike_and_plain_ones_do_not():
     kind, random = Binary([0.2]), np.random.default_rng(0)
 

@@ -48,7 +48,7 @@ def test_recall_and_the_baseline_equal_a_loop_over_stays(cohort):
 
 
 def test_the_commonest_codes_are_the_studys_even_where_it_starts_from_a_saved_model():
-    start, network = SavedModel(CHOSEN, random_network(CHOSEN), False, []), Network(CHOSEN)
+    start, network = SavedModel(CHOSEN, random_network(CHOSEN), False, [], []), Network(CHOSEN)
     network.set_weights(torch.tensor(starting_weights(CHOSEN, RATES.tolist(), 0, start)))
     assert network.head.released.weight.argsort().tolist() == RATES.argsort().tolist()
     assert torch.equal(network.head.terms.weight, start.network.head.terms.weight)

@@ -145,7 +145,7 @@ def test_a_sites_folder_is_rebuilt_alone(run, tmp_path):
     [
         (None, "Give the folder of a run"),
         (lambda text: text[:-99], "cut short"),
-        (lambda text: text.replace('"format": 1', '"format": 2'), "Upgrade"),
+        (lambda text: text.replace('"format": 2', '"format": 3'), "Upgrade"),
         (lambda text: text.replace('"held_out"', '"other"'), "altered"),
         (lambda text: text.replace('"low": ', '"low": "x", "was": '), "altered"),
     ],

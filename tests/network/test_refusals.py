@@ -229,7 +229,7 @@ class TestASite:
             self.assert_refused(rig, answers, Code.PROTOCOL, site)
 
     def test_a_request_past_the_plan_or_the_budget(self, rig):
-        beyond = protocol.Advertise(round=protocol.RoundId(training=3, round=40, attempt=0))
+        beyond = protocol.Advertise(round=protocol.RoundId(training=3, round=43, attempt=0))
         self.assert_refused(rig, self.ask(rig, {"a": beyond}), Code.NOT_IN_PLAN)
         costly = rig.submit("privacy.epsilon=5", out="costly", approvers="")
         until(lambda: rig.state(costly)["sites"]["a"] == "refused (BUDGET)")

@@ -131,7 +131,8 @@ def assert_gradients_are_bounded(plan, inputs, labels, weights):
     parts = [np.arange(8), np.arange(8, PATIENTS)]
 
     def total_without(gone):
-        return learner.summed_gradient([part[part != gone, None] for part in parts], 32, AllLinked())
+        left = [part[part != gone] for part in parts]
+        return learner.summed_gradient(left if plan.bucketed else [part[:, None] for part in left], 32, AllLinked())
 
     assert 0.1 * plan.study.privacy.clip < largest_shift(total_without, PATIENTS) <= plan.update.sensitivity
 
@@ -143,7 +144,8 @@ def test_gradients_under_weights_that_overflow(model):
     for scale in (1e2, 1e10, 1e30):
         learner.network.set_weights(weights * scale)
         for row in range(4):
-            assert learner.summed_gradient([np.array([[row]])], 32, AllLinked()).norm() <= plan.study.privacy.clip
+            alone = np.array([row] if plan.bucketed else [[row]])
+            assert learner.summed_gradient([alone], 32, AllLinked()).norm() <= plan.study.privacy.clip
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clinmm.evaluation.binary import measures
-from clinmm.evaluation.binary.histogram import Bins, denoised
+from clinmm.evaluation.binary.histogram import Bins, denoised, is_crowded
 from clinmm.evaluation.classifier import Classifier
 from clinmm.evaluation.estimates import Estimate, Floats, Measure, Scale, Statistic, interval, noised_variance
 from clinmm.evaluation.kind import FEWEST_PER_CLASS, Metrics, Scored, too_few, whole_numbers
 
 if TYPE_CHECKING:
     from clinmm.evaluation.page import Section
+
+_HIDDEN_ERROR = 0.18
+"""A standard error of the AUROC, and of the log of O:E, where two bins hold nearly every risk."""
 
 
 class Binary(Classifier):
@@ -65,11 +68,12 @@ class Binary(Classifier):
 
         found = measures.statistics(table, logits, self.thresholds, tied=False)
         groups = np.repeat(self.bins.groups(counts, noise), shapes.shape[-1])
-        return {
+        metrics = {
             **stored,
             **{measure.key: estimate(found[measure.key], measure.scale) for measure in self.measures},
             **measures.curves(table, logits, groups, lambda rate: estimate(rate, "logit")),
         }
+        return _unresolved(metrics) if is_crowded(counts) else metrics
 
     def design_effect(self, measure: Measure, stays: Floats, effects: Floats) -> float:
         """Most of the error of a measure that compares the two outcomes comes from the rarer one."""
@@ -121,6 +125,18 @@ class Binary(Classifier):
         if not wrong:
             return ["There is no clear sign that the model's risks were too high or too low on average."]
         return [f"The study's model gave risks that were {', and '.join(wrong)}. {self.remedy}"]
+
+
+def _unresolved(metrics: Metrics) -> Metrics:
+    """With intervals that hold what two bins can hide: the order of their stays, and where in them the risks lie."""
+    auroc, ratio = measures.AUROC, measures.OE_RATIO
+    found: Metrics = dict.fromkeys((measures.AUPRC.key, measures.SLOPE.key))
+    for measure in (auroc, ratio):
+        if one := metrics[measure.key]:
+            hidden = _HIDDEN_ERROR * (one["estimate"] if measure is ratio else 1)
+            found[measure.key] = interval(one["estimate"], one["se"] ** 2 + hidden**2, measure.scale)
+    caution = "the model gave nearly everyone about the same risk, so the released histogram says little of its order"
+    return metrics | found | {"unresolved": True, "caution": caution}
 
 
 def _tabulated(scored: Scored) -> tuple[Floats, Floats, NDArray[np.intp]]:

@@ -13,6 +13,7 @@ EDGES = (-6.0, -5.0, -4.3, -3.7, -3.2, -2.7, -2.2, -1.8, -1.4, -0.95, -0.5, 0.0,
 _OUTER_WIDTH = 2.0
 """The two open bins are taken to be this wide."""
 _PARTS = 8
+_MOST_IN_TWO_BINS = 0.95
 _DENSITY_BEND, _CALIBRATION_BEND = 0.3, 0.2
 """Prior standard deviations: of the log density's third derivative, and of the calibration curve's second."""
 
@@ -55,6 +56,12 @@ class Bins:
                 start = end
                 groups[end:] += 1
         return groups
+
+
+def is_crowded(counts: Floats) -> bool:
+    """Whether two neighbouring bins hold nearly everyone. Their counts would put the AUROC near 0.5, whatever it is."""
+    stays = counts.sum(0)
+    return bool((stays[1:] + stays[:-1]).max() > _MOST_IN_TWO_BINS * stays.sum())
 
 
 def denoised(noised: Floats, centres: Floats, noise: float) -> tuple[Floats, Floats]:
