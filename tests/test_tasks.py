@@ -162,7 +162,7 @@ def test_phenotypes_over_the_network(tmp_path):
 def test_length_of_stay_beats_the_median_on_real_data(real_data, tmp_path):
     import_sites("physionet2012", [real_data / "physionet2012"], tmp_path / "sites")
     study = load_study("length-of-stay", ["model.name=logistic", "privacy.enabled=false"])
-    cohorts = {site.name: load_cohort(site, study) for site in find_sites(tmp_path / "sites")}
+    cohorts = {site.name: load_cohort(site, study).labelled() for site in find_sites(tmp_path / "sites")}
     network, saved = Network(study), []
     for site, weights in held_out_models(Alternative("", study), cohorts, 1, lambda: None).items():
         network.set_weights(torch.tensor(weights))

@@ -13,20 +13,19 @@ from clinmm.study.task import MOST_STAYS
 LARGEST_SHIFT = 0.1
 """Of an outcome's rate. A cap that moves it by more is refused."""
 _DRAFTED_SHIFT, _DRAFTED_SHARE = 0.03, 0.9
-_LEAST_STAYS = 2
-"""A shift that is worth no more stays than this is chance, however rare the outcome."""
 
 
 def shifted_rates(stays: pl.DataFrame, cap: int, largest: float = LARGEST_SHIFT) -> list[tuple[float, float]]:
     """For each `label` whose rate the cap moves by more than this share: its true rate, and the one to expect.
 
-    `stays` has a `subject_id` and a `label` for each stay. The rarest label comes first.
+    `stays` has a `subject_id` and a `label` for each stay. The rarest label comes first. A shift within the rate's
+    standard error is passed over: at a small site, chance in who came back gives one.
     """
     weighted = stays.select("label", weight=_chance_of_counting(cap))
     rates = weighted.group_by("label").agg(true=pl.len(), capped=pl.col("weight").sum())
     true, capped = (pl.col(name) / pl.col(name).sum() for name in ("true", "capped"))
-    shift = (capped - true).abs()
-    moved = rates.select(true, capped, moved=(shift > largest * true) & (shift * len(stays) > _LEAST_STAYS))
+    shift, standard_error = (capped - true).abs(), (true * (1 - true) / len(stays)).sqrt()
+    moved = rates.select(true, capped, moved=(shift > largest * true) & (shift > standard_error))
     return moved.filter("moved").drop("moved").sort("true").rows()
 
 

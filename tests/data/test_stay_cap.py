@@ -24,6 +24,12 @@ def test_one_stay_of_each_patient_hides_readmissions():
     assert fitting_cap([READMITTED, READMITTED]) == 4
 
 
+def test_a_shift_that_chance_explains_is_passed_over():
+    few = [[False]] * 90 + [[True]] * 5 + [[False, False, False, True]] * 3
+    assert shifted_rates(table(*few), 1) == []
+    assert shifted_rates(table(*few * 50), 1)[0] == pytest.approx((8 / 107, 5.75 / 98))
+
+
 def test_patients_with_one_stay_need_no_more_even_if_sites_number_them_alike():
     assert fitting_cap([table([True], [False], [False])] * 5) == 1
 
@@ -39,7 +45,7 @@ def test_every_site_accepts_the_fitting_cap(sites):
     for patients, stays in zip(sites, tables, strict=True):
         weights = [min(1, cap / len(own)) for own in patients for _ in own]
         true, capped = stays["label"].mean(), np.average(stays["label"], weights=weights)
-        assert abs(capped - true) <= max(0.1 * min(true, 1 - true), 2 / len(stays)) + 1e-9
+        assert abs(capped - true) <= max(0.1 * min(true, 1 - true), (true * (1 - true) / len(stays)) ** 0.5) + 1e-9
 
 
 def test_check_fails_and_gives_the_cap_to_set(tmp_path):
