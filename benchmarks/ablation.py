@@ -18,13 +18,12 @@ from measure import header, row
 from clinmm.data.site import Cohort, load_cohort
 from clinmm.data.store import find_sites
 from clinmm.data.synthetic import write_synthetic_sites
-from clinmm.evaluation.estimates import Estimate
-from clinmm.evaluation.kind import Scored
-from clinmm.evaluation.kinds import kind_of
-from clinmm.evaluation.local import scored_cohort
-from clinmm.evaluation.local.paired import mean_over_sites, paired_differences
+from clinmm.evaluation.metrics import Scored, metrics_of
 from clinmm.models.network import Network
 from clinmm.simulate.alternatives import Alternative, held_out_models
+from clinmm.site_results import scored_cohort
+from clinmm.site_results.paired import mean_over_sites, paired_differences
+from clinmm.statistics.estimates import Estimate
 from clinmm.study.file import load_study
 from clinmm.study.schema import Study
 
@@ -81,7 +80,7 @@ def table(name: str, settings: list[str], seeds: int, scratch: Path) -> None:
     def cohorts_without(inputs: str) -> dict[str, Cohort]:
         return {folder.name: load_cohort(folder, study_without(inputs)) for folder in find_sites(sites)}
 
-    kind, full = kind_of(whole), list[dict[str, Scored]]()
+    kind, full = metrics_of(whole), list[dict[str, Scored]]()
     key, patients = kind.headline.key, {s: c.labelled().inputs.patient.numpy() for s, c in cohorts_without("").items()}
     header(name, "model", f"{kind.headline.title} (95% interval)", "change (95% interval)", "change by seed")
     for title, without in {"Whole": "", **parts}.items():

@@ -11,19 +11,18 @@ from measure import header, row
 from scipy.special import expit, logit, ndtri
 from threadpoolctl import threadpool_limits
 
-from clinmm.evaluation.binary import Binary
-from clinmm.evaluation.kind import Kind, Scored
-from clinmm.evaluation.kinds import kind_of
-from clinmm.evaluation.meta import pool
-from clinmm.evaluation.multiclass import Multiclass
-from clinmm.evaluation.multilabel import Multilabel
+from clinmm.evaluation.metrics import Scored, TaskMetrics, metrics_of
+from clinmm.planning.plan import make_plan
+from clinmm.statistics.meta_analysis import pool
 from clinmm.study.file import load_study
-from clinmm.study.plan import make_plan
+from clinmm.tasks.binary.metrics import Metrics as BinaryMetrics
+from clinmm.tasks.multiclass.metrics import Metrics as MulticlassMetrics
+from clinmm.tasks.multilabel.metrics import Metrics as MultilabelMetrics
 
 SIZES = (500, 5000)
 
 
-def site_coverage(kind: Kind, draw: Draw, noise: float, repeats: int) -> None:
+def site_coverage(kind: TaskMetrics, draw: Draw, noise: float, repeats: int) -> None:
     cases = [(size, sigma) for size in SIZES for sigma in (0, noise)]
     found = [coverage(kind, draw, size, sigma, repeats) for size, sigma in cases]
     titles = (f"{size:,}, {'noised' if sigma else 'no noise'}" for size, sigma in cases)
@@ -36,7 +35,7 @@ def site_coverage(kind: Kind, draw: Draw, noise: float, repeats: int) -> None:
         row(measure.label, f"{truth(kind, draw)[measure.key]:.3f}", *(cell(each[measure.key]) for each in found))
 
 
-def pooled_coverage(kind: Kind, noise: float, repeats: int) -> None:
+def pooled_coverage(kind: TaskMetrics, noise: float, repeats: int) -> None:
     """Each site's scores are normal in each outcome, so far apart as to give the AUROC that it drew."""
     random, centre, spread = np.random.default_rng(0), 0.8, 0.2
     header("Pooled AUROC, with noise: coverage in %", "sites", "patients", "average site", "new site")
@@ -45,7 +44,9 @@ def pooled_coverage(kind: Kind, noise: float, repeats: int) -> None:
         gap = 2**0.5 * ndtri(expit(random.normal(logit(centre), spread)))
         labels = (random.random(size) < 0.16).astype(np.int64)
         scores = logit(0.16) + gap * (random.normal(size=size) + gap * (labels - 0.5))
-        return kind.released(kind.summary(Scored(scores, labels)) + random.normal(0, noise, kind.cells), noise)["auroc"]
+        return kind.released(
+            kind.contributions(Scored(scores, labels)).sum(0) + random.normal(0, noise, kind.cells), noise
+        )["auroc"]
 
     for size in SIZES:
         population = [site(size) for _ in range(repeats)]
@@ -64,12 +65,12 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=4000)
     repeats, study = parser.parse_args().repeats, load_study("icu-mortality")
     noise = make_plan(study, "abcd").evaluations["evaluation"].noise
-    kind = Binary(study.evaluation.thresholds)
+    kind = BinaryMetrics(study.evaluation.thresholds)
     with threadpool_limits(1):
         site_coverage(kind, binary, noise, repeats)
-        site_coverage(Multiclass("abcd"), multiclass, noise, repeats)
-        site_coverage(kind_of(load_study("length-of-stay")), regression, noise, repeats)
-        site_coverage(Multilabel("abcdef"), multilabel, noise, repeats // 4)
+        site_coverage(MulticlassMetrics("abcd"), multiclass, noise, repeats)
+        site_coverage(metrics_of(load_study("length-of-stay")), regression, noise, repeats)
+        site_coverage(MultilabelMetrics("abcdef"), multilabel, noise, repeats // 4)
         pooled_coverage(kind, noise, repeats)
 
 

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 from scipy.special import expit
 
-from clinmm.evaluation.kind import Kind, Scored
+from clinmm.evaluation.metrics import Scored, TaskMetrics
 
 Draw = Callable[[np.random.Generator, int], Scored]
 
@@ -37,15 +37,17 @@ def multilabel(random: np.random.Generator, size: int) -> Scored:
 
 
 @cache
-def truth(kind: Kind, draw: Draw) -> dict[str, float]:
+def truth(kind: TaskMetrics, draw: Draw) -> dict[str, float]:
     return {key: one.value for key, one in kind.statistics(draw(np.random.default_rng(0), 1_000_000)).items() if one}
 
 
-def coverage(kind: Kind, draw: Draw, size: int, noise: float, repeats: int) -> dict[str, list[bool]]:
+def coverage(kind: TaskMetrics, draw: Draw, size: int, noise: float, repeats: int) -> dict[str, list[bool]]:
     """For each measure, and each simulated site that gave an interval, whether it held the truth."""
     random, held = np.random.default_rng(1), {measure.key: list[bool]() for measure in kind.measures}
     for _ in range(repeats):
-        found = kind.released(kind.summary(draw(random, size)) + random.normal(0, noise, kind.cells), noise)
+        found = kind.released(
+            kind.contributions(draw(random, size)).sum(0) + random.normal(0, noise, kind.cells), noise
+        )
         for key, value in truth(kind, draw).items():
             if one := found[key]:
                 held[key].append(one["low"] <= value <= one["high"])

@@ -12,9 +12,9 @@ import numpy as np
 import polars as pl
 from measure import clinmm, header, real_data, row, run_parts
 
-from clinmm.data.record_graphs import record_graphs
-from clinmm.evaluation.local.paired import mean_over_sites
-from clinmm.evaluation.statements import estimate_text
+from clinmm.report.statements import estimate_text
+from clinmm.site_results.paired import mean_over_sites
+from clinmm.tasks.next_visit.record_graphs import record_graphs
 
 STUDY = Path(__file__).with_name("diabetes.toml")
 NO_DP = "privacy.enabled=false"

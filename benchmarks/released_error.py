@@ -12,7 +12,7 @@ import numpy as np
 from measure import clinmm, header, real_data, row
 from threadpoolctl import threadpool_limits
 
-from clinmm.evaluation.kinds import kind_of
+from clinmm.evaluation.metrics import metrics_of
 from clinmm.privacy.randomness import Randomness
 
 SEED = 0
@@ -20,7 +20,7 @@ SEED = 0
 
 def table(run: Path, draws: int) -> None:
     results = json.loads((run / "results.json").read_text())
-    kind, random = kind_of(results["study"]), np.random.default_rng(0)
+    kind, random = metrics_of(results["study"]), np.random.default_rng(0)
     header(
         f"Released against exact AUROC ({results['study']['model']['name']}, {draws:,} draws)",
         *("unit", "deaths", "exact AUROC", "its standard error", "median error", "95th percentile", "mean shift"),

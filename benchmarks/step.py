@@ -25,11 +25,11 @@ from clinmm.data.synthetic import write_synthetic_sites
 from clinmm.models.encoder import ALONE
 from clinmm.models.inputs import Inputs
 from clinmm.models.network import Network
+from clinmm.planning.plan import make_plan
 from clinmm.privacy.clipping import Clipper
 from clinmm.privacy.randomness import Randomness
 from clinmm.study.encoders import ENCODERS
 from clinmm.study.file import load_study
-from clinmm.study.plan import make_plan
 from clinmm.study.schema import Study, Synthetic
 from clinmm_client.learner import Learner
 

@@ -11,8 +11,8 @@ from statistics import fmean
 
 from measure import clinmm, header, real_data, row, run_parts
 
-from clinmm.evaluation.local.paired import mean_over_sites
-from clinmm.evaluation.statements import estimate_text
+from clinmm.report.statements import estimate_text
+from clinmm.site_results.paired import mean_over_sites
 
 STUDIES = {
     "stay": ("length-of-stay", "physionet2012", "physionet2012", [], ["mae", "median_mae", "mae_saved"]),

@@ -14,11 +14,11 @@ import torch
 from held_out import NO_DP, imported, table
 from measure import clinmm, header, row, run_parts
 
-from clinmm.compute import device
 from clinmm.data.site import load_cohort
 from clinmm.data.store import find_sites, write_sites
 from clinmm.models.network import Network
 from clinmm.privacy.clipping import Clipper
+from clinmm.runtime.compute import device
 from clinmm.study.file import load_study
 
 MODEL = "model.name=timegraph"

@@ -23,25 +23,25 @@ from sparse_gp import SparseGP
 
 from clinmm.data.site import Cohort, load_cohort
 from clinmm.data.store import find_sites
-from clinmm.evaluation.binary.measures import AUROC, BRIER, OE_RATIO, SLOPE, statistics
-from clinmm.evaluation.estimates import Z
-from clinmm.evaluation.kinds import kind_of
-from clinmm.evaluation.local import scored_cohort
-from clinmm.evaluation.report import RESULTS, RESULTS_FORMAT
-from clinmm.evaluation.statements import estimate_text
-from clinmm.files import read_json
-from clinmm.models import process
-from clinmm.models.forecast import FollowUp, Forecast
+from clinmm.evaluation.metrics import metrics_of
 from clinmm.models.logistic import summarise
 from clinmm.models.network import Network
+from clinmm.planning.plan import make_plan
 from clinmm.predict import Predictor
+from clinmm.report.shared import RESULTS, RESULTS_FORMAT
+from clinmm.report.statements import estimate_text
+from clinmm.runtime.files import read_json
 from clinmm.simulate.alternatives import Alternative, held_out_models
 from clinmm.simulate.in_process import run_in_process
+from clinmm.site_results import scored_cohort
+from clinmm.statistics.estimates import Z
 from clinmm.study.features import MEASURED, names
 from clinmm.study.file import load_study
-from clinmm.study.plan import make_plan
 from clinmm.study.schema import Study
 from clinmm.study.table import duration
+from clinmm.tasks.binary.measures import AUROC, BRIER, OE_RATIO, SLOPE, statistics
+from clinmm.tasks.trajectory import process
+from clinmm.tasks.trajectory.forecast import FollowUp, Forecast
 
 STUDY = Path(__file__).with_name("pbcseq.toml")
 NO_DP = "privacy.enabled=false"
@@ -65,7 +65,7 @@ class Visits:
     def __init__(self, study: Study, cohorts: dict[str, Cohort]) -> None:
         inputs = type(next(iter(cohorts.values())).inputs).join([each.inputs for each in cohorts.values()])
         self.expanded, self.times, values = FollowUp.of(torch.cat([each.labels for each in cohorts.values()]).double())
-        self.real, self.forecast = self.times > 0, kind_of(study).forecast
+        self.real, self.forecast = self.times > 0, metrics_of(study).forecast
         self.stay, self.value = self.real.nonzero()[:, 0], values[self.real]
         _, patient, stays = inputs.patient.unique(return_inverse=True, return_counts=True)
         self.patient, self.stay_weight = patient[self.stay], 1 / stays[patient].double()

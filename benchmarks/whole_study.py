@@ -19,10 +19,10 @@ from peers.hosting import DEFAULT_CACHE, HERE, processes
 from clinmm.data.site import load_cohort
 from clinmm.data.store import find_sites
 from clinmm.data.synthetic import write_synthetic_sites
-from clinmm.evaluation.site_report import METRICS
-from clinmm.files import read_json
+from clinmm.planning.plan import make_plan
+from clinmm.report.site import METRICS
+from clinmm.runtime.files import read_json
 from clinmm.study.file import load_study
-from clinmm.study.plan import make_plan
 from clinmm.study.schema import Study
 
 PARTS = {"example": "As Flower's example", "lean": "Without its epsilon at each message"}

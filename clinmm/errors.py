@@ -1,20 +1,5 @@
-"""The error that a user can act on."""
+"""The error that clinmm raises on bad input."""
 
-from collections.abc import Sequence
+from clinmm.runtime.errors import ClinmmError
 
-MOST_PROBLEMS_SHOWN = 20
-CHECK_HINT = "`clinmm check STUDY --data SITES` lists every problem in the data with its remedy, and drafts a mapping."
-
-
-class ClinmmError(Exception):
-    """Its message names the file, the cause and the remedy. Commands print it without a traceback."""
-
-
-def raise_problems(problems: Sequence[str], hint: str | None = None) -> None:
-    """Report every problem at once, if there is any."""
-    if not problems:
-        return
-    lines = list(problems[:MOST_PROBLEMS_SHOWN])
-    if len(problems) > len(lines):
-        lines.append(f"... and {len(problems) - len(lines):,} more.")
-    raise ClinmmError("\n".join([*lines, hint] if hint else lines))
+__all__ = ["ClinmmError"]

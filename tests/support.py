@@ -12,18 +12,18 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from clinmm.data.store import EVENTS
-from clinmm.models.forecast import MOST_MEASUREMENTS
-from clinmm.models.made_up import made_up_inputs, made_up_network
+from clinmm.models.random_inputs import random_inputs_for
 from clinmm.models.scoring import among, run
+from clinmm.planning.plan import plan_of
+from clinmm.privacy.ledger import Budget, Ledger
 from clinmm.study.features import CODED, EMBEDDED, MEASURED
 from clinmm.study.file import load_study
-from clinmm.study.plan import plan_of
 from clinmm.study.roster import FrozenStudy, Member, freeze
 from clinmm.study.vocabulary import MOST_NEXT
+from clinmm.tasks.trajectory.forecast import MOST_MEASUREMENTS
 from clinmm.transport.local_grid import LocalGrid
 from clinmm_client.app import client_app
 from clinmm_client.learner import Learner
-from clinmm_client.ledger import Budget, Ledger
 from clinmm_client.participant import Participant
 from clinmm_server.app import server_app
 from clinmm_server.coordinator import Coordinator, Host
@@ -78,7 +78,6 @@ TASKS["trajectory"] = [
 ]
 QUICK = ["--set", "model.name=logistic", "--set", "training.rounds=5"]
 START = datetime(2020, 1, 1)
-random_network = made_up_network
 
 
 def study(*settings):
@@ -111,7 +110,7 @@ def event_table(*rows):
 def random_inputs(of_study, count, seed=0):
     """Inputs and labels. The label follows the first vital sign."""
     random = torch.Generator().manual_seed(seed)
-    inputs = made_up_inputs(of_study, count, random)
+    inputs = random_inputs_for(of_study, count, random)
 
     def normal(*shape):
         return torch.randn(count, *shape, generator=random)

@@ -15,7 +15,7 @@ from sklearn.metrics import roc_auc_score
 
 from clinmm.data.site import load_cohort
 from clinmm.data.store import find_sites
-from clinmm_client.ledger import Ledger
+from clinmm.privacy.ledger import Ledger
 from tests.support import QUICK, clinmm, command, study
 
 

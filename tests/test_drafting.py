@@ -15,7 +15,7 @@ from clinmm.data.store import find_sites, write_sites
 from clinmm.data.synthetic import write_synthetic_sites
 from clinmm.drafting import draft_study
 from clinmm.drafting.classes import ordered_classes
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.file import parse_study
 from clinmm.study.schema import Synthetic
 from tests.support import event_table, succeed

@@ -11,12 +11,13 @@ from clinmm.check import check_sites
 from clinmm.data.store import find_sites, write_sites
 from clinmm.data.synthetic import write_synthetic_sites
 from clinmm.drafting import draft_study
-from clinmm.errors import ClinmmError
+from clinmm.models.random_inputs import random_network
 from clinmm.models.saved import write_model
 from clinmm.predict import evaluate, predict
+from clinmm.runtime.errors import ClinmmError
 from clinmm.simulate import simulate
 from clinmm.study.file import load_study
-from tests.support import event_table, random_network, succeed
+from tests.support import event_table, succeed
 
 SMALL = ["synthetic.sites=2", "synthetic.patients=120", "training.rounds=3", "model.steps=3"]
 

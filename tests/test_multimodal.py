@@ -10,15 +10,15 @@ import torch
 from clinmm.data.site import load_cohort
 from clinmm.data.store import find_sites
 from clinmm.data.synthetic import write_synthetic_sites
+from clinmm.methods.dp_sgd.optimiser import Optimiser
 from clinmm.models.network import Network
 from clinmm.models.start import starting_weights
+from clinmm.planning.plan import make_plan
 from clinmm.privacy.randomness import Randomness
 from clinmm.simulate import simulate
 from clinmm.study.file import load_study
-from clinmm.study.plan import make_plan
 from clinmm_client.decisions import _what_is_read
 from clinmm_client.learner import Learner
-from clinmm_server.optimiser import Optimiser
 from tests.pretrained.tiny import write_bert, write_densenet
 from tests.support import EVERY_MODALITY, MODELS, clinmm, random_inputs, study
 

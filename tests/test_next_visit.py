@@ -9,9 +9,9 @@ import pytest
 from clinmm.check import check_sites
 from clinmm.data.store import find_sites
 from clinmm.drafting import draft_study
-from clinmm.errors import ClinmmError
 from clinmm.predict import evaluate, predict
-from clinmm.report import rebuild_reports
+from clinmm.report.rebuild import rebuild_reports
+from clinmm.runtime.errors import ClinmmError
 from clinmm.simulate import simulate
 from clinmm.study.file import load_study
 from tests.support import succeed

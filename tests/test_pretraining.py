@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from clinmm.errors import ClinmmError
 from clinmm.models.network import Network
 from clinmm.models.saved import load_model
 from clinmm.models.start import starting_weights, with_start
+from clinmm.runtime.errors import ClinmmError
 from clinmm.simulate import simulate
 from clinmm.simulate.pretraining import pretrain
 from tests.support import TASKS, study, succeed

@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 import polars as pl
 import pytest
 
-from clinmm.errors import ClinmmError
 from clinmm.predict import evaluate, predict
+from clinmm.runtime.errors import ClinmmError
 from clinmm.simulate import simulate
 from clinmm.simulate.stages import advice_on_time
 from tests.support import MODELS, study

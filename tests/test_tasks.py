@@ -13,14 +13,14 @@ from clinmm.data.importers import Columns, Job, import_sites
 from clinmm.data.site import load_cohort
 from clinmm.data.store import find_sites
 from clinmm.drafting import draft_study
-from clinmm.errors import ClinmmError
-from clinmm.evaluation.kinds import kind_of
-from clinmm.evaluation.local import scored_cohort
+from clinmm.evaluation.metrics import metrics_of
 from clinmm.models.network import Network
 from clinmm.predict import Predictor, evaluate, predict
-from clinmm.report import rebuild_reports
+from clinmm.report.rebuild import rebuild_reports
+from clinmm.runtime.errors import ClinmmError
 from clinmm.simulate import simulate
 from clinmm.simulate.alternatives import Alternative, held_out_models
+from clinmm.site_results import scored_cohort
 from clinmm.study.file import load_study, parse_study
 from tests.support import succeed
 
@@ -166,5 +166,5 @@ def test_length_of_stay_beats_the_median_on_real_data(real_data, tmp_path):
     network, saved = Network(study), []
     for site, weights in held_out_models(Alternative("", study), cohorts, 1, lambda: None).items():
         network.set_weights(torch.tensor(weights))
-        saved.append(kind_of(study).statistics(scored_cohort(network, cohorts[site]))["mae_saved"].value)
+        saved.append(metrics_of(study).statistics(scored_cohort(network, cohorts[site]))["mae_saved"].value)
     assert np.mean(saved) > 0.15

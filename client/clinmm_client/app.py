@@ -8,11 +8,11 @@ from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 from numpy.typing import NDArray
 
+from clinmm.privacy.ledger import Ledger
+from clinmm.runtime.codes import Code, RefusalError
 from clinmm.secagg.messages import ProtocolError, Wire
-from clinmm.transport.codes import Code, RefusalError
 from clinmm.transport.protocol import Answer, Refused, Reply, Request, Step
 from clinmm.transport.records import MESSAGE_TYPE, pack, unpack
-from clinmm_client.ledger import Ledger
 from clinmm_client.participant import Participant, Weights
 
 

@@ -11,14 +11,14 @@ from typing import Any
 
 from cryptography import x509
 
-from clinmm.errors import ClinmmError
-from clinmm.transport.codes import Code, RefusalError
+from clinmm.runtime.codes import Code, RefusalError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.transport.control import ACTIVE
 from clinmm.transport.tls import Credentials
+from clinmm_client.connectivity import Finding, trace
 from clinmm_client.enrol import one_site
 from clinmm_client.home import Home
 from clinmm_client.offers import VERSION, Offers
-from clinmm_client.reach import Finding, trace
 
 LINK = ("name lookup", "port", "proxy", "certificate", "clock", "version")
 MOST_SKEW_SECONDS = 300
@@ -81,7 +81,7 @@ def _conversation(offers: Offers, expires: datetime) -> Iterator[Finding]:
 def _device() -> str:
     import torch
 
-    from clinmm.compute import device
+    from clinmm.runtime.compute import device
 
     try:
         (torch.ones(8, 8, device=device()) @ torch.ones(8, device=device())).sum().item()

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from clinmm.commands.check import Accept, Unmapped, show_check
-from clinmm.memory import importing
-from clinmm.terminal import AsJson, Overwrite, command_line, plain, run_command, run_service, say
+from clinmm.cli.check import Accept, Unmapped, show_check
+from clinmm.runtime.memory import importing
+from clinmm.runtime.terminal import AsJson, Overwrite, command_line, plain, run_command, run_service, say
 from clinmm_client import display
 
 if TYPE_CHECKING:
@@ -164,7 +164,7 @@ def audit(
     home: HomePath = DEFAULT_HOME,
 ) -> None:
     """Verify the log of every request and release, and show its end."""
-    from clinmm_client.audit import verified
+    from clinmm.privacy.audit import verified
 
     entries = verified(_open(home).ledger.database)
     if as_json:

@@ -3,13 +3,14 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from clinmm.errors import ClinmmError
-from clinmm.evaluation.kinds import describe_task, kind_of
+from clinmm.evaluation.metrics import describe_task, metrics_of
 from clinmm.evaluation.releases import evaluation_releases
-from clinmm.study.plan import CALIBRATION_ROUNDS, CALIBRATION_TEXT, plan_of, shares, trainings_of
+from clinmm.methods.dp_sgd import CALIBRATION_ROUNDS, CALIBRATION_TEXT
+from clinmm.planning.plan import plan_of, shares, trainings_of
+from clinmm.runtime.codes import RefusalError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.roster import FrozenStudy
 from clinmm.study.schema import Study
-from clinmm.transport.codes import RefusalError
 from clinmm.transport.control import ACTIVE, stance_text
 from clinmm_client.enrol import one_site
 from clinmm_client.home import Home
@@ -55,7 +56,7 @@ def withdraw(offers: Offers, study: str) -> None:
 def own_cohort(home: Home, frozen: FrozenStudy) -> "Cohort":
     """The site's stays for a study, without the patients who have opted out. An own encoder is tested first."""
     from clinmm.data.site import load_cohort
-    from clinmm.privacy.self_test import require_self_test
+    from clinmm.models.self_test import require_self_test
 
     require_package(home, frozen)
     require_self_test(frozen.study)
@@ -127,7 +128,7 @@ def _what_leaves(frozen: FrozenStudy, site: str) -> list[str]:
     calibrates = frozen.format > 1 and "calibration" in shares(study)
     shared = " that the sites share" * any(training.noise_sharers > 1 for training in joined)
     return [
-        f"Once, {noise}: {kind_of(study).count_text}.",
+        f"Once, {noise}: {metrics_of(study).count_text}.",
         f"Up to {len(joined) * study.training.rounds:,} updates of the model's weights, {noise}{shared}, {hidden}.",
         *[f"{CALIBRATION_ROUNDS} times after each training, {noise}, {hidden}: {CALIBRATION_TEXT}."] * calibrates,
         *summaries,

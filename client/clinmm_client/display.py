@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from clinmm.terminal import plain, print_table, say
+from clinmm.runtime.terminal import plain, print_table, say
 
 
 def show_study(study: Mapping[str, Any]) -> None:

@@ -8,18 +8,18 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from clinmm.data.store import SiteFolder, find_sites
-from clinmm.errors import ClinmmError
-from clinmm.files import read_text
-from clinmm.service import make_home, write_private
+from clinmm.privacy.ledger import Ledger
+from clinmm.runtime.codes import PROTOCOL_VERSION
+from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.files import read_text
+from clinmm.runtime.service import make_home, write_private
 from clinmm.transport import control
-from clinmm.transport.codes import PROTOCOL_VERSION
 from clinmm.transport.connection import Connection, UnreachableError
 from clinmm.transport.tls import Credentials, load_key, new_key, private_pem, public_pem, split_address
 from clinmm_client import home as names
+from clinmm_client.connectivity import first_failure
 from clinmm_client.home import Enrolment, Home, read_signing_key
-from clinmm_client.ledger import Ledger
 from clinmm_client.policy import OPT_OUT_TEMPLATE, policy_template
-from clinmm_client.reach import first_failure
 
 
 def enrol(home: Path, invitation_file: Path, data: Path, proxy: str | None = None) -> Home:
@@ -54,7 +54,8 @@ def enrol(home: Path, invitation_file: Path, data: Path, proxy: str | None = Non
             cause = first_failure(invitation.address, credentials, proxy)
             raise ClinmmError(f"Cannot enrol. {cause} The invitation is still good.") from None
     with closing(Ledger(home / names.LEDGER)) as ledger:
-        ledger.carry_over(enrolled.charges)
+        for charge in enrolled.charges:
+            ledger.carry_over(charge.hash, charge.name, charge.epsilon, charge.delta)
         ledger.note("enrolled", site=invitation.site, coordinator=invitation.address)
     Enrolment(
         site=invitation.site,

@@ -7,12 +7,12 @@ from typing import Any
 import safetensors.numpy
 import torch
 
-from clinmm.errors import ClinmmError
-from clinmm.evaluation.local import SITE_FILES, write_site_results
-from clinmm.files import new_folder
 from clinmm.models.network import Network
 from clinmm.models.saved import FILES, STUDY, load_model, model_from_files
-from clinmm.service import log
+from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.files import new_folder
+from clinmm.runtime.service import log
+from clinmm.site_results import SITE_FILES, write_site_results
 from clinmm.study.file import parse_study
 from clinmm.study.roster import FrozenStudy
 from clinmm.study.task import COUNTING_KEYS

@@ -9,13 +9,13 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic import ValidationError
 
 from clinmm.data.ids import FORMER_IDS, SOURCE_IDS
-from clinmm.errors import ClinmmError
-from clinmm.files import json_text, read_json, read_text
+from clinmm.privacy.ledger import Ledger
+from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.files import json_text, read_json, read_text
+from clinmm.runtime.service import write_private
 from clinmm.secagg.messages import Wire
-from clinmm.service import write_private
 from clinmm.transport.connection import Connection
 from clinmm.transport.tls import Credentials, load_key
-from clinmm_client.ledger import Ledger
 from clinmm_client.policy import Policy, read_opt_outs, read_policy
 
 ENROLMENT, SIGNING_KEY, LEDGER = "enrolment.json", "signing.key", "ledger.sqlite"

@@ -12,30 +12,30 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from clinmm.compute import chunk_size, device, map_chunks, most_rows, padded, room_for
-from clinmm.evaluation.characteristics import count_characteristics
-from clinmm.evaluation.clusters import cluster_sums
-from clinmm.evaluation.kinds import kind_of
+from clinmm.evaluation.characteristics import characteristic_cells
+from clinmm.evaluation.clusters import cluster_contributions
+from clinmm.evaluation.metrics import metrics_of
 from clinmm.evaluation.releases import Name
 from clinmm.evaluation.scoring import scored
 from clinmm.evaluation.subgroups import subgroups_of
-from clinmm.models.calibration import calibration_sums
+from clinmm.methods.dp_sgd.calibration import calibration_sums
 from clinmm.models.encoder import Mode
 from clinmm.models.inputs import Inputs
-from clinmm.models.layers import Keep
 from clinmm.models.network import Network
+from clinmm.planning.plan import Plan
 from clinmm.privacy.accounting import Mechanism
 from clinmm.privacy.clipping import Clipper
+from clinmm.privacy.layers import DropoutMask
 from clinmm.privacy.noise import PrivateOptimizer, noised_counts
 from clinmm.privacy.randomness import Randomness
 from clinmm.privacy.sampling import Patients, by_width, deal, packed, stays_in, widths_for
-from clinmm.study.plan import Plan
+from clinmm.runtime.compute import chunk_size, device, map_chunks, most_rows, padded, room_for
 
 
 class Learner:
     def __init__(self, plan: Plan, inputs: Inputs, labels: Tensor) -> None:
         self._plan, self._inputs, self._labels = plan, inputs, labels
-        self._patients, self._kind = Patients(inputs.patient.numpy()), kind_of(plan.study)
+        self._patients, self._kind = Patients(inputs.patient.numpy()), metrics_of(plan.study)
         self.network = Network(plan.study).to(device())
         self._clipper = Clipper(self.network, plan.study.gradient_clip)
         self._cap = plan.study.task.max_stays
@@ -45,7 +45,7 @@ class Learner:
         """The stays of each class, and then the tallies."""
         labels = self._kind.truth(self._labels[self._stays(self._cap, randomness)].numpy())
         return noised_counts(
-            np.append(self._kind.count(labels), self._kind.tally(labels)), self._plan.count, randomness
+            np.append(self._kind.count(labels), self._kind.tally(labels).sum(0)), self._plan.count, randomness
         )
 
     def evaluate(
@@ -57,14 +57,18 @@ class Learner:
         if name == "clusters":
             labels = self._kind.truth(self._labels[rows].numpy())
             return noised_counts(
-                cluster_sums(self._kind, labels, inputs.patient.numpy(), self._cap), mechanism, randomness
+                cluster_contributions(self._kind, labels, inputs.patient.numpy(), self._cap).sum(0),
+                mechanism,
+                randomness,
             )
         if name == "characteristics":
-            return noised_counts(count_characteristics(study, inputs), mechanism, randomness)
+            return noised_counts(characteristic_cells(study, inputs).sum(0), mechanism, randomness)
         self.network.set_weights(torch.tensor(weights))
         found = scored(self.network, inputs, self._labels[rows], alone=True)
         parts = [found[group.holds(inputs)] for group in subgroups_of(study)] if name == "subgroups" else [found]
-        return noised_counts(np.concatenate([self._kind.summary(part) for part in parts]), mechanism, randomness)
+        return noised_counts(
+            np.concatenate([self._kind.contributions(part).sum(0) for part in parts]), mechanism, randomness
+        )
 
     def calibrate(self, weights: NDArray[np.float32], randomness: Randomness) -> NDArray[np.float64]:
         """The sums for one step of correcting a trained model's risks."""
@@ -126,7 +130,7 @@ class Learner:
             total += gradient
         return total
 
-    def _of_chunk(self, places: Tensor, size: int, keep: Keep) -> Tensor:
+    def _of_chunk(self, places: Tensor, size: int, keep: DropoutMask) -> Tensor:
         """Clipped by patient, with all of their stays as one, or without DP not at all."""
         private, real = self._plan.private, _filled(places)
         rows = padded(real, size) if private else real
@@ -138,7 +142,7 @@ class Learner:
 
         return self._clipper.clipped_sum(losses, size, places.shape[1]) if private else self._clipper.gradient(losses)
 
-    def _of_buckets(self, places: Tensor, keep: Keep) -> Tensor:
+    def _of_buckets(self, places: Tensor, keep: DropoutMask) -> Tensor:
         """Clipped by bucket. An empty one counts for nothing."""
         rows = _filled(places)
         inputs, labels = self._inputs[rows].to(device()), self._labels[rows].to(device())

@@ -9,18 +9,18 @@ from pathlib import Path
 
 from cryptography import x509
 
-from clinmm.errors import ClinmmError
-from clinmm.files import json_text, read_json, read_text
-from clinmm.service import log, write_private
+from clinmm.privacy.ledger import Budget
+from clinmm.runtime.codes import PROTOCOL_VERSION, Code, RefusalError
+from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.files import json_text, read_json, read_text
+from clinmm.runtime.service import log, write_private
 from clinmm.study.installed import entry_point
 from clinmm.study.roster import FrozenStudy
 from clinmm.transport import control
-from clinmm.transport.codes import PROTOCOL_VERSION, Code, RefusalError
 from clinmm.transport.connection import Connection
 from clinmm.transport.control import ACTIVE
 from clinmm.transport.tls import load_key, public_pem
 from clinmm_client.home import POLICY, Home
-from clinmm_client.ledger import Budget
 
 _STUDY, _STAGES = "study.json", "stages.json"
 _MOST_STUDY_BYTES = 10_000_000
@@ -92,7 +92,7 @@ class Offers:
         self.home.ledger.require_budget(study, cost_of(frozen), policy.lifetime)
         return frozen
 
-    def stance(self, study: str) -> control.Stance:
+    def stance(self, study: str) -> control.ApprovalStatus:
         state = self.home.ledger.state(study)
         if state not in (None, "approved"):
             return "withdrawn"
@@ -108,16 +108,17 @@ class Offers:
         running: bool | None = None,
         faulty: frozenset[str] = frozenset(),
         timeout: float = 30,
-    ) -> control.News:
+    ) -> control.CheckInReply:
         """Tell the coordinator where this site stands, and take in its studies and a renewed certificate."""
         known = self.stages()
         stances = {study: self.stance(study) for study, stage in known.items() if stage in ACTIVE}
         stances |= {study: Code.SITE_FAULT for study in faulty if stances.get(study) == "approved"}
         request = control.CheckIn(protocol=PROTOCOL_VERSION, version=VERSION, running=running, stances=stances)
-        news = connection.call("CheckIn", request, control.News, timeout)
+        news = connection.call("CheckIn", request, control.CheckInReply, timeout)
         if news.certificate:
             self._renew(news.certificate)
-        self.home.ledger.carry_over(news.charges)
+        for charge in news.charges:
+            self.home.ledger.carry_over(charge.hash, charge.name, charge.epsilon, charge.delta)
         stages = self._kept(known, news.studies)
         for study, stage in stages.items():
             if study not in known:

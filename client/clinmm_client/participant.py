@@ -7,19 +7,19 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from numpy.typing import NDArray
 
-from clinmm.evaluation.kinds import kind_of
+from clinmm.evaluation.metrics import metrics_of
 from clinmm.evaluation.releases import Name
 from clinmm.models.saved import weights_hash
+from clinmm.planning.plan import Plan, Training
 from clinmm.privacy.accounting import Mechanism
+from clinmm.privacy.ledger import Ledger
 from clinmm.privacy.randomness import Randomness
+from clinmm.runtime.codes import Code, RefusalError
 from clinmm.secagg.contributor import Contributor
-from clinmm.study.plan import Plan, Training
 from clinmm.study.roster import FrozenStudy
 from clinmm.transport import protocol
-from clinmm.transport.codes import Code, RefusalError
 from clinmm.transport.protocol import Answer, RoundId, SignedCount, Step, Summary
 from clinmm_client.learner import Learner
-from clinmm_client.ledger import Ledger
 
 Value = TypeVar("Value")
 Weights = NDArray[np.float32]
@@ -61,7 +61,7 @@ class Participant:
                 if self.site not in self.plan.sites:
                     raise RefusalError(Code.NOT_IN_PLAN)
                 sums = self._release("count", self.plan.count, lambda r: self.learner.count(r).tolist(), keep=True)
-                classes = len(kind_of(self.plan.study).classes)
+                classes = len(metrics_of(self.plan.study).classes)
                 counts, tallies = sums[:classes], sums[classes:]
                 signature = self._signing_key.sign(protocol.count_statement(self.frozen, self.site, counts))
                 return SignedCount(counts=counts, tallies=tallies, signature=signature), None

@@ -10,15 +10,15 @@ import tomli_w
 from pydantic import Field, ValidationError
 
 from clinmm.data.ids import hashed_id
-from clinmm.errors import ClinmmError, raise_problems
-from clinmm.files import read_text
+from clinmm.planning.plan import trainings_of
+from clinmm.privacy.ledger import Budget
+from clinmm.runtime.errors import ClinmmError, raise_problems
+from clinmm.runtime.files import read_text
 from clinmm.study.encoders import ENCODERS
 from clinmm.study.model import AnyModelName, Model, ModelName
-from clinmm.study.plan import trainings_of
 from clinmm.study.roster import FrozenStudy
 from clinmm.study.table import Table
 from clinmm.study.toml import explain_problem, read_toml
-from clinmm_client.ledger import Budget
 
 OPT_OUT_TEMPLATE = """\
 # Patients who have opted out: one id on each line, as in the export that was imported.

@@ -8,9 +8,9 @@ from threading import Thread
 
 from flwr.app import Message
 
-from clinmm.errors import ClinmmError
-from clinmm.service import log, running
-from clinmm.transport.codes import Code, RefusalError
+from clinmm.runtime.codes import Code, RefusalError
+from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.service import log, running
 from clinmm.transport.connection import Connection
 from clinmm.transport.control import Stage
 from clinmm.transport.fleet_node import FleetNode

@@ -4,7 +4,7 @@ from typing import Any
 
 from cryptography import x509
 
-from clinmm.service import is_running
+from clinmm.runtime.service import is_running
 from clinmm.transport.control import ACTIVE, stance_text
 from clinmm_client.home import Home
 from clinmm_client.offers import Offers

@@ -5,10 +5,10 @@ from functools import partial
 
 import safetensors.numpy
 
-from clinmm.errors import ClinmmError
-from clinmm.service import log, write_private
-from clinmm.study.plan import plan_of
-from clinmm.transport.codes import Code, RefusalError
+from clinmm.planning.plan import plan_of
+from clinmm.runtime.codes import Code, RefusalError
+from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.service import log, write_private
 from clinmm_client.decisions import own_cohort
 from clinmm_client.export import SCORED
 from clinmm_client.learner import Learner

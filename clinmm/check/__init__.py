@@ -16,8 +16,8 @@ from clinmm.data.mapping.findings import Finding
 from clinmm.data.mapping.suggest import suggestions
 from clinmm.data.site import cohort_findings, load_cohort, outcome_problem, reading_findings
 from clinmm.data.store import SiteFolder
-from clinmm.errors import ClinmmError
-from clinmm.privacy.self_test import require_self_test
+from clinmm.models.self_test import require_self_test
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.schema import Study
 
 

@@ -7,7 +7,7 @@ import polars as pl
 
 from clinmm.data.numbering import numbered
 from clinmm.data.store import LABELS_FOLDER, UNLABELLED, SiteFolder, read_parquet
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 
 LABELS = pl.Schema(
     {

@@ -17,14 +17,14 @@ from clinmm.data.mapping.values import value_findings
 from clinmm.data.stay_cap import fitting_cap, shifted_rates
 from clinmm.data.stays import Stays
 from clinmm.data.store import EVENTS, SiteFolder
-from clinmm.data.targets.target import Target
+from clinmm.data.task_labels import TaskLabels
 from clinmm.data.tensors import build_inputs
 from clinmm.data.twins import RECORDS, record_hashes, twins
-from clinmm.errors import MOST_PROBLEMS_SHOWN
-from clinmm.evaluation.words import counted
 from clinmm.models.inputs import Inputs
+from clinmm.runtime.errors import MOST_PROBLEMS_SHOWN
 from clinmm.study.features import EMBEDDED, names
 from clinmm.study.schema import Study
+from clinmm.study.words import counted
 
 MOST_LOST = 0.1
 """The share of stays whose follow-up may end early. Leaving out more would bias the rest."""
@@ -35,7 +35,7 @@ class Cohort:
     """The stays to predict for, in order of patient and time, and the count of all that was left out."""
 
     folder: SiteFolder
-    target: Target
+    target: TaskLabels
     stays: pl.DataFrame  # subject_id, prediction_time, and the target's columns
     inputs: Inputs
     events: int

@@ -4,15 +4,14 @@ import polars as pl
 
 from clinmm.data.labels import read_labels
 from clinmm.data.store import SiteFolder
-from clinmm.data.targets import target_of
-from clinmm.data.targets.target import Target
+from clinmm.data.task_labels import TaskLabels, labels_of
 from clinmm.study.schema import Study
 from clinmm.study.table import duration
 
 
 class Stays:
     def __init__(self, site: SiteFolder, study: Study) -> None:
-        self.target = target_of(study)
+        self.target = labels_of(study)
         self._listed = None if study.task.labels is None else _listed_stays(site, self.target)
         self._found = 0
 
@@ -30,7 +29,7 @@ class Stays:
         return 0 if self._listed is None else len(self._listed) - self._found
 
 
-def _listed_stays(site: SiteFolder, target: Target) -> pl.DataFrame:
+def _listed_stays(site: SiteFolder, target: TaskLabels) -> pl.DataFrame:
     task = target.task
     labels, now = read_labels(site, str(task.labels)), pl.col("prediction_time")
     labels = labels.with_columns(label=target.listed(labels, site.path))

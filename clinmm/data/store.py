@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from clinmm.data.ids import FORMER_IDS, ROWS_AS_PATIENTS, SOURCE_IDS
-from clinmm.errors import ClinmmError
-from clinmm.files import read_json, write_json
+from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.files import read_json, write_json
 from clinmm.study.roster import Origin
 
 EVENTS = pl.Schema(

@@ -13,7 +13,7 @@ from clinmm.drafting.features import MOST_FLAGS, MOST_NUMBERS, choose_features
 from clinmm.drafting.lines import feature_lines
 from clinmm.drafting.sample import take_sample
 from clinmm.drafting.task import check_follow_up, choose_task, with_window
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.file import commented_tables, load_study, parse_study
 
 _TOP = """\

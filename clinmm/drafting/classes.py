@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.spellings import plain
 from clinmm.study.task import class_key
 

@@ -13,12 +13,12 @@ from clinmm.data.cohort import PERIOD_END
 from clinmm.data.labels import label_names, read_labels
 from clinmm.data.site import MOST_LOST
 from clinmm.data.store import SiteFolder
-from clinmm.data.targets.regression import NUMBER
 from clinmm.drafting.classes import ordered_classes
 from clinmm.drafting.sample import Sample
 from clinmm.drafting.scaling import outwards, scaling
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.task import MOST_CLASSES, Task
+from clinmm.tasks.regression.labels import NUMBER
 
 _ADMISSIONS = {"ICU_ADMISSION": "ICU_DISCHARGE", "HOSPITAL_ADMISSION": "HOSPITAL_DISCHARGE"}
 _MOST_GRADES = 10

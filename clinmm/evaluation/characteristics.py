@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from clinmm.evaluation.estimates import Floats
-from clinmm.evaluation.kind import FEWEST_PER_CLASS
+from clinmm.statistics.estimates import FEWEST_PER_CLASS, Floats
 from clinmm.study.features import CODED, MEASURED, names
 from clinmm.study.schema import Study
 
@@ -39,13 +38,13 @@ def has_static(study: Study, inputs: "Inputs") -> NDArray[np.bool_]:
     return np.asarray(inputs.known.numpy() & (may_be_zero | (inputs.static.numpy() != 0)))
 
 
-def count_characteristics(study: Study, inputs: "Inputs") -> Floats:
-    """[features * 3]."""
+def characteristic_cells(study: Study, inputs: "Inputs") -> Floats:
+    """[B, features * 3]: what each stay adds to the counts."""
     coded, columns = (inputs.codes != 0).any(1).numpy(), list(map(_in_order(study).index, described(study)))
     recorded = np.hstack([has_static(study, inputs), inputs.seen.any(1).numpy(), coded])[:, columns]
     above = np.hstack([inputs.static.numpy() > 0, inputs.summaries[..., 0].numpy() > 0, coded])[:, columns]
     cells = [~recorded, recorded & ~above, recorded & above]
-    return np.stack([cell.sum(0) for cell in cells], 1).ravel().astype(np.float64)
+    return np.stack(cells, 2).reshape(len(inputs), 3 * len(columns)).astype(np.float64)
 
 
 def characteristics(study: Study, counts: Mapping[str, Floats], noise: Mapping[str, float]) -> dict[str, Any]:

@@ -1,25 +1,27 @@
 """What the kinds of task that put each stay in one class have in common."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import entr, softmax
 
-from clinmm.evaluation.estimates import Floats
-from clinmm.evaluation.kind import FEWEST_PER_CLASS, Columns, Kind, Labels, Scored
+from clinmm.evaluation.metrics import Columns, Outcomes, Scored, TaskMetrics
+from clinmm.statistics.estimates import FEWEST_PER_CLASS, Floats
 
 
-class Classifier(Kind):
+class Classifier(TaskMetrics):
     """A label is the number of one of `classes`. Only these kinds can be recalibrated at a site."""
 
-    is_calibrated = True
+    calibration_intercepts = 1
     own_model_text = "a ridge logistic regression on summaries of the same features"
     enough_text = f"{FEWEST_PER_CLASS} stays in each of two classes"
 
-    def truth(self, labels: NDArray[np.float32]) -> Labels:
+    def truth(self, labels: NDArray[np.float32]) -> Outcomes:
         return (labels[:, 0] if labels.ndim > 1 else labels).astype(np.int64)
 
-    def count(self, labels: Labels) -> Floats:
-        return np.bincount(labels, minlength=len(self.classes)).astype(np.float64)
+    def class_of(self, labels: Outcomes) -> NDArray[Any]:
+        return labels
 
     def is_enough(self, scored: Scored) -> bool:
         return bool((self.count(scored.labels) >= FEWEST_PER_CLASS).sum() >= 2)
@@ -32,7 +34,7 @@ class Classifier(Kind):
         return class_logits
 
     def own_model(self, features: NDArray[np.float32], scored: Scored, patients: NDArray[np.int64]) -> Scored:
-        from clinmm.evaluation.baseline import cross_validated
+        from clinmm.statistics.ridge import cross_validated
 
         logits = cross_validated(features, scored.labels, patients, len(self.classes))
         return Scored(self.outputs_of(logits), scored.labels)

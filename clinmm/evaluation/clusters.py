@@ -9,31 +9,34 @@ so that is the design effect used, and the intervals err on the wide side.
 import numpy as np
 from numpy.typing import NDArray
 
-from clinmm.evaluation.estimates import Floats
-from clinmm.evaluation.kind import Kind, Labels, Metrics
+from clinmm.evaluation.metrics import Outcomes, TaskMetrics
+from clinmm.statistics.estimates import Estimates, Floats
 
 
-def cluster_cells(kind: Kind) -> int:
+def cluster_cells(kind: TaskMetrics) -> int:
     return 3 + 2 * kind.cluster_groups
 
 
-def cluster_bound(kind: Kind) -> float:
-    """The most that one patient adds to `cluster_sums`, in norm. Each stay is in at most one group."""
+def cluster_bound(kind: TaskMetrics) -> float:
+    """The most that one patient adds by `cluster_contributions`, in norm. Each stay is in at most one group."""
     return (3 + 2 * bool(kind.cluster_groups)) ** 0.5
 
 
-def cluster_sums(kind: Kind, labels: Labels, patients: NDArray[np.int64], cap: int) -> Floats:
-    """Patients, then stays, then ordered pairs, each as a share of the most that one patient can have."""
+def cluster_contributions(kind: TaskMetrics, labels: Outcomes, patients: NDArray[np.int64], cap: int) -> Floats:
+    """[B, cells]: each stay's part of its patient, then of their stays, then of their ordered pairs of stays.
+
+    Stays and pairs are shares of the most that one patient can have.
+    """
     _, patient = np.unique(patients, return_inverse=True)
-    groups = [np.ones(len(patient), bool), *(labels == group for group in range(kind.cluster_groups))]
-    stays = np.stack([np.bincount(patient, inside) for inside in groups]).astype(np.float64)
-    return np.hstack([stays.shape[1], stays.sum(1) / cap, (stays * (stays - 1)).sum(1) / (cap * (cap - 1))])
+    groups = np.array([np.ones(len(patient)), *(labels == group for group in range(kind.cluster_groups))])
+    stays = np.array([np.bincount(patient, inside)[patient] for inside in groups])
+    return np.vstack([1 / stays[0], groups / cap, groups * (stays - 1) / (cap * (cap - 1))]).T
 
 
 def released_by_patient(
-    kind: Kind, summary: Floats, noise: float, sums: Floats, cap: int, *, is_subgroup: bool = False
-) -> Metrics:
-    """`Kind.released`, with each measure from its effective number of stays (Rao and Scott, 1992).
+    kind: TaskMetrics, summary: Floats, noise: float, sums: Floats, cap: int, *, is_subgroup: bool = False
+) -> Estimates:
+    """`TaskMetrics.released`, with each measure from its effective number of stays (Rao and Scott, 1992).
 
     Dividing the counts and their noise by a design effect leaves the noise's part of a variance as it is. A subgroup
     may hold all of the site's pairs.

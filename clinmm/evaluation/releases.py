@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from clinmm.errors import ClinmmError
 from clinmm.evaluation.characteristics import described
 from clinmm.evaluation.clusters import cluster_bound, cluster_cells
-from clinmm.evaluation.kinds import kind_of
+from clinmm.evaluation.metrics import metrics_of
 from clinmm.evaluation.subgroups import subgroups_of
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.schema import Study
 
 Name = Literal["evaluation", "characteristics", "clusters", "subgroups"]
@@ -28,7 +28,7 @@ class Release:
 
 
 def evaluation_releases(study: Study) -> dict[Name, Release]:
-    kind, share = kind_of(study), study.privacy.evaluation_share
+    kind, share = metrics_of(study), study.privacy.evaluation_share
     features = len(described(study)) if study.evaluation.characteristics else 0
     cap = study.task.max_stays
     bound, rest = cap * kind.sensitivity, 1 - CHARACTERISTICS_PART * bool(features) - CLUSTERS_PART * (cap > 1)

@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from clinmm.evaluation.kind import Scored
-from clinmm.evaluation.kinds import kind_of
+from clinmm.evaluation.metrics import Scored, metrics_of
 from clinmm.models.disturbance import disturbed
 from clinmm.models.inputs import Inputs
 from clinmm.models.network import Network
@@ -12,7 +11,7 @@ from clinmm.models.scoring import among, run
 
 def scored(network: Network, inputs: Inputs, labels: Tensor, *, alone: bool = False) -> Scored:
     """With `alone`, as for every release, no stay's result depends on another patient."""
-    kind, mode = kind_of(network.study), None if alone else among(network, inputs)
+    kind, mode = metrics_of(network.study), None if alone else among(network, inputs)
     (outputs, plans, _), truth = run(network, inputs, mode), kind.truth(labels.numpy())
     if kind.input_noise:
         return Scored(outputs, truth, disturbed=run(network, disturbed(inputs, kind.input_noise), mode).outputs)

@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from clinmm.errors import ClinmmError
 from clinmm.knowledge.ontology import IS_A, LOOSE, Ontology, code_key
 from clinmm.knowledge.text import MOST_CHARACTERS, clauses, phrase
+from clinmm.runtime.errors import ClinmmError
 
 Link = tuple[int, float]
 """A concept's row, and the confidence."""

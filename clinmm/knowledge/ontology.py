@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 
 IS_A = "is_a"
 NAME, SYNONYM, LOOSE = 1.0, 0.9, 0.6

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator
 from importlib.metadata import distribution
 from pathlib import Path
 
-from clinmm.errors import ClinmmError
-from clinmm.files import read_text
 from clinmm.knowledge.ontology import IS_A, LOOSE, NAME, SYNONYM, Ontology, code_key
+from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.files import read_text
 
 UMLS_VOCABULARIES = ("SNOMEDCT_US", "ICD10CM", "ICD9CM", "HPO")
 _MOST_OBO_BYTES = 1_000_000_000

@@ -10,13 +10,13 @@ import numpy as np
 import safetensors.numpy
 from filelock import FileLock
 
-from clinmm.cache import cache_folder
-from clinmm.errors import ClinmmError
-from clinmm.files import FORMAT, new_file, parse_json
 from clinmm.knowledge.base import KnowledgeBase, build
 from clinmm.knowledge.readers import UMLS_VOCABULARIES, read_ontology
+from clinmm.runtime.cache import cache_folder
+from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.files import FORMAT, new_file, parse_json
+from clinmm.runtime.terminal import progress_bar
 from clinmm.study.pretrained import OPEN_ONTOLOGIES, Knowledge
-from clinmm.terminal import progress_bar
 
 OPEN_SOURCES = ("hpo", "icd10cm")
 SUFFIX = ".safetensors"

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from clinmm.models.encoder import ALONE, Attended, Encoder, Mode
 from clinmm.models.inputs import Inputs, Layout
-from clinmm.models.layers import Keep, Lookup, dropout, masked, norm, shares, weighted_mean
+from clinmm.models.layers import Lookup, dropout, masked, norm, shares, weighted_mean
 from clinmm.models.logistic import Summaries
 from clinmm.models.modalities import ModalityEncoder
+from clinmm.privacy.layers import DropoutMask
 from clinmm.study.model import Model
 
 
@@ -151,7 +152,7 @@ class DHG4DP(Encoder):
         pooled, attention = self._by_visit(_visits(inputs), patient)
         return torch.cat([weighted_mean(pooled, attention), *([] if patient is None else [patient])], -1)
 
-    def top(self, trunk: Tensor, keep: Keep | None = None) -> Tensor:
+    def top(self, trunk: Tensor, keep: DropoutMask | None = None) -> Tensor:
         return norm(self.fuse(dropout(trunk, self.dropout, keep)))
 
     def attention(self, inputs: Inputs, mode: Mode = ALONE) -> Attended:

@@ -7,14 +7,14 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from clinmm.models.inputs import Inputs
-from clinmm.models.layers import Keep
+from clinmm.privacy.layers import DropoutMask
 
 
 @dataclass(frozen=True)
 class Mode:
     """How to run an encoder. By default there is no dropout, and no patient's output depends on another."""
 
-    keep: Keep | None = None
+    keep: DropoutMask | None = None
     """The randomness of training."""
     linked: bool = False
     """Patients of the batch may be each other's neighbours."""
@@ -54,7 +54,7 @@ class Encoder(nn.Module):
         """[B, any width]."""
         raise NotImplementedError
 
-    def top(self, trunk: Tensor, keep: Keep | None = None) -> Tensor:
+    def top(self, trunk: Tensor, keep: DropoutMask | None = None) -> Tensor:
         """[B, ..., the trunk's width] to [B, ..., width]. Passes of dropout may lie along an axis in between."""
         return trunk
 

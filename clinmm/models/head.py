@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from clinmm.models.inputs import Inputs
 
 
-class Head(nn.Module):
+class TaskHead(nn.Module):
     """[B, ..., width] to outputs [B, ...] or [B, ..., outputs], by one linear layer."""
 
     encoder_gain = 0.4
@@ -17,7 +16,7 @@ class Head(nn.Module):
     is_sparse = False
     """Whether training holds its weights on overlapping inputs towards zero. That suits a loss in log-odds."""
     calibration_gain = 1.0
-    """Scales a stay's gradient in its `intercepts`, so that it is seldom or never longer than 1."""
+    """Scales a stay's gradient in the calibration's intercepts, so that it is seldom or never longer than 1."""
     from_counts: tuple[str, ...] = ()
     """The weights that `start_from` decides even where training starts from a saved model."""
 
@@ -28,16 +27,12 @@ class Head(nn.Module):
     def forward(self, encoded: Tensor, inputs: Inputs) -> Tensor:
         return self.linear(encoded).squeeze(-1)
 
-    def intercepts(self) -> Tensor:
-        """[intercepts, outputs]: the ways in which calibration may shift the outputs. By default all move together."""
-        return torch.ones(1, self.linear.out_features)
-
     def shift(self, change: Tensor) -> Tensor:
         """How the outputs move when the first columns of the input do."""
         return F.linear(change, self.linear.weight[:, : change.shape[-1]]).squeeze(-1)
 
     def reported(self, outputs: Tensor, inputs: Inputs, change: Tensor) -> tuple[Tensor, Tensor]:
-        """What the task's `Kind` is given: the outputs, and those after each `change` [B, passes, ...] by dropout."""
+        """What the task's metrics are given: the outputs, and those after each `change` [B, passes, ...] by dropout."""
         return outputs, outputs[:, None] + self.shift(change)
 
     def start_from(self, rates: Any) -> None:

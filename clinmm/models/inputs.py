@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from clinmm.compute import padded
+from clinmm.runtime.compute import padded
 from clinmm.study.features import CODED, EMBEDDED, MEASURED, names
 from clinmm.study.schema import Study
 from clinmm.study.vocabulary import families_of

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from clinmm.models import logistic
 from clinmm.models.encoder import ALONE, Attended, Encoder, Mode
 from clinmm.models.inputs import Inputs, Layout
-from clinmm.models.layers import Attention, CrossModalAttention, Keep, Shared, dropout, masked, norm, weighted_mean
+from clinmm.models.layers import Attention, CrossModalAttention, Shared, dropout, masked, norm, weighted_mean
 from clinmm.models.modalities import EMBEDDING_SIZE, ModalityEncoder, channel_widths, channels, whole_window
 from clinmm.models.time_lstm import TimeAwareLSTM
+from clinmm.privacy.layers import DropoutMask
 from clinmm.study.features import CODED, MEASURED
 from clinmm.study.model import Model
 from clinmm.study.pretrained import CONCEPT_WIDTH
@@ -114,7 +115,7 @@ class KSTAMM(Encoder):
         views = self._views(inputs)
         return self.cross_modal(views.tokens, views.present).flatten(1)
 
-    def top(self, trunk: Tensor, keep: Keep | None = None) -> Tensor:
+    def top(self, trunk: Tensor, keep: DropoutMask | None = None) -> Tensor:
         return norm(self.fuse(dropout(trunk, self.dropout, keep)))
 
     def attention(self, inputs: Inputs, mode: Mode = ALONE) -> Attended:

@@ -4,46 +4,15 @@ Every weight lives in an `nn.Linear`, a `Shared` or a `Lookup`, applied to a ten
 That is what `clinmm.privacy.clipping` needs. Activations are smooth, so that rounding cannot flip a gradient.
 """
 
-from collections.abc import Callable
 from types import MethodType
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-ALIGNMENT = 16
-Keep = Callable[[torch.Size, float], Tensor]
-"""Draws a boolean tensor of a shape, each entry true with a probability."""
-
-
-class Shared(nn.Module):
-    """A learned table that every patient reads, given to each as their own view so that gradients stay apart."""
-
-    def __init__(self, *shape: int, std: float = 0.0) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.randn(shape) * std)
-
-    def forward(self, patients: int) -> Tensor:
-        return self.weight.expand(patients, *self.weight.shape)
-
-
-class Lookup(nn.Module):
-    """Rows [B, ...] of a learned table, as [B, ..., width]. A patient costs what their rows do, not the whole table."""
-
-    def __init__(self, rows: int, width: int, std: float = 0.0) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.randn(rows, width) * std)
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return F.embedding(rows, self.weight)
-
-
-def aligned(x: Tensor) -> Tensor:
-    """Filled up with zeros to a multiple of `ALIGNMENT` columns.
-
-    BLAS rounds a row by its alignment in memory, which would otherwise depend on the patient's place in the batch.
-    """
-    return F.pad(x, (0, fill)) if (fill := -x.shape[-1] % ALIGNMENT) else x
+from clinmm.privacy.layers import ALIGNMENT, DropoutMask, aligned
+from clinmm.privacy.layers import Lookup as Lookup
+from clinmm.privacy.layers import Shared as Shared
 
 
 def align(model: nn.Module) -> None:
@@ -62,7 +31,7 @@ def norm(x: Tensor) -> Tensor:
     return F.layer_norm(x, x.shape[-1:], eps=1e-2)
 
 
-def dropout(x: Tensor, rate: float, keep: Keep | None) -> Tensor:
+def dropout(x: Tensor, rate: float, keep: DropoutMask | None) -> Tensor:
     """Dropout where there is a source of randomness, which under DP must be as secret as the noise."""
     if keep is None or rate == 0:
         return x

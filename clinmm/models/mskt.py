@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from clinmm.models.encoder import ALONE, Attended, Encoder, Mode
 from clinmm.models.inputs import Inputs, Layout
-from clinmm.models.layers import Attention, Keep, Shared, dropout, masked, norm, shares, weighted_mean
+from clinmm.models.layers import Attention, Shared, dropout, masked, norm, shares, weighted_mean
 from clinmm.models.modalities import ModalityEncoder, channel_widths, channels
+from clinmm.privacy.layers import DropoutMask
 from clinmm.study.model import Model
 
 KERNELS = ("linear", "polynomial", "rbf", "matern")
@@ -99,7 +100,7 @@ class MSKT(Encoder):
             x = layer(x, masked(present)[:, None, None])
         return torch.cat([x[:, -1], weighted_mean(x, present)], -1)
 
-    def top(self, trunk: Tensor, keep: Keep | None = None) -> Tensor:
+    def top(self, trunk: Tensor, keep: DropoutMask | None = None) -> Tensor:
         return norm(self.output(dropout(trunk, self.dropout, keep)))
 
     def attention(self, inputs: Inputs, mode: Mode = ALONE) -> Attended:

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from clinmm.models import graph
 from clinmm.models.encoder import ALONE, Attended, Encoder, Mode
 from clinmm.models.inputs import Inputs, Layout
-from clinmm.models.layers import Attention, CrossModalAttention, Keep, Shared, dropout, masked, norm, weighted_mean
+from clinmm.models.layers import Attention, CrossModalAttention, Shared, dropout, masked, norm, weighted_mean
 from clinmm.models.modalities import Channel, ModalityEncoder, carried_forward, channel_widths, channels
+from clinmm.privacy.layers import DropoutMask
 from clinmm.study.features import EMBEDDED
 from clinmm.study.model import Model
 
@@ -138,7 +139,7 @@ class MSTGCA(Encoder):
         crossed = self._cross(weighted_mean(domains.transpose(1, 2), present.mT), present[:, -1])
         return torch.cat([local.mean(1), latest, crossed], -1)
 
-    def top(self, trunk: Tensor, keep: Keep | None = None) -> Tensor:
+    def top(self, trunk: Tensor, keep: DropoutMask | None = None) -> Tensor:
         pooled, attended = trunk.split([self.width, 2 * self.width], -1)
         return norm(pooled + self.transform(dropout(attended, self.dropout, keep)))
 

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from clinmm.models.encoder import ALONE, Encoder, Mode
-from clinmm.models.heads import HEADS
+from clinmm.models.head import TaskHead
 from clinmm.models.inputs import Inputs, Layout
 from clinmm.models.layers import align
 from clinmm.models.logistic import Summaries
-from clinmm.models.own import own_encoder
 from clinmm.models.planner import Planner
+from clinmm.models.plugins import own_encoder
 from clinmm.study.encoders import ENCODERS
+from clinmm.study.registry import TASKS
 from clinmm.study.schema import Study
 
 
@@ -26,7 +27,7 @@ class Network(nn.Module):
         has_direct_path = study.model.direct and not isinstance(self.encoder, Summaries)
         self.direct = Summaries(layout, study.model) if has_direct_path else None
         task, width = study.task, self.encoder.width + (self.direct.width if self.direct else 0)
-        self.head = HEADS[task.kind](width, study)
+        self.head: TaskHead = TASKS.part(task.kind, "Head")(width, study)
         self.gain = self.head.encoder_gain if self.direct else 1.0
         hidden = self.encoder.width if study.model.size == "paper" and study.model.name != "logistic" else 0
         self.planner = Planner(width, len(task.classes or ()), task.plan, hidden) if task.plan else None

@@ -11,12 +11,9 @@ import safetensors.torch
 import torch
 from numpy.typing import NDArray
 
-from clinmm.errors import ClinmmError
-from clinmm.evaluation.kinds import describe_task, kind_of
-from clinmm.evaluation.statements import DISCLAIMER, cautions, estimate_text, privacy_statement
-from clinmm.evaluation.trainings import counted_sites, summed_sites
-from clinmm.files import json_text, parse_json
 from clinmm.models.network import Network
+from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.files import json_text, parse_json
 from clinmm.study.file import parse_study, study_text
 from clinmm.study.schema import Study
 
@@ -43,19 +40,6 @@ class SavedModel:
 def weights_hash(weights: NDArray[np.float32]) -> str:
     """What a follow-up study pins a model by."""
     return hashlib.sha256(weights.astype("<f4").tobytes()).hexdigest()
-
-
-def save_model(
-    folder: Path, study: Study, weights: NDArray[np.float32], results: dict[str, Any], start: SavedModel | None = None
-) -> None:
-    """A model has seen whatever its `start` had."""
-    sites = {
-        "trained_at": [*summed_sites(results["trainings"][-1]), *(start.trained_at if start else ())],
-        "seen_at": [*counted_sites(results), *(start.seen_at if start else ())],
-    }
-    facts = {key: results[key] for key in ("clinmm", "synthetic", "seeded", "privacy")}
-    folder.mkdir()
-    write_model(folder, study, weights, facts | sites, _card(results, start))
 
 
 def write_model(
@@ -120,22 +104,3 @@ def _saved_study(text: str, source: str, settings: Sequence[str]) -> Study:
 def _digest(name: str, content: bytes) -> str:
     """Text whose line endings changed on the way is still the same text."""
     return hashlib.sha256(content.replace(b"\r\n", b"\n") if name == STUDY else content).hexdigest()
-
-
-def _card(results: dict[str, Any], start: SavedModel | None) -> list[str]:
-    study, headline = results["study"], kind_of(results["study"]).headline
-    held_out = [f"  {site}: {estimate_text(metrics[headline.key])}" for site, metrics in results["held_out"].items()]
-    trained = summed_sites(results["trainings"][-1])
-    where = f"Trained at: {', '.join(trained)}."
-    if only_counted := [site for site in counted_sites(results) if site not in trained]:
-        where += f" No update came from {', '.join(only_counted)}, whose counts alone helped to set its start."
-    if start:
-        where += f" It began from a model that was trained at {', '.join(start.trained_at)}."
-    return [
-        describe_task(study),
-        f"{where} Its features are listed in {STUDY}.",
-        "\n".join([f"{headline.title} (95% interval) at each site, from a training without that site:", *held_out]),
-        privacy_statement(results),
-        *cautions(results),
-        DISCLAIMER,
-    ]

@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from clinmm.compute import device, map_chunks
 from clinmm.models.encoder import ALONE, Mode
 from clinmm.models.inputs import Inputs
 from clinmm.models.network import Network
+from clinmm.runtime.compute import device, map_chunks
 
 MOST_CANDIDATES = 4096
 """The patients of a site among whom neighbours are sought. It keeps the time linear in the cohort."""

@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from clinmm.errors import ClinmmError
 from clinmm.models.network import Network
 from clinmm.models.saved import SavedModel
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.features import READING_KEYS
 from clinmm.study.schema import Study
 from clinmm.study.task import COUNTING_KEYS

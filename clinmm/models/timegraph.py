@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from clinmm.models.bipartite import Bipartite
 from clinmm.models.encoder import ALONE, Encoder, Mode
 from clinmm.models.inputs import Inputs, Layout
-from clinmm.models.layers import Attention, Keep, Shared, dropout, norm
+from clinmm.models.layers import Attention, Shared, dropout, norm
 from clinmm.models.modalities import FLAG, ModalityEncoder, channel_widths, channels, whole_window
+from clinmm.privacy.layers import DropoutMask
 from clinmm.study.features import MEASURED
 from clinmm.study.model import Model
 
@@ -165,5 +166,5 @@ class TimeGraph(Encoder):
         stacked = torch.stack(parts, 1)
         return (stacked * (1 + self.fusion(len(inputs))) if self.fusion else stacked).flatten(1)
 
-    def top(self, trunk: Tensor, keep: Keep | None = None) -> Tensor:
+    def top(self, trunk: Tensor, keep: DropoutMask | None = None) -> Tensor:
         return norm(self.output(dropout(trunk, self.dropout, keep)))

@@ -9,15 +9,15 @@ import polars as pl
 
 from clinmm.data.site import Cohort, input_problem, label_problem, load_cohort
 from clinmm.data.store import find_sites
-from clinmm.errors import ClinmmError, raise_problems
-from clinmm.evaluation.local import METRICS, scored_cohort, site_metrics
-from clinmm.evaluation.page import FORMULA
-from clinmm.files import new_file, new_folder, write_json
 from clinmm.models.saved import load_model
 from clinmm.predict.explanation import Contribution, Explanation
 from clinmm.predict.input_problems import InputWatcher, problem_counts, warnings_by_stay
 from clinmm.predict.pages import explanation_pages
 from clinmm.predict.predictor import PASSES, Predictor
+from clinmm.report.page import FORMULA
+from clinmm.runtime.errors import ClinmmError, raise_problems
+from clinmm.runtime.files import new_file, new_folder, write_json
+from clinmm.site_results import METRICS, scored_cohort, site_metrics
 
 __all__ = ["Contribution", "Explanation", "Predictor", "evaluate", "predict"]
 PAGES = 200

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from clinmm.compute import device, map_chunks
 from clinmm.models.encoder import Mode
 from clinmm.models.inputs import CHARTING, SUMMARIES, Inputs
 from clinmm.models.network import Network
+from clinmm.runtime.compute import device, map_chunks
 
 POINTS = 32
 _VARIED = ("values", "summaries", "codes", "static", "notes", "images", "concepts", "measurements")

@@ -8,13 +8,13 @@ from typing import Any
 import polars as pl
 import torch
 
-from clinmm.compute import device
 from clinmm.data.site import Cohort
 from clinmm.knowledge.store import load_knowledge
 from clinmm.models.inputs import SUMMARIES, Inputs
 from clinmm.models.saved import SavedModel
 from clinmm.models.scoring import among
 from clinmm.predict.attribution import attribute
+from clinmm.runtime.compute import device
 from clinmm.study.features import BOUND, CODED, EMBEDDED, MEASURED, Feature, names
 from clinmm.study.schema import Study
 

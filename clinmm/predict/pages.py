@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from clinmm.evaluation.kinds import describe_task, kind_of
-from clinmm.evaluation.page import render
+from clinmm.evaluation.metrics import describe_task, metrics_of
 from clinmm.predict.explanation import Explanation
 from clinmm.predict.predictor import Predictor
+from clinmm.report.page import render
 
 
 def explanation_pages(predictor: Predictor, found: Sequence[Explanation], stays: int, *, synthetic: bool) -> str:
@@ -16,7 +16,7 @@ def explanation_pages(predictor: Predictor, found: Sequence[Explanation], stays:
         {"minute": "{:%Y-%m-%d %H:%M}".format},
         study=predictor.study,
         task=describe_task(predictor.study.settings()),
-        kind=kind_of(predictor.study),
+        kind=metrics_of(predictor.study),
         recalibrated=predictor.recalibration is not None,
         explanations=found,
         stays=stays,

@@ -9,14 +9,14 @@ from clinmm.data.site import Cohort, input_problem, load_cohort
 from clinmm.data.stays import Stays
 from clinmm.data.store import find_sites
 from clinmm.data.tensors import build_inputs
-from clinmm.errors import ClinmmError
-from clinmm.evaluation.estimates import Floats
-from clinmm.evaluation.kinds import kind_of
-from clinmm.evaluation.local.recalibration import Recalibration
+from clinmm.evaluation.metrics import metrics_of
 from clinmm.models.saved import load_model
 from clinmm.models.scoring import among, at_step, run
 from clinmm.predict.explanation import Explanation, explanations
 from clinmm.predict.input_problems import InputWatcher
+from clinmm.runtime.errors import ClinmmError
+from clinmm.site_results.recalibration import Recalibration
+from clinmm.statistics.estimates import Floats
 from clinmm.study.features import MEASURED, names
 from clinmm.study.table import duration
 
@@ -30,7 +30,7 @@ class Predictor:
 
     def __init__(self, model: str | Path, recalibration: str | Path | None = None) -> None:
         self.model = load_model(Path(model))
-        self.study, self._network, self._kind = self.model.study, self.model.network, kind_of(self.model.study)
+        self.study, self._network, self._kind = self.model.study, self.model.network, metrics_of(self.model.study)
         self.main_column = self._kind.main_column
         self.recalibration = (
             Recalibration.read(Path(recalibration), self.model.hash, self._kind) if recalibration else None

@@ -14,15 +14,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from clinmm.cache import cache_folder
-from clinmm.compute import map_chunks
-from clinmm.database import Database
 from clinmm.knowledge.text import MOST_CHARACTERS
 from clinmm.pretrained import images, notes
 from clinmm.pretrained.reader import Reader, UnreadableError
 from clinmm.pretrained.store import installed
+from clinmm.runtime.cache import cache_folder
+from clinmm.runtime.compute import map_chunks
+from clinmm.runtime.database import Database
+from clinmm.runtime.terminal import progress_bar, say
 from clinmm.study.pretrained import Images, Notes
-from clinmm.terminal import progress_bar, say
 
 MOST_IMAGE_BYTES = 500_000_000
 _SCHEMA = "CREATE TABLE IF NOT EXISTS embeddings (content BLOB PRIMARY KEY, vector BLOB NOT NULL);"

@@ -10,11 +10,11 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from clinmm.compute import device
-from clinmm.errors import ClinmmError
 from clinmm.pretrained.densenet import densenet121
 from clinmm.pretrained.picture import check_size, stretched
 from clinmm.pretrained.reader import Reader, UnreadableError, require_extra
+from clinmm.runtime.compute import device
+from clinmm.runtime.errors import ClinmmError
 
 _WHITE = np.float32(255)
 

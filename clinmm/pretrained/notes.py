@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from clinmm.compute import device
-from clinmm.errors import ClinmmError
 from clinmm.knowledge.text import clauses
 from clinmm.pretrained.reader import Reader, require_extra
+from clinmm.runtime.compute import device
+from clinmm.runtime.errors import ClinmmError
 
 FAMILY = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert", "electra", "mpnet", "albert")
 _LONGEST_WINDOW = 512

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import numpy as np
 from numpy.typing import NDArray
 
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 
 Reader = Callable[[bytes], NDArray[np.float32]]
 """From one note's UTF-8 text, or one image file's content, to its embedding."""

@@ -9,14 +9,14 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from clinmm.cache import cache_folder
-from clinmm.errors import ClinmmError
-from clinmm.files import new_folder
 from clinmm.pretrained import densenet, notes
 from clinmm.pretrained.reader import require_extra
+from clinmm.runtime.cache import cache_folder
+from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.files import new_folder
+from clinmm.runtime.terminal import say
 from clinmm.study.pretrained import KNOWN, Images, Notes, Pretrained
 from clinmm.study.schema import Study
-from clinmm.terminal import say
 
 WEIGHTS, CONFIG = "model.safetensors", "config.json"
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json")

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from clinmm.errors import ClinmmError
-from clinmm.models.layers import ALIGNMENT, Lookup, Shared, aligned
+from clinmm.privacy.layers import ALIGNMENT, Lookup, Shared, aligned
+from clinmm.runtime.errors import ClinmmError
 
 MARGIN = 1e-3
 """Norms are clipped this much below the limit, which covers float32 rounding in the norms and in the sum."""

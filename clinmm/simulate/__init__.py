@@ -9,22 +9,22 @@ from typing import Any
 
 from clinmm.data.store import SiteFolder, find_sites
 from clinmm.data.synthetic import write_synthetic_sites
-from clinmm.errors import ClinmmError
-from clinmm.evaluation.comparison import COMPARISON, NOT_PRIVATE
-from clinmm.evaluation.page import REPORT_FILES
-from clinmm.evaluation.report import RESULTS, RESULTS_FORMAT
-from clinmm.evaluation.site_report import METRICS
-from clinmm.files import new_folder, read_json
 from clinmm.models.saved import load_model
+from clinmm.models.self_test import require_self_test
 from clinmm.models.start import with_start
+from clinmm.planning.plan import make_plan
 from clinmm.pretrained.store import with_encoders
-from clinmm.privacy.self_test import require_self_test
+from clinmm.report.comparison import COMPARISON, NOT_PRIVATE
+from clinmm.report.page import REPORT_FILES
+from clinmm.report.shared import RESULTS, RESULTS_FORMAT
+from clinmm.report.site import METRICS
+from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.files import new_folder, read_json
 from clinmm.simulate.alternatives import write_comparison
 from clinmm.simulate.cohorts import checked_cohorts
 from clinmm.simulate.in_process import run_in_process
 from clinmm.simulate.on_loopback import run_on_loopback
 from clinmm.simulate.stages import Report, advice_on_time
-from clinmm.study.plan import make_plan
 from clinmm.study.schema import Study
 
 SYNTHETIC_DATA = "synthetic-data"

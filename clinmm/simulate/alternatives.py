@@ -12,17 +12,17 @@ from typing import Any
 import torch
 
 from clinmm.data.site import Cohort
-from clinmm.evaluation.comparison import COMPARISON, STUDY, comparison_report
-from clinmm.evaluation.kind import Kind, Metrics, Scored
-from clinmm.evaluation.kinds import kind_of
-from clinmm.evaluation.local import scored_cohort
-from clinmm.evaluation.local.paired import mean_over_sites, paired_differences
-from clinmm.files import write_json
+from clinmm.evaluation.metrics import Scored, TaskMetrics, metrics_of
 from clinmm.models.network import Network
 from clinmm.models.saved import SavedModel
+from clinmm.planning.plan import Plan, make_plan
+from clinmm.report.comparison import COMPARISON, STUDY, comparison_report
+from clinmm.runtime.files import write_json
 from clinmm.simulate.arithmetic import pooled_learner, trained
 from clinmm.simulate.stages import Report
-from clinmm.study.plan import Plan, make_plan
+from clinmm.site_results import scored_cohort
+from clinmm.site_results.paired import mean_over_sites, paired_differences
+from clinmm.statistics.estimates import Estimates
 from clinmm.study.schema import Study
 from clinmm_client.participant import Weights
 
@@ -59,7 +59,7 @@ def write_comparison(
     start: SavedModel | None = None,
 ) -> None:
     """`scored` has, for each site, the study's model that never saw it."""
-    kind, others = kind_of(plan.study), alternatives(plan.study)
+    kind, others = metrics_of(plan.study), alternatives(plan.study)
     labelled = {site: cohorts[site].labelled() for site in plan.sites}
     total, done = len(others) * (len(plan.trainings) - 1) * plan.study.training.rounds, 0
 
@@ -105,7 +105,7 @@ def held_out_models(
     return models
 
 
-def _summed_up(kind: Kind, by_site: Mapping[str, Metrics]) -> dict[str, Any]:
+def _summed_up(kind: TaskMetrics, by_site: Mapping[str, Estimates]) -> dict[str, Any]:
     keys = [measure.key for measure in kind.measures]
     return {
         "sites": {site: {key: metrics.get(key) for key in keys} for site, metrics in by_site.items()},

@@ -7,16 +7,16 @@ import numpy as np
 import torch
 
 from clinmm.data.site import Cohort
-from clinmm.evaluation.kinds import kind_of
-from clinmm.models.calibration import Step, corrected
+from clinmm.evaluation.metrics import metrics_of
+from clinmm.methods.dp_sgd.calibration import Step, corrected
+from clinmm.methods.dp_sgd.optimiser import Lasso, Optimiser
 from clinmm.models.inputs import Inputs
 from clinmm.models.saved import SavedModel
 from clinmm.models.start import starting_weights
+from clinmm.planning.plan import Plan, Training
 from clinmm.privacy.randomness import Randomness
-from clinmm.study.plan import Plan, Training
 from clinmm_client.learner import Learner
 from clinmm_client.participant import Weights, randomness_of, round_name
-from clinmm_server.optimiser import Lasso, Optimiser
 
 
 def trained(
@@ -32,11 +32,12 @@ def trained(
         return randomness_of(seed, site, release)
 
     counts = {site: learner.count(stream(site, "count")) for site, learner in learners.items()}
-    kind = kind_of(plan.study)
+    kind = metrics_of(plan.study)
     sizes = {site: max(1.0, float(count[: len(kind.classes)].sum())) for site, count in counts.items()}
     rates = kind.rates(np.sum(list(counts.values()), 0))
     optimiser = Optimiser.start(starting_weights(plan.study, rates, seed, start))
-    lasso = Lasso.of(plan, training, sum(sizes.values()), optimiser.weights)
+    patients = sum(sizes.values())
+    lasso = Lasso.of(plan.study, plan.gradient_noise(training, patients), patients, optimiser.weights)
     for number in range(plan.study.training.rounds):
         updates = [
             each.update(optimiser.weights, sizes[site], stream(site, round_name(index, number)), training.noise_sharers)

@@ -2,7 +2,7 @@
 
 from clinmm.data.site import Cohort, load_cohort, outcome_problem
 from clinmm.data.store import SiteFolder
-from clinmm.errors import CHECK_HINT, ClinmmError, raise_problems
+from clinmm.runtime.errors import CHECK_HINT, ClinmmError, raise_problems
 from clinmm.study.schema import Study
 
 

@@ -10,21 +10,21 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from clinmm.data.site import Cohort
-from clinmm.evaluation.local import write_site_results
+from clinmm.methods.dp_sgd.optimiser import Optimiser
 from clinmm.models.saved import load_model
+from clinmm.planning.plan import Plan
+from clinmm.privacy.ledger import Ledger
 from clinmm.simulate.stages import Report, report_round
-from clinmm.study.plan import Plan
+from clinmm.site_results import write_site_results
 from clinmm.study.roster import Member, freeze
 from clinmm.transport.local_grid import LocalGrid
 from clinmm_client.app import client_app
 from clinmm_client.home import LEDGER
 from clinmm_client.learner import Learner
-from clinmm_client.ledger import Ledger
 from clinmm_client.offers import cost_of
 from clinmm_client.participant import Participant, Weights
 from clinmm_server.app import server_app
 from clinmm_server.coordinator import Coordinator, Host
-from clinmm_server.optimiser import Optimiser
 from clinmm_server.progress import Progress
 from clinmm_server.results import write_results
 

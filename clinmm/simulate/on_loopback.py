@@ -13,9 +13,9 @@ from pathlib import Path
 import tomli_w
 
 from clinmm.data.site import Cohort
-from clinmm.errors import ClinmmError
+from clinmm.planning.plan import Plan
+from clinmm.runtime.errors import ClinmmError
 from clinmm.simulate.stages import Report, report_round
-from clinmm.study.plan import Plan
 from clinmm_client import home as client
 from clinmm_client.decisions import approve
 from clinmm_client.enrol import enrol

@@ -6,16 +6,16 @@ from itertools import count
 from pathlib import Path
 
 from clinmm.data.store import find_sites
-from clinmm.evaluation.kinds import describe_task
-from clinmm.evaluation.statements import DISCLAIMER, SYNTHETIC
-from clinmm.files import new_folder
+from clinmm.evaluation.metrics import describe_task
 from clinmm.models.saved import FILES, SavedModel, load_model, write_model
 from clinmm.models.start import with_start
+from clinmm.planning.plan import make_plan
 from clinmm.pretrained.store import with_encoders
+from clinmm.report.statements import DISCLAIMER, SYNTHETIC
+from clinmm.runtime.files import new_folder
 from clinmm.simulate.arithmetic import pooled_learner, trained
 from clinmm.simulate.cohorts import checked_cohorts
 from clinmm.simulate.stages import Report
-from clinmm.study.plan import make_plan
 from clinmm.study.schema import Aggregation, Study
 
 NO_PRIVACY = "It was trained with no privacy, and can reveal individual patients. Share it only if its data are open."

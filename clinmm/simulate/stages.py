@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from clinmm.study.plan import Plan
+from clinmm.planning.plan import Plan
 from clinmm.study.schema import Study
 
 Report = Callable[[str, int, int], None]

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 from threading import Thread
 
-from clinmm.memory import importing
-from clinmm.terminal import run_service
+from clinmm.runtime.memory import importing
+from clinmm.runtime.terminal import run_service
 
 
 def _end_with_the_parent() -> None:

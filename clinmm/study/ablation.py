@@ -6,7 +6,7 @@ This is for the studies that people write. A frozen or saved one has already los
 from collections.abc import Mapping
 from typing import Any, get_args
 
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.encoders import ENCODERS
 from clinmm.study.features import Modality, built_in_dictionary
 from clinmm.study.schema import Study

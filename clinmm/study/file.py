@@ -10,8 +10,8 @@ from typing import Any
 import tomli_w
 from pydantic import ValidationError
 
-from clinmm.errors import ClinmmError, raise_problems
-from clinmm.files import read_text
+from clinmm.runtime.errors import ClinmmError, raise_problems
+from clinmm.runtime.files import read_text
 from clinmm.study.ablation import check_without
 from clinmm.study.features import READING_KEYS
 from clinmm.study.schema import Study

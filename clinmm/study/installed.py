@@ -2,7 +2,7 @@
 
 from importlib.metadata import EntryPoint, PackageNotFoundError, distribution, entry_points
 
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 
 GROUP = "clinmm.encoders"
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.table import Code, Table
 
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import grpc
 from pydantic import ValidationError
 
-from clinmm.errors import ClinmmError
+from clinmm.runtime.codes import Code, RefusalError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.secagg.messages import Wire
-from clinmm.transport.codes import Code, RefusalError
 from clinmm.transport.control import MOST_MESSAGE_BYTES, SERVICE
 from clinmm.transport.tls import Credentials
 

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from clinmm.runtime.codes import Code
 from clinmm.secagg.messages import Wire
 from clinmm.study.roster import Origin
-from clinmm.transport.codes import Code
 
 SERVICE = "clinmm.Control"
 MOST_MESSAGE_BYTES = 128 << 20
@@ -19,7 +19,7 @@ Hash = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 Version = Annotated[str, Field(pattern=r"^[\w.+-]{1,40}$")]
 Stage = Literal["waiting", "running", "finished", "cancelled", "stopped"]
 ACTIVE: tuple[Stage, ...] = ("waiting", "running")
-Stance = Literal["pending", "approved", "withdrawn"] | Code
+ApprovalStatus = Literal["pending", "approved", "withdrawn"] | Code
 """A site's position on a study."""
 
 
@@ -61,10 +61,10 @@ class CheckIn(Wire):
     version: Version
     running: bool | None
     """Whether the site's client is serving studies. None from any other command."""
-    stances: dict[Hash, Stance] = Field(max_length=MOST_STUDIES)
+    stances: dict[Hash, ApprovalStatus] = Field(max_length=MOST_STUDIES)
 
 
-class News(Wire):
+class CheckInReply(Wire):
     version: Version
     time: float
     node: int = Field(ge=0, lt=2**64)
@@ -87,5 +87,5 @@ class ModelFiles(Wire):
     files: dict[str, bytes]
 
 
-def stance_text(stance: Stance) -> str:
+def stance_text(stance: ApprovalStatus) -> str:
     return f"refused ({stance.name})" if isinstance(stance, Code) else stance

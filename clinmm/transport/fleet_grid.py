@@ -18,8 +18,8 @@ from flwr.supercore.constant import NOOP_FEDERATION_ID, TaskType
 from flwr.supercore.object_store.in_memory_object_store import InMemoryObjectStore
 from flwr.superlink.federation import NoOpFederationManager
 
+from clinmm.runtime.codes import Code, RefusalError
 from clinmm.transport.base_grid import BaseGrid
-from clinmm.transport.codes import Code, RefusalError
 from clinmm.transport.encoding import encode_into
 
 HOLD_SECONDS = 20.0

@@ -7,8 +7,8 @@ from flwr.proto.fleet_pb2 import PullMessagesRequest, PushMessagesRequest
 from flwr.proto.fleet_pb2_grpc import FleetStub
 from flwr.proto.node_pb2 import Node
 
+from clinmm.runtime.codes import Code, RefusalError
 from clinmm.transport.base_grid import context_of
-from clinmm.transport.codes import Code, RefusalError
 from clinmm.transport.connection import Connection, UnreachableError
 from clinmm.transport.encoding import encode_into
 

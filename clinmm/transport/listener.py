@@ -14,10 +14,10 @@ from flwr.proto.fleet_pb2 import PullMessagesRequest, PushMessagesRequest
 from google.protobuf.message import DecodeError
 from pydantic import ValidationError
 
-from clinmm.errors import ClinmmError
+from clinmm.runtime.codes import Code, RefusalError
+from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.service import log
 from clinmm.secagg.messages import Wire
-from clinmm.service import log
-from clinmm.transport.codes import Code, RefusalError
 from clinmm.transport.control import MOST_CONTROL_BYTES, MOST_MESSAGE_BYTES, SERVICE
 from clinmm.transport.fleet_grid import FleetGrid
 from clinmm.transport.tls import Credentials

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from clinmm.evaluation.kinds import kind_of
+from clinmm.evaluation.metrics import metrics_of
 from clinmm.evaluation.releases import Name, evaluation_releases
+from clinmm.planning.plan import Plan
+from clinmm.runtime.codes import Code
 from clinmm.secagg.messages import Advert, Confirmation, Opened, ProtocolError, Sealed, Signature, Wire
 from clinmm.secagg.primitives import Setting, digest, verify
-from clinmm.study.plan import Plan
 from clinmm.study.roster import FrozenStudy
-from clinmm.transport.codes import Code
 
 
 class RoundId(Wire):
@@ -48,7 +48,7 @@ class SignedCount(Wire):
         return max(1.0, sum(self.counts))
 
     def verify(self, frozen: FrozenStudy, site: str) -> None:
-        if len(self.counts) != len(kind_of(frozen.study).classes):
+        if len(self.counts) != len(metrics_of(frozen.study).classes):
             raise ProtocolError("a count of the wrong shape")
         key = frozen.signing_keys((site,))[site]
         verify(key, self.signature, count_statement(frozen, site, self.counts))

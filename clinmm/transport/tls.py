@@ -7,7 +7,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes, PublicKeyTypes
 
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 
 
 @dataclass(frozen=True)

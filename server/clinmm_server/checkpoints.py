@@ -6,8 +6,8 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from clinmm.database import StorageError
-from clinmm_server.optimiser import Optimiser
+from clinmm.methods.dp_sgd.optimiser import Optimiser
+from clinmm.runtime.database import StorageError
 from clinmm_server.progress import Progress
 
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from clinmm.memory import importing
-from clinmm.terminal import (
+from clinmm.runtime.memory import importing
+from clinmm.runtime.terminal import (
     AsJson,
     Overwrite,
     Settings,

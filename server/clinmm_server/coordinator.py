@@ -8,17 +8,17 @@ from collections.abc import Collection
 import numpy as np
 from numpy.typing import NDArray
 
-from clinmm.errors import ClinmmError
-from clinmm.evaluation.kinds import kind_of
-from clinmm.models.calibration import corrected
+from clinmm.evaluation.metrics import metrics_of
+from clinmm.methods.dp_sgd.calibration import corrected
+from clinmm.methods.dp_sgd.optimiser import Lasso, Optimiser
 from clinmm.models.saved import SavedModel
 from clinmm.models.start import starting_weights
+from clinmm.planning.plan import Plan, Training
+from clinmm.runtime.errors import ClinmmError
 from clinmm.secagg.messages import ProtocolError
-from clinmm.study.plan import Plan, Training
 from clinmm.study.roster import FrozenStudy
 from clinmm.transport import protocol
 from clinmm_server.exchange import Sites
-from clinmm_server.optimiser import Lasso, Optimiser
 from clinmm_server.progress import Log, Progress
 from clinmm_server.rounds import Rounds
 
@@ -100,7 +100,7 @@ class Coordinator:
                 count.verify(self.frozen, site)
             except ProtocolError:
                 return False
-            return len(count.tallies) == kind_of(self.plan.study).tallies
+            return len(count.tallies) == metrics_of(self.plan.study).tallies
 
         for _ in range(MOST_FAILURES_IN_A_ROW):
             if not (present := self._gather_all(set(self.plan.sites) - self.progress.counts.keys())):
@@ -126,7 +126,7 @@ class Coordinator:
     def _train(self, training: Training) -> None:
         study, progress = self.plan.study, self.progress
         counts = {site: progress.counts[site] for site in training.sites if site in progress.counts}
-        kind, sums = kind_of(study), [count.counts + count.tallies for count in counts.values()]
+        kind, sums = metrics_of(study), [count.counts + count.tallies for count in counts.values()]
         total = np.reshape(sums, (-1, len(kind.classes) + kind.tallies)).sum(0)
         start = starting_weights(study, kind.rates(total), self._seed, self.start)
         if progress.training not in progress.logs:
@@ -136,7 +136,8 @@ class Coordinator:
         log, optimiser, failures = progress.logs[progress.training], self._optimiser, 0
         assert optimiser
         log.skipped, progress.in_flight = log.skipped + progress.in_flight, False
-        rounds, lasso = None, Lasso.of(self.plan, training, max(1.0, protocol.total_patients(counts)), start)
+        patients = max(1.0, protocol.total_patients(counts))
+        rounds, lasso = None, Lasso.of(study, self.plan.gradient_noise(training, patients), patients, start)
         while log.rounds + len(log.calibrations) < study.training.rounds + self.plan.calibration_rounds:
             progress.gone |= self._host.gone()
             if training.held_out and progress.gone.keys() >= set(training.held_out):

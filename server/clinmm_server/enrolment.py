@@ -11,9 +11,9 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
-from clinmm.errors import ClinmmError
-from clinmm.service import log, write_private
-from clinmm.transport.codes import PROTOCOL_VERSION, Code, RefusalError
+from clinmm.runtime.codes import PROTOCOL_VERSION, Code, RefusalError
+from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.service import log, write_private
 from clinmm.transport.control import MOST_STUDIES, SITE_NAME, Charge, Enrol, Enrolled, Invitation
 from clinmm.transport.tls import public_pem
 from clinmm_server.authority import is_due, role_and_name

@@ -9,8 +9,8 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
-from clinmm.service import log
-from clinmm.transport.codes import Code
+from clinmm.runtime.codes import Code
+from clinmm.runtime.service import log
 from clinmm.transport.protocol import Answer, Refused, Reply, Request, Step, Uploaded
 from clinmm.transport.records import MESSAGE_TYPE, as_array, pack, unpack
 

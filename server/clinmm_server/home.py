@@ -5,10 +5,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Self
 
-from clinmm.database import Database
-from clinmm.errors import ClinmmError
-from clinmm.files import read_text
-from clinmm.service import make_home, write_private
+from clinmm.runtime.database import Database
+from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.files import read_text
+from clinmm.runtime.service import make_home, write_private
 from clinmm.transport.tls import split_address
 from clinmm_server.authority import Authority
 

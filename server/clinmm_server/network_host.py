@@ -3,13 +3,13 @@
 import time
 from collections.abc import Collection
 
-from clinmm.service import log
-from clinmm.study.plan import Plan
+from clinmm.methods.dp_sgd.optimiser import Optimiser
+from clinmm.planning.plan import Plan
+from clinmm.runtime.service import log
 from clinmm.transport.fleet_grid import FleetGrid
 from clinmm_server.checkpoints import Checkpoints
 from clinmm_server.coordinator import Host
 from clinmm_server.home import Home
-from clinmm_server.optimiser import Optimiser
 from clinmm_server.progress import Progress
 
 _MEMBERS = """

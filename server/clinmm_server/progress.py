@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from clinmm.study.plan import Plan
+from clinmm.planning.plan import Plan
 from clinmm.transport.protocol import SignedCount, Summary
 
 

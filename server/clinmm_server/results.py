@@ -9,18 +9,20 @@ import numpy as np
 
 from clinmm.evaluation.characteristics import characteristics
 from clinmm.evaluation.clusters import released_by_patient
-from clinmm.evaluation.kind import Metrics, whole_numbers
-from clinmm.evaluation.kinds import kind_of
-from clinmm.evaluation.meta import pooled_metrics
+from clinmm.evaluation.metrics import metrics_of
 from clinmm.evaluation.releases import Name, evaluation_releases
-from clinmm.evaluation.report import RESULTS, RESULTS_FORMAT, shared_report
 from clinmm.evaluation.subgroups import subgroups_of
-from clinmm.files import write_json
-from clinmm.models.calibration import correction_from
+from clinmm.methods.dp_sgd import CALIBRATION_TEXT
+from clinmm.methods.dp_sgd.calibration import correction_from
 from clinmm.models.network import Network
-from clinmm.models.saved import SavedModel, save_model
+from clinmm.models.saved import SavedModel
+from clinmm.planning.plan import Plan, shares
 from clinmm.privacy.accounting import epsilon_of
-from clinmm.study.plan import CALIBRATION_TEXT, Plan, shares
+from clinmm.report.card import save_model
+from clinmm.report.shared import RESULTS, RESULTS_FORMAT, shared_report
+from clinmm.runtime.files import write_json
+from clinmm.statistics.estimates import Estimates, whole_numbers
+from clinmm.statistics.meta_analysis import pooled_metrics
 from clinmm_server.coordinator import Coordinator
 from clinmm_server.progress import Log, Progress
 
@@ -90,9 +92,9 @@ def _training(plan: Plan, index: int, progress: Progress) -> dict[str, Any]:
 
 def _evaluated(plan: Plan, progress: Progress, name: Name, index: int = 0) -> dict[str, Any]:
     """`held_out` and `pooled`, from one of the summaries that make up a release."""
-    kind = kind_of(plan.study)
+    kind = metrics_of(plan.study)
 
-    def at(site: str) -> Metrics:
+    def at(site: str) -> Estimates:
         if site not in progress.summaries:
             return kind.unestimated(progress.unevaluated.get(site, "the study stopped before its turn"))
         releases, noise = progress.summaries[site].releases, plan.evaluations_at(site)[name].noise
@@ -129,7 +131,7 @@ def _privacy(plan: Plan, progress: Progress) -> dict[str, Any]:
         return plan.spent(rounds, calibrations, evaluations)
 
     texts = {str(name): release.text for name, release in evaluation_releases(plan.study).items()}
-    texts["count"], texts["calibration"] = kind_of(plan.study).count_text, CALIBRATION_TEXT
+    texts["count"], texts["calibration"] = metrics_of(plan.study).count_text, CALIBRATION_TEXT
     texts["training"] = f"up to {plan.rounds_per_site:,} updates of the model's weights"
     mechanisms = plan.mechanisms() if plan.trainings else {str(name): one for name, one in plan.validations.items()}
     parts = shares(plan.study)

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from clinmm.models.calibration import calibration_size
+from clinmm.methods.dp_sgd.calibration import calibration_size
 from clinmm.models.network import Network
+from clinmm.planning.plan import Plan
 from clinmm.secagg.collector import Collector, modular_sum
 from clinmm.secagg.messages import Advert, Confirmation, Opened, ProtocolError, Sealed
-from clinmm.study.plan import Plan
 from clinmm.study.roster import FrozenStudy
 from clinmm.transport import protocol
 from clinmm.transport.protocol import RoundId

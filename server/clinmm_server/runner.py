@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from clinmm.database import StorageError
-from clinmm.errors import ClinmmError
-from clinmm.files import check_new_folder, new_folder
+from clinmm.methods.dp_sgd.optimiser import Optimiser
 from clinmm.models.saved import SavedModel, model_files, model_from_files
-from clinmm.service import log
-from clinmm.study.plan import plan_of
+from clinmm.planning.plan import plan_of
+from clinmm.runtime.database import StorageError
+from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.files import check_new_folder, new_folder
+from clinmm.runtime.service import log
 from clinmm.study.roster import FrozenStudy
 from clinmm.transport.fleet_grid import FleetGrid
 from clinmm_server.app import server_app
@@ -15,7 +16,6 @@ from clinmm_server.checkpoints import Checkpoints
 from clinmm_server.coordinator import Coordinator, StudyStoppedError
 from clinmm_server.home import Home
 from clinmm_server.network_host import CancelledError, NetworkHost
-from clinmm_server.optimiser import Optimiser
 from clinmm_server.results import write_results
 from clinmm_server.submission import start_of
 

@@ -7,13 +7,13 @@ from threading import Thread
 
 from cryptography import x509
 
-from clinmm.database import StorageError
-from clinmm.service import log, running
+from clinmm.runtime.database import StorageError
+from clinmm.runtime.service import log, running
 from clinmm.transport.fleet_grid import FleetGrid
 from clinmm.transport.listener import Listener, failed_handshakes_logged
 from clinmm.transport.tls import Credentials, split_address
 from clinmm_server.authority import is_due
-from clinmm_server.desk import Desk
+from clinmm_server.control_service import ControlService
 from clinmm_server.home import Home
 from clinmm_server.runner import run_study
 
@@ -41,7 +41,7 @@ def serve(
     with running(home.path, "server.log"), failed_handshakes_logged():
         home.database.change("UPDATE sites SET connected = 0")
         grid, started = FleetGrid(silence), set()
-        desk = Desk(home, grid, silence)
+        desk = ControlService(home, grid, silence)
         listener = Listener(listen, _renewing_credentials(home), grid, desk.site_of, desk.calls, on_fault)
         log.info("Listening on %s, for sites that dial %s", listen, home.address)
         try:

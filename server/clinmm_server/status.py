@@ -3,8 +3,8 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from clinmm.errors import ClinmmError
-from clinmm.service import is_running
+from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.service import is_running
 from clinmm_server.home import Home
 
 

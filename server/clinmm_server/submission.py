@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from clinmm.errors import ClinmmError, raise_problems
-from clinmm.files import check_new_folder
 from clinmm.models.network import Network
 from clinmm.models.saved import MANIFEST, load_model, model_files
+from clinmm.models.self_test import require_self_test
 from clinmm.models.start import with_start
-from clinmm.privacy.self_test import require_self_test
+from clinmm.planning.plan import plan_of
+from clinmm.runtime.errors import ClinmmError, raise_problems
+from clinmm.runtime.files import check_new_folder
 from clinmm.study.file import load_study
-from clinmm.study.plan import plan_of
 from clinmm.study.roster import FrozenStudy, Member, freeze
 from clinmm.study.schema import Study
 from clinmm.study.task import COUNTING_KEYS

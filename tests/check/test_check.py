@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from clinmm.check import check_sites
-from clinmm.commands.check import show_check
+from clinmm.cli.check import show_check
 from clinmm.data.importers import import_sites
 from clinmm.data.site import input_problem, load_cohort, outcome_problem
 from clinmm.data.store import CODES, find_sites
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from tests.support import TASKS, clinmm, study
 
 STUDY = study()

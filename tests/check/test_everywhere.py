@@ -8,8 +8,8 @@ import pytest
 
 from clinmm.data.site import load_cohort
 from clinmm.data.store import find_sites
-from clinmm.errors import ClinmmError
 from clinmm.predict import evaluate, predict
+from clinmm.runtime.errors import ClinmmError
 from clinmm.simulate import simulate
 from clinmm_client.decisions import approve
 from tests.network.deployment import SITES, Deployment, run

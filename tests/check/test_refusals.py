@@ -12,7 +12,7 @@ from clinmm.data.importers import Columns, Job, import_sites
 from clinmm.data.site import load_cohort, outcome_problem
 from clinmm.data.store import find_sites, write_sites
 from clinmm.drafting import draft_study
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.file import parse_study
 from clinmm_client.home import Home
 from tests.support import event_table

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
 
+from clinmm.runtime.codes import Code
 from clinmm.secagg.collector import Collector
 from clinmm.secagg.messages import Sealed
 from clinmm.transport import protocol
-from clinmm.transport.codes import Code
 from clinmm.transport.local_grid import LocalGrid
 from clinmm.transport.protocol import Refused, Reply, Request, RoundId
 from clinmm.transport.records import MESSAGE_TYPE, pack, unpack

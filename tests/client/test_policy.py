@@ -1,6 +1,6 @@
 import pytest
 
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.roster import Member, freeze
 from clinmm_client.policy import OPT_OUT_TEMPLATE, Policy, policy_template, read_opt_outs, read_policy
 from tests.support import study

@@ -2,7 +2,7 @@ import pytest
 
 from clinmm.data.classes import with_plans
 from clinmm.data.cohort import find_stays
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.task import Interventions, Task
 from tests.support import TASKS, event_table, study
 

@@ -12,8 +12,8 @@ from clinmm.data.cohort import PERIOD_END, PERIOD_START, find_stays
 from clinmm.data.importers import import_sites
 from clinmm.data.site import input_problem, load_cohort, outcome_problem
 from clinmm.data.store import find_sites, write_sites
-from clinmm.data.targets import target_of
-from clinmm.errors import ClinmmError
+from clinmm.data.task_labels import labels_of
+from clinmm.runtime.errors import ClinmmError
 from clinmm.simulate import simulate
 from clinmm.study.file import load_study
 from clinmm.study.task import Task
@@ -114,8 +114,8 @@ def test_people_observed_for_days_are_not_one_year_survivors(tmp_path):
 
 def test_a_stay_of_unknown_length_has_an_outcome_but_no_length():
     events = event_table((1, 0, IN), (1, 60, OUT + "//TIME_UNKNOWN"), (2, 0, IN), (2, 72, OUT))
-    assert target_of(load_study("icu-mortality")).found(events)["label"].to_list() == [False, False]
-    lengths = target_of(load_study("length-of-stay", ["task.observe=24h"])).found(events)
+    assert labels_of(load_study("icu-mortality")).found(events)["label"].to_list() == [False, False]
+    lengths = labels_of(load_study("length-of-stay", ["task.observe=24h"])).found(events)
     assert lengths["label"].to_list() == [None, 2.0]
 
 

@@ -9,7 +9,7 @@ import pytest
 from clinmm.data.importers import import_sites, physionet2012, physionet2019
 from clinmm.data.site import load_cohort
 from clinmm.data.store import find_sites
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.file import load_study
 
 OUTCOMES = "RecordID,SAPS-I,SOFA,Length_of_stay,Survival,In-hospital_death\n"

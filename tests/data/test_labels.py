@@ -9,7 +9,7 @@ from clinmm.data.importers import Columns, import_sites
 from clinmm.data.labels import LABELS
 from clinmm.data.site import load_cohort
 from clinmm.data.store import conform, find_sites
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.file import parse_study
 from clinmm_client.policy import read_opt_outs
 from tests.support import START, event_table

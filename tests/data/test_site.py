@@ -7,7 +7,7 @@ import torch
 from clinmm.data.site import load_cohort
 from clinmm.data.store import find_sites
 from clinmm.data.synthetic import write_synthetic_sites
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.simulate import simulate
 from clinmm.study.schema import Synthetic
 from tests.support import study

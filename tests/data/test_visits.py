@@ -7,11 +7,11 @@ import pytest
 from scipy.sparse.csgraph import shortest_path
 
 from clinmm.data.codes import diagnoses
-from clinmm.data.record_graphs import graph_measures
 from clinmm.data.tensors import build_inputs
 from clinmm.data.visits import find_visits
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.vocabulary import MOST_EARLIER, MOST_NEXT, families_of, vocabulary_of
+from clinmm.tasks.next_visit.record_graphs import graph_measures
 from tests.support import START, TASKS, event_table, study
 
 CHOSEN = study(*TASKS["next-visit"])

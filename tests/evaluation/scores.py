@@ -6,7 +6,9 @@ THRESHOLDS = (0.1, 0.2, 0.5)
 
 
 def released(kind, scored, noise=0.0, random=None):
-    return kind.released(kind.summary(scored) + (random.normal(0, noise, kind.cells) if noise else 0), noise)
+    return kind.released(
+        kind.contributions(scored).sum(0) + (random.normal(0, noise, kind.cells) if noise else 0), noise
+    )
 
 
 def exact(kind, scored):

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from clinmm.errors import ClinmmError
-from clinmm.evaluation.characteristics import characteristics, count_characteristics
-from clinmm.evaluation.differences import differences
-from clinmm.evaluation.page import Items
+from clinmm.evaluation.characteristics import characteristic_cells, characteristics
 from clinmm.evaluation.releases import evaluation_releases
 from clinmm.evaluation.subgroups import subgroups_of
+from clinmm.planning.plan import make_plan, shares
+from clinmm.report.differences import differences
+from clinmm.report.page import Items
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.features import MEASURED, names
-from clinmm.study.plan import make_plan, shares
 from tests.support import EVERY_MODALITY, random_inputs, study
 
 STUDY = study()
@@ -21,7 +21,7 @@ LACTATE, AGE = names(STUDY.features, *MEASURED).index("lactate"), names(STUDY.fe
 def test_without_noise_the_shares_are_those_of_the_patients():
     inputs, _ = random_inputs(STUDY, 500)
     inputs.seen[:200, :, LACTATE] = False
-    found = characteristics(STUDY, {"a": count_characteristics(STUDY, inputs)}, {"a": 0})
+    found = characteristics(STUDY, {"a": characteristic_cells(STUDY, inputs).sum(0)}, {"a": 0})
     measured, known = inputs.seen[..., LACTATE].any(1), inputs.known[:, AGE]
     expected = measured, inputs.summaries[measured, LACTATE, 0] > 0, known, inputs.static[known, AGE] > 0
     ours = [found[name][part]["a"]["estimate"] for name in ("lactate", "age") for part in ("recorded", "above")]
@@ -35,7 +35,7 @@ def test_the_report_names_the_site_that_measures_differently_and_no_other():
         inputs, _ = random_inputs(STUDY, 2000, seed)
         inputs.seen[: 1200 * (site == "c"), :, LACTATE] = False
         inputs.codes[..., 0] = 0
-        counts[site] = random.normal(count_characteristics(STUDY, inputs), noise)
+        counts[site] = random.normal(characteristic_cells(STUDY, inputs).sum(0), noise)
     section = differences(characteristics(STUDY, counts, dict.fromkeys(counts, noise)), private=True)
     a, b, c, d = next(block for block in section.blocks if isinstance(block, Items)).items
     assert c.startswith("c: lactate recorded (")
@@ -50,7 +50,7 @@ def test_the_report_names_the_site_that_measures_differently_and_no_other():
 def test_a_shares_standard_error_holds_the_noise():
     random, (inputs, _) = np.random.default_rng(0), random_inputs(STUDY, 1500)
     inputs.seen[:600, :, LACTATE] = False
-    sites = {str(n): random.normal(count_characteristics(STUDY, inputs), 40) for n in range(300)}
+    sites = {str(n): random.normal(characteristic_cells(STUDY, inputs).sum(0), 40) for n in range(300)}
     found = characteristics(STUDY, sites, dict.fromkeys(sites, 40))["lactate"]
     for part, among in (("recorded", 1500), ("above", 900)):
         values, errors = np.array([(one["estimate"], one["se"]) for one in found[part].values()]).T
@@ -58,7 +58,7 @@ def test_a_shares_standard_error_holds_the_noise():
 
 
 def test_a_site_that_is_small_beside_the_noise_gets_no_share():
-    counts = count_characteristics(STUDY, random_inputs(STUDY, 100)[0])
+    counts = characteristic_cells(STUDY, random_inputs(STUDY, 100)[0]).sum(0)
     assert characteristics(STUDY, {"a": counts}, {"a": 40})["age"]["recorded"] == {"a": None}
 
 

@@ -2,49 +2,53 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from clinmm.evaluation.binary import Binary
-from clinmm.evaluation.clusters import cluster_sums, released_by_patient
-from clinmm.evaluation.kind import Scored
-from clinmm.evaluation.kinds import kind_of
+from clinmm.evaluation.clusters import cluster_contributions, released_by_patient
+from clinmm.evaluation.metrics import Scored, metrics_of
 from clinmm.evaluation.scoring import scored
-from tests.support import TASKS, random_inputs, random_network, study
+from clinmm.models.random_inputs import random_network
+from clinmm.tasks.binary.metrics import Metrics as BinaryMetrics
+from tests.support import TASKS, random_inputs, study
 
 
 def released(kind, found, patients, cap):
-    return released_by_patient(kind, kind.summary(found), 0, cluster_sums(kind, found.labels, patients, cap), cap)
+    return released_by_patient(
+        kind, kind.contributions(found).sum(0), 0, cluster_contributions(kind, found.labels, patients, cap).sum(0), cap
+    )
 
 
 @pytest.mark.parametrize("task", TASKS)
 def test_copies_of_a_stay_narrow_no_interval(task):
     chosen = study(*TASKS[task], "model.name=logistic")
-    kind, found = kind_of(chosen), scored(random_network(chosen), *random_inputs(chosen, 300))
+    kind, found = metrics_of(chosen), scored(random_network(chosen), *random_inputs(chosen, 300))
     rows = np.arange(300).repeat(4)
-    once, copied = kind.released(kind.summary(found), 0), released(kind, found[rows], rows, 4)
+    once, copied = kind.released(kind.contributions(found).sum(0), 0), released(kind, found[rows], rows, 4)
     assert once[kind.headline.key]
     for measure in kind.measures:
         assert copied[measure.key] == pytest.approx(once[measure.key], abs=1e-6)
 
 
 def test_patients_with_one_stay_keep_their_intervals_under_any_cap():
-    kind, random = Binary([0.2]), np.random.default_rng(0)
+    kind, random = BinaryMetrics([0.2]), np.random.default_rng(0)
     outputs = random.normal(-2, 1, 900)
     found = Scored(outputs, (random.random(900) < expit(outputs)).astype(int))
-    assert released(kind, found, np.arange(900), 8) == kind.released(kind.summary(found), 0)
+    assert released(kind, found, np.arange(900), 8) == kind.released(kind.contributions(found).sum(0), 0)
 
 
 def test_a_subgroup_may_hold_all_of_those_who_return():
-    kind, random = Binary([0.2]), np.random.default_rng(0)
+    kind, random = BinaryMetrics([0.2]), np.random.default_rng(0)
     outputs = random.normal(-1, 1, 3300)
     found = Scored(outputs, (random.random(3300) < expit(outputs)).astype(int))
     returning = np.arange(300).repeat(8)
     rows = np.append(returning, np.arange(300, 3300))
-    sums = cluster_sums(kind, found.labels[rows], rows, 8)
-    ours = released_by_patient(kind, kind.summary(found[returning]), 0, sums, 8, is_subgroup=True)
-    assert ours["auroc"] == pytest.approx(kind.released(kind.summary(found[np.arange(300)]), 0)["auroc"], rel=0.05)
+    sums = cluster_contributions(kind, found.labels[rows], rows, 8).sum(0)
+    ours = released_by_patient(kind, kind.contributions(found[returning]).sum(0), 0, sums, 8, is_subgroup=True)
+    assert ours["auroc"] == pytest.approx(
+        kind.released(kind.contributions(found[np.arange(300)]).sum(0), 0)["auroc"], rel=0.05
+    )
 
 
 def test_intervals_cover_the_truth_where_a_patients_stays_are_alike_and_plain_ones_do_not():
-    kind, random = Binary([0.2]), np.random.default_rng(0)
+    kind, random = BinaryMetrics([0.2]), np.random.default_rng(0)
 
     def site(size):
         patients = np.arange(size).repeat(random.integers(1, 7, size))
@@ -55,7 +59,7 @@ def test_intervals_cover_the_truth_where_a_patients_stays_are_alike_and_plain_on
 
     truth, sites = kind.statistics(site(100_000)[0]), [site(400) for _ in range(200)]
     clustered = [released(kind, *each, 6) for each in sites]
-    plain = [kind.released(kind.summary(found), 0) for found, _ in sites]
+    plain = [kind.released(kind.contributions(found).sum(0), 0) for found, _ in sites]
     for key in ("auroc", "oe_ratio", "specificity_at_0.2"):
         covered = [
             np.mean([m[key]["low"] < truth[key].value < m[key]["high"] for m in ms]) for ms in (clustered, plain)

@@ -1,8 +1,8 @@
 import pytest
 
-from clinmm.errors import ClinmmError
 from clinmm.knowledge import ontology
 from clinmm.knowledge.readers import read_ontology
+from clinmm.runtime.errors import ClinmmError
 from tests.knowledge.samples import MRCONSO, MRREL, OBO
 
 

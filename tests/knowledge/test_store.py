@@ -4,9 +4,9 @@ import tomllib
 import numpy as np
 import pytest
 
-from clinmm.errors import ClinmmError
 from clinmm.knowledge import store
 from clinmm.knowledge.transe import train
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.file import built_in_studies, load_study
 from clinmm.study.pretrained import OPEN_ONTOLOGIES, Knowledge
 from tests.knowledge.samples import OBO

@@ -4,14 +4,13 @@ from typing import get_args
 import pytest
 import torch
 
-from clinmm.errors import ClinmmError
-from clinmm.models.made_up import made_up_inputs
+from clinmm.models.random_inputs import random_inputs_for, random_network
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.ablation import check_without
 from clinmm.study.encoders import ENCODERS
 from clinmm.study.features import Modality
 from clinmm.study.file import built_in_studies, load_study, parse_study, study_text
 from clinmm.study.model import Model
-from tests.support import random_network
 
 TEXTS = built_in_studies()
 
@@ -63,7 +62,7 @@ def test_an_encoders_parts_are_those_that_change_it(name):
         text = TEXTS["next-visit" if name == "dhg4dp" else "demo"]
         study = parse_study(text, "", [f"model.name={name}", "model.steps=3", f"model.without=[{without}]"])
         with torch.no_grad():
-            return random_network(study).encoder(made_up_inputs(study, 2, torch.Generator().manual_seed(0)))
+            return random_network(study).encoder(random_inputs_for(study, 2, torch.Generator().manual_seed(0)))
 
     own, every = ENCODERS[name].parts, {part for entry in ENCODERS.values() for part in entry.parts}
     whole = result("")

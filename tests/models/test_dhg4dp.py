@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from clinmm.models.dhg4dp import ModifiedGRU, split
+from clinmm.models.probes import looped_clipped_sum
+from clinmm.models.random_inputs import random_network
 from clinmm.privacy.clipping import Clipper
-from clinmm.privacy.probes import looped_clipped_sum
-from tests.support import MODELS, TASKS, random_inputs, random_network, study
+from tests.support import MODELS, TASKS, random_inputs, study
 
 
 def built(*settings, count=20):

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 from clinmm.models.encoder import ALONE, Mode
 from clinmm.models.planner import Planner
+from clinmm.models.random_inputs import random_network
 from clinmm.models.scoring import run
 from clinmm.privacy.clipping import Clipper
 from clinmm.study.task import Interventions
-from tests.support import MODELS, TASKS, random_inputs, random_network, study
+from tests.support import MODELS, TASKS, random_inputs, study
 
 ACTIONS = list("abcdef")
 RULES = Interventions(actions=ACTIONS, incompatible=[["a", "b"], ["b", "c", "d"]], length=4)

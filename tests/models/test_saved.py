@@ -4,9 +4,11 @@ import json
 import tomli_w
 import torch
 
-from clinmm.models.saved import STUDY, load_model, save_model, weights_hash, write_model
+from clinmm.models.random_inputs import random_network
+from clinmm.models.saved import STUDY, load_model, weights_hash, write_model
+from clinmm.report.card import save_model
 from clinmm_server.results import write_results
-from tests.support import TASKS, federation, random_network, study
+from tests.support import TASKS, federation, study
 
 
 def test_a_trajectory_model_of_the_first_format_opens_with_its_own_risks_and_a_needless_switch(tmp_path):

@@ -11,14 +11,15 @@ from scipy.stats import entropy
 
 from clinmm.data import tensors
 from clinmm.data.cohort import find_stays
-from clinmm.errors import ClinmmError
 from clinmm.models.bipartite import BINS, Bipartite
 from clinmm.models.encoder import ALONE
+from clinmm.models.random_inputs import random_network
 from clinmm.models.timegraph import divergences_times
 from clinmm.predict import Predictor, predict
 from clinmm.predict.attribution import attribute
+from clinmm.runtime.errors import ClinmmError
 from clinmm.simulate import simulate
-from tests.support import event_table, random_inputs, random_network, score, study
+from tests.support import event_table, random_inputs, score, study
 
 TWO = (
     'features={a = {modality = "vitals", codes = ["A"], range = [-9, 9], centre = 0, scale = 1}, '

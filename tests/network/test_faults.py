@@ -9,7 +9,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from clinmm_client.audit import verified
+from clinmm.privacy.audit import verified
 from clinmm_client.decisions import withdraw
 from clinmm_server.enrolment import revoke
 from clinmm_server.status import cancel, status

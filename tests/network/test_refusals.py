@@ -16,15 +16,16 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from flwr.app import ConfigRecord, Error, Message, RecordDict
 
-from clinmm.errors import ClinmmError
 from clinmm.models.network import Network
+from clinmm.planning.plan import plan_of
+from clinmm.privacy.audit import verified
+from clinmm.runtime.codes import PROTOCOL_VERSION, Code, RefusalError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.secagg.collector import Collector
 from clinmm.secagg.contributor import Contributor
 from clinmm.secagg.messages import Advert, Confirmation, Sealed
 from clinmm.study.file import load_study
-from clinmm.study.plan import plan_of
 from clinmm.transport import control, protocol
-from clinmm.transport.codes import PROTOCOL_VERSION, Code, RefusalError
 from clinmm.transport.connection import Connection, UnreachableError
 from clinmm.transport.fleet_grid import FleetGrid
 from clinmm.transport.fleet_node import FleetNode
@@ -32,12 +33,11 @@ from clinmm.transport.listener import Listener
 from clinmm.transport.records import MESSAGE_TYPE
 from clinmm.transport.tls import Credentials
 from clinmm_client import check
-from clinmm_client.audit import verified
 from clinmm_client.decisions import approve
 from clinmm_client.enrol import enrol
 from clinmm_client.offers import Offers
 from clinmm_server.authority import Authority
-from clinmm_server.desk import Desk
+from clinmm_server.control_service import ControlService
 from clinmm_server.enrolment import revoke
 from clinmm_server.exchange import Sites
 from tests.network.deployment import SITES, Deployment, until
@@ -69,7 +69,7 @@ class TestTheCoordinator:
         foreign = Authority.create().credentials("site", "a", timedelta(1))
         credentials = replace(foreign, authority=deployment.home.authority.certificate)
         with pytest.raises(UnreachableError):
-            Connection(deployment.home.address, credentials, "").call("CheckIn", HELLO, control.News)
+            Connection(deployment.home.address, credentials, "").call("CheckIn", HELLO, control.CheckInReply)
         assert self.logged(deployment, "Refused a connection: unable to get local issuer")
 
     def test_a_revoked_certificate_on_a_connection_that_is_already_open(self, deployment):
@@ -98,7 +98,7 @@ class TestTheCoordinator:
         invitation = json.loads(deployment.invite("a-again").read_text())
         credentials = Credentials(*(invitation[key] for key in ("authority", "certificate", "key")))
         with pytest.raises(RefusalError, match="NOT_ENROLLED"):
-            Connection(deployment.home.address, credentials, "").call("CheckIn", HELLO, control.News)
+            Connection(deployment.home.address, credentials, "").call("CheckIn", HELLO, control.CheckInReply)
 
     def test_one_site_speaking_as_another(self, deployment):
         nodes = []
@@ -147,7 +147,7 @@ class TestASite:
         with closing(Deployment(tmp_path_factory.mktemp("sites"), sites)) as made:
             made.grid = FleetGrid(6)
             desk, own = (
-                Desk(made.home, made.grid, 6),
+                ControlService(made.home, made.grid, 6),
                 made.home.authority.credentials("coordinator", "localhost", timedelta(1)),
             )
             listener = Listener(made.home.listen, lambda: own, made.grid, desk.site_of, desk.calls, print)

@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import pytest
 from flwr.app import Message
 
-from clinmm.errors import ClinmmError
+from clinmm.privacy.audit import verified
+from clinmm.runtime.codes import PROTOCOL_VERSION
+from clinmm.runtime.errors import ClinmmError
 from clinmm.transport import protocol
-from clinmm.transport.codes import PROTOCOL_VERSION
 from clinmm.transport.connection import UnreachableError
 from clinmm.transport.fleet_grid import FleetGrid
 from clinmm.transport.records import MESSAGE_TYPE, pack
-from clinmm_client.audit import verified
 from clinmm_client.decisions import approve, withdraw
 from clinmm_client.home import Home
 from clinmm_client.offers import MOST_UNDECIDED, Offers

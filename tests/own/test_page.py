@@ -12,9 +12,9 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from clinmm.errors import ClinmmError
 from clinmm.predict import Predictor
-from clinmm.transport.codes import Code, RefusalError
+from clinmm.runtime.codes import Code, RefusalError
+from clinmm.runtime.errors import ClinmmError
 from clinmm_client.decisions import approve
 from clinmm_client.export import export
 from tests.network.deployment import Deployment, run, until

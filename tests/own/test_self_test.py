@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from clinmm.errors import ClinmmError
 from clinmm.models.encoder import ALONE, Encoder
 from clinmm.models.network import Network
-from clinmm.privacy.self_test import first_problem, require_self_test
+from clinmm.models.self_test import first_problem, require_self_test
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.file import parse_study, study_text
 from tests.support import EVERY_MODALITY, MODELS, study
 
@@ -35,7 +35,7 @@ class Trial(Encoder):
 def install(tmp_path, monkeypatch):
     """Writes a package's metadata where Python finds it. It offers `Trial`."""
     monkeypatch.setitem(sys.modules, "trials", sys.modules[__name__])
-    monkeypatch.setattr("clinmm.models.own._imported", {})
+    monkeypatch.setattr("clinmm.models.plugins._imported", {})
 
     def install(package="trials", version="1.0", target="trials:Trial"):
         (folder := tmp_path / f"{package}-{version}" / f"{package}-{version}.dist-info").mkdir(parents=True)

@@ -7,13 +7,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clinmm.commands.predict import predict
+from clinmm.cli.predict import predict
 from clinmm.data.store import write_sites
-from clinmm.errors import ClinmmError
+from clinmm.models.random_inputs import random_network
 from clinmm.models.saved import write_model
 from clinmm.predict import Predictor, evaluate
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.file import parse_study
-from tests.support import START, event_table, random_network
+from tests.support import START, event_table
 
 TABLE = """
 name = "table"

@@ -9,13 +9,14 @@ import pytest
 import torch
 from scipy.special import logit
 
-from clinmm.errors import ClinmmError
 from clinmm.models.encoder import ALONE
+from clinmm.models.random_inputs import random_network
 from clinmm.predict import Predictor, predict
 from clinmm.predict.attribution import attribute
+from clinmm.runtime.errors import ClinmmError
 from clinmm.simulate import simulate
 from clinmm.study.file import load_study
-from tests.support import EVERY_MODALITY, MODELS, TASKS, clinmm, random_inputs, random_network, study
+from tests.support import EVERY_MODALITY, MODELS, TASKS, clinmm, random_inputs, study
 
 SITE = "synthetic-data/synthetic-general"
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from clinmm.errors import ClinmmError
 from clinmm.pretrained import embedding
 from clinmm.pretrained.embedding import embed
 from clinmm.pretrained.store import install
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.pretrained import Images, Notes
 from tests.pretrained.tiny import WINDOW, WORDS, dicom, picture, saved, write_bert
 

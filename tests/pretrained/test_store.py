@@ -11,11 +11,11 @@ import safetensors.torch
 
 from clinmm.data.site import load_cohort
 from clinmm.data.store import find_sites
-from clinmm.errors import ClinmmError
 from clinmm.models.network import Network
 from clinmm.pretrained import reader, store
 from clinmm.pretrained.embedding import embed
 from clinmm.pretrained.store import folder_of, install, with_encoders
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.file import load_study, parse_study, study_text
 from clinmm.study.pretrained import DENSENET, MINI_LM
 from tests.pretrained.tiny import write_bert

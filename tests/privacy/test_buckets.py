@@ -6,11 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clinmm.compute import device
 from clinmm.models.encoder import Mode
+from clinmm.models.probes import DAMAGE, largest_shift
 from clinmm.privacy.clipping import Clipper
-from clinmm.privacy.probes import DAMAGE, largest_shift
 from clinmm.privacy.sampling import packed
+from clinmm.runtime.compute import device
 from clinmm_client.learner import Learner
 from tests.privacy.test_sensitivity import PATIENTS, AllLinked, setting
 from tests.support import TASKS

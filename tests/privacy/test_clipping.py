@@ -5,11 +5,12 @@ from hypothesis import strategies as st
 from torch import nn
 from torch_geometric.nn import GCNConv
 
-from clinmm.compute import device
 from clinmm.models.layers import Lookup
+from clinmm.models.probes import looped_clipped_sum
+from clinmm.models.random_inputs import random_network
 from clinmm.privacy.clipping import MARGIN, Clipper, UncoveredLayerError
-from clinmm.privacy.probes import looped_clipped_sum
-from tests.support import EVERY_MODALITY, MODELS, TASKS, random_inputs, random_network, study
+from clinmm.runtime.compute import device
+from tests.support import EVERY_MODALITY, MODELS, TASKS, random_inputs, study
 
 
 @pytest.mark.parametrize("clip", [0.01, 4.0, 1000.0])

@@ -7,20 +7,20 @@ import numpy as np
 import pytest
 import torch
 
-from clinmm.compute import device
-from clinmm.evaluation.kind import Scored
-from clinmm.evaluation.kinds import kind_of
-from clinmm.evaluation.multiclass import Multiclass
+from clinmm.evaluation.metrics import Scored, metrics_of
 from clinmm.evaluation.scoring import scored
-from clinmm.evaluation.trajectory.errors import errors_of
-from clinmm.models.heads import HEADS
+from clinmm.models.probes import DAMAGE, largest_shift, make_awkward
+from clinmm.models.random_inputs import random_network
+from clinmm.planning.plan import make_plan
 from clinmm.privacy.clipping import Clipper
-from clinmm.privacy.probes import DAMAGE, largest_shift, make_awkward
 from clinmm.privacy.randomness import Randomness
+from clinmm.runtime.compute import device
+from clinmm.study import registry
 from clinmm.study.encoders import ENCODERS
-from clinmm.study.plan import make_plan
+from clinmm.tasks.multiclass.metrics import Metrics as MulticlassMetrics
+from clinmm.tasks.trajectory.errors import errors_of
 from clinmm_client.learner import Learner
-from tests.support import EVERY_MODALITY, MODELS, TASKS, random_inputs, random_network, score, study
+from tests.support import EVERY_MODALITY, MODELS, TASKS, random_inputs, score, study
 
 PATIENTS = 12
 BY_SEX_AND_AGE = (
@@ -59,7 +59,7 @@ class AllLinked(Randomness):
 
 def test_every_model_and_task_is_covered_here():
     assert {study(*settings).model.name for settings in MODELS.values()} == set(ENCODERS)
-    assert {study(*settings).task.kind for settings in TASKS.values()} == set(HEADS)
+    assert {study(*settings).task.kind for settings in TASKS.values()} == set(registry.TASKS)
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,7 @@ def test_a_patients_gradient_and_score_are_the_same_bits_wherever_they_stand(mod
 def test_a_stays_risk_and_errors_in_a_trajectory_are_the_same_bits_wherever_it_stands(times):
     plan = setting("logistic", None, *TASKS["trajectory"], f"task.trajectory.at={times}")[0]
     found = scored(random_network(plan.study), *random_inputs(plan.study, 600), alone=True)
-    forecast = kind_of(plan.study).forecast
+    forecast = metrics_of(plan.study).forecast
 
     def by_stay(first):
         part = found[np.arange(first, 600)]
@@ -302,16 +302,16 @@ def test_counts_and_evaluation_with_plans(damage):
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("plans", [False, True])
 def test_the_summary_of_several_classes_and_plans(plans, damage):
-    kind, random = Multiclass("abc", plans), np.random.default_rng(0)
+    kind, random = MulticlassMetrics("abc", plans), np.random.default_rng(0)
     outputs, agreement = random.normal(size=(PATIENTS, 3)), np.linspace(0, 1, PATIENTS)
     if damage != "ordinary":
         outputs[5], outputs[6, 0], agreement[5:7] = DAMAGE[damage], -DAMAGE[damage], (DAMAGE[damage], -DAMAGE[damage])
     found = Scored(outputs, random.integers(3, size=PATIENTS), random.random(PATIENTS) < 0.7, agreement)
     others = [found[np.arange(PATIENTS) != gone] for gone in range(PATIENTS)]
-    shifts = [np.linalg.norm(kind.summary(found) - kind.summary(each)) for each in others]
+    shifts = [np.linalg.norm(kind.contributions(found).sum(0) - kind.contributions(each).sum(0)) for each in others]
     assert max(shifts) == pytest.approx(kind.sensitivity, rel=1e-12)
     assert all(np.linalg.norm(kind.count(found.labels) - kind.count(each.labels)) == 1 for each in others)
-    assert kind.summary(found[np.zeros(PATIENTS, bool)]).tolist() == [0] * kind.cells
+    assert kind.contributions(found[np.zeros(PATIENTS, bool)]).sum(0).tolist() == [0] * kind.cells
 
 
 @pytest.mark.parametrize("model", MODELS)

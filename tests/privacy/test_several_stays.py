@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from clinmm.models.encoder import Mode
+from clinmm.models.probes import DAMAGE
 from clinmm.privacy.clipping import Clipper
-from clinmm.privacy.probes import DAMAGE
 from clinmm.privacy.sampling import Patients, by_width, stays_in
 from clinmm_client.learner import Learner
 from tests.privacy.test_sensitivity import BY_SEX_AND_AGE, AllLinked, quiet, setting

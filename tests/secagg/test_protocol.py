@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
+from clinmm.privacy.fixed_point import FixedPoint
 from clinmm.secagg import primitives
 from clinmm.secagg.collector import Collector, modular_sum
 from clinmm.secagg.contributor import Contributor
-from clinmm.secagg.fixed_point import FixedPoint
 from clinmm.secagg.messages import ProtocolError, Sealed
 from clinmm.secagg.primitives import Setting
 

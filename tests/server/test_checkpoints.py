@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from clinmm.database import StorageError
+from clinmm.methods.dp_sgd.optimiser import Optimiser
+from clinmm.runtime.database import StorageError
 from clinmm_server.checkpoints import Checkpoints
-from clinmm_server.optimiser import Optimiser
 from clinmm_server.progress import Log, Progress
 
 STUDY = "ab" * 32

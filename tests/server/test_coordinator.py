@@ -6,16 +6,16 @@ import safetensors.numpy
 import torch
 from flwr.app import Array, ArrayRecord, Error, Message
 
-from clinmm.errors import ClinmmError
-from clinmm.evaluation.statements import cautions
+from clinmm.methods.dp_sgd.optimiser import MOMENTUM, TAU, VARIANCE_DECAY, Lasso, Optimiser
 from clinmm.models.network import Network
 from clinmm.models.start import starting_weights
+from clinmm.planning.plan import make_plan
 from clinmm.privacy.randomness import Randomness
-from clinmm.study.plan import make_plan
+from clinmm.report.statements import cautions
+from clinmm.runtime.errors import ClinmmError
 from clinmm.transport.protocol import total_patients
 from clinmm_client.learner import Learner
 from clinmm_server.coordinator import Coordinator, Host
-from clinmm_server.optimiser import MOMENTUM, TAU, VARIANCE_DECAY, Lasso, Optimiser
 from clinmm_server.progress import Progress
 from clinmm_server.results import write_results
 from tests.support import federation, random_inputs, study
@@ -85,7 +85,12 @@ def test_the_lasso_ends_at_the_minimum_of_the_penalised_loss(strategy):
 def test_the_lasso_spares_the_bias_and_the_codes_and_follows_the_plan():
     def lasso(patients, *settings):
         plan = make_plan(study("model.name=logistic", *settings), "abcd")
-        return Lasso.of(plan, plan.trainings[0], patients, Network(plan.study).weights().numpy())
+        return Lasso.of(
+            plan.study,
+            plan.gradient_noise(plan.trainings[0], patients),
+            patients,
+            Network(plan.study).weights().numpy(),
+        )
 
     assert lasso(1000).where.tolist() == list(range(9 * 42 + 4))
     weaker = [lasso(1000, "privacy.epsilon=1"), lasso(1000), lasso(1000, "privacy.enabled=false"), lasso(100_000)]

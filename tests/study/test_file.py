@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.file import built_in_studies, draft_text, load_study, study_text
 from clinmm.study.roster import FrozenStudy, Member
 

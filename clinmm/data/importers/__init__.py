@@ -11,7 +11,7 @@ from clinmm.data.importers.layout import Columns
 from clinmm.data.importers.recipe import AFRESH, RECIPE, Options, Recipe, earlier_recipe
 from clinmm.data.importers.table import table_source
 from clinmm.data.store import is_import
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 
 __all__ = ["FORMATS", "Columns", "Imported", "Job", "import_sites"]
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from clinmm.data.importers.header import HEAD_ROWS, find_header, has_names
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 
 if TYPE_CHECKING:
     from _csv import Reader

@@ -21,8 +21,8 @@ from clinmm.data.labels import carry_labels
 from clinmm.data.mapping.file import carry_mappings
 from clinmm.data.numbering import AT_SITE, numbered
 from clinmm.data.store import EVENTS, SiteWriter, conform, is_import
-from clinmm.errors import ClinmmError
-from clinmm.files import new_folder
+from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.files import new_folder
 from clinmm.study.roster import Origin
 
 _READ = pl.Schema({**EVENTS, "subject_id": pl.String(), "site": pl.String()})

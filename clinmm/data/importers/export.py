@@ -11,7 +11,7 @@ import polars as pl
 from clinmm.data.importers.job import Job
 from clinmm.data.importers.rows import Rows
 from clinmm.data.importers.tables import SUFFIXES, TableFile, table_name
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 
 Column = Callable[[Rows, str], pl.Series]
 """How a column is read: `text`, `number`, `time` or `key`, perhaps inside `optional`."""

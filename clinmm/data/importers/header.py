@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 
 HEAD_ROWS = 200
 """How many rows a table is judged by."""

@@ -15,7 +15,7 @@ from clinmm.data.importers.layout import IDENTIFIER, PATIENT_ID, Columns
 from clinmm.data.importers.personal import personal
 from clinmm.data.importers.recipe import KINDS, NOT_READ
 from clinmm.data.importers.rows import NO_NUMBER, Rows
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 
 _MOST_LEVELS = 12
 _NO_RESULT = [*NO_NUMBER, "nd", "n/d", "n.d.", "not done", "not measured", "not available", "not known", "unk", "n/k"]

@@ -10,7 +10,7 @@ from clinmm.data.importers.clock import is_dated
 from clinmm.data.importers.header import words
 from clinmm.data.importers.recipe import FileFormat, Role
 from clinmm.data.importers.rows import Rows
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 
 _NUMBER = "(id|identifier|nbr|nr|no|num|number|key|code)"
 _PATIENT = "(subject|subj|patient|patienten|paciente|paziente|person|participant|proband)"

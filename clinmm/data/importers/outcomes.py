@@ -13,7 +13,7 @@ from clinmm.data.importers.clock import like_dates
 from clinmm.data.importers.layout import Columns
 from clinmm.data.importers.recipe import Label, Recipe
 from clinmm.data.importers.rows import Rows
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.spellings import NO, YES, plain
 from clinmm.study.task import MOST_CLASSES
 

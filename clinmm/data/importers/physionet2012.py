@@ -12,7 +12,7 @@ from clinmm.data.importers.job import Job
 from clinmm.data.importers.offsets import demographics, events, measurements
 from clinmm.data.importers.records import Records, find_records, numbered_batches
 from clinmm.data.importers.source import Source
-from clinmm.errors import ClinmmError, raise_problems
+from clinmm.runtime.errors import ClinmmError, raise_problems
 
 SITES = {1: "icu1-coronary", 2: "icu2-cardiac-surgery", 3: "icu3-medical", 4: "icu4-surgical"}
 VARIABLES = {

@@ -10,7 +10,7 @@ from clinmm.data.importers.job import Job
 from clinmm.data.importers.offsets import demographics, events, measurements
 from clinmm.data.importers.records import Records, find_records, numbered_batches
 from clinmm.data.importers.source import Source
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 
 # In the order of the files' columns. FiO2, lactate and magnesium have the units that their values show
 # (medians 0.5, 1.8 and 2.0), which are not those of the challenge's table.

@@ -9,7 +9,7 @@ import polars as pl
 
 from clinmm.data.ids import hashed_id
 from clinmm.data.importers.job import Job
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 
 NO_SITE = "_no-site"
 """Studies pass over a folder whose name begins so."""

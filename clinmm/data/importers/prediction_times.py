@@ -7,7 +7,7 @@ import polars as pl
 
 from clinmm.data.importers.job import Job
 from clinmm.data.store import LABEL_CODE
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.table import duration
 
 LAST_ROW = "last-row"

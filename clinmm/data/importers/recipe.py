@@ -16,8 +16,8 @@ import tomli_w
 from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError, field_validator
 
 from clinmm.data.importers.header import column_name
-from clinmm.errors import ClinmmError
-from clinmm.files import FORMAT, read_text
+from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.files import FORMAT, read_text
 
 RECIPE = Path("metadata", "recipe.toml")
 AFRESH = "To make its choices afresh, add --new-recipe and give every option again."

@@ -8,8 +8,8 @@ import polars as pl
 
 from clinmm.data.importers.export import find_files
 from clinmm.data.importers.job import Job
-from clinmm.errors import ClinmmError, raise_problems
-from clinmm.files import read_text
+from clinmm.runtime.errors import ClinmmError, raise_problems
+from clinmm.runtime.files import read_text
 
 MOST_BYTES = 20_000_000
 FILES_AT_A_TIME = 2000

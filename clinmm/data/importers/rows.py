@@ -9,7 +9,7 @@ import polars as pl
 from clinmm.data.importers.job import Job
 from clinmm.data.importers.notation import Notation
 from clinmm.data.importers.stays import REST_OF_DAY
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 
 MISSING = ["?", "NA", "na", "N/A", "n/a", "N/a", "n.a.", "NULL", "null", "Null", "NaN", "nan", "NAN", "NaT", "<NA>"]
 MISSING += ["\\N", ".", "#N/A", "#NV", "#NULL!", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?"]

@@ -9,7 +9,7 @@ import polars as pl
 from clinmm.data.importers.header import HEAD_ROWS, find_header, has_names
 from clinmm.data.importers.job import Job
 from clinmm.data.importers.recipe import FileFormat
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 
 SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 MOST_BYTES = 200_000_000

@@ -31,7 +31,7 @@ from clinmm.data.importers.source import ADMISSION, Source, count_deaths
 from clinmm.data.importers.spellings import Spellings
 from clinmm.data.importers.tables import SUFFIXES, TableFile, table_name
 from clinmm.data.store import LABEL_CODE
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.roster import Origin
 
 VISIT = "VISIT"

@@ -23,7 +23,7 @@ from clinmm.data.importers.header import column_name
 from clinmm.data.importers.job import Job
 from clinmm.data.importers.notation import Notation
 from clinmm.data.importers.rows import Rows
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", *spreadsheet.SUFFIXES)
 MOST_COLUMNS = 5000

@@ -17,9 +17,9 @@ from clinmm.data.mapping.file import (
 )
 from clinmm.data.mapping.mapper import Mapper
 from clinmm.data.mapping.suggest import Suggestion, evidence
-from clinmm.errors import ClinmmError
-from clinmm.files import FORMAT, new_file
-from clinmm.terminal import plain
+from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.files import FORMAT, new_file
+from clinmm.runtime.terminal import plain
 
 _HEADER = f"""\
 # This site's own codes and units, taken to those of a study. It stays at the site, and serves every study.

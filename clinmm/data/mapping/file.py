@@ -11,8 +11,8 @@ import tomli_w
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from clinmm.data.mapping.units import LONGEST, spelling
-from clinmm.errors import ClinmmError, raise_problems
-from clinmm.files import FORMAT, read_text
+from clinmm.runtime.errors import ClinmmError, raise_problems
+from clinmm.runtime.files import FORMAT, read_text
 from clinmm.study.table import Code, Table
 from clinmm.study.toml import explain_problem, read_toml
 

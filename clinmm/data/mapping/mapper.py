@@ -14,7 +14,7 @@ from clinmm.data.mapping.file import read_mapping
 from clinmm.data.mapping.routes import Route, Router
 from clinmm.data.missing_codes import SUSPECTS
 from clinmm.data.store import CODES, conform
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.schema import Study
 
 _PAIR = ["code", "unit"]

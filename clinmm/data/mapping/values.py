@@ -13,7 +13,7 @@ from clinmm.data.mapping.findings import MOST_WRONG, Finding, listed, values_of,
 from clinmm.data.mapping.mapper import Mapper, Traffic
 from clinmm.data.mapping.mismatch import LEAST_VALUES, is_possible
 from clinmm.data.missing_codes import SUSPECTS, MissingCode, missing_codes
-from clinmm.evaluation.words import counted
+from clinmm.study.words import counted
 
 MOST_IMPLAUSIBLE = 0.05
 _LEAST_SHARE = 0.01

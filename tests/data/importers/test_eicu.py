@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 from clinmm.data.cohort import find_stays
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.task import Task
 from tests.data.importers.exports import Sites, write_table
 

@@ -10,7 +10,7 @@ from polars.testing import assert_frame_equal
 
 from clinmm.data.cohort import find_stays
 from clinmm.data.importers.fhir import files
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.task import Task
 from clinmm_client.home import _read_opt_outs
 from tests.data.importers.exports import Sites, at, case

@@ -7,7 +7,7 @@ from polars.testing import assert_frame_equal
 
 from clinmm.check import check_sites
 from clinmm.data.store import find_sites
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.file import load_study
 from tests.data.importers.exports import Sites, at, case, write_table
 

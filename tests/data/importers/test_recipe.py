@@ -11,7 +11,7 @@ import pytest
 import xlsxwriter
 
 from clinmm.data.importers import Columns, Job, import_sites
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from tests.data.importers.invented import FORMATS
 
 CASES = Path(__file__).parents[2] / "cases/one-more-patient"

@@ -12,7 +12,7 @@ import pytest
 from clinmm.data.importers import Columns, Job, delimited, grouping, import_sites, tables
 from clinmm.data.labels import read_labels
 from clinmm.data.store import find_sites
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from tests.data.importers.exports import died_in_hospital
 
 END = timedelta(hours=23, minutes=59, seconds=59)

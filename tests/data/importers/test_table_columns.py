@@ -12,7 +12,7 @@ from clinmm.cli import app
 from clinmm.data.importers import Columns, Job, import_sites
 from clinmm.data.labels import read_labels
 from clinmm.data.store import find_sites
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 
 CASES = Path(__file__).parents[2] / "cases"
 

@@ -10,7 +10,7 @@ from clinmm.data.mapping.file import Rule, entry_line, parse_mapping
 from clinmm.data.mapping.findings import mapping_findings
 from clinmm.data.mapping.mapper import Mapper
 from clinmm.data.store import CODES
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 from tests.support import START, event_table, study
 
 STUDY = study()

@@ -20,7 +20,7 @@ from clinmm.data.importers.meanings import Meaning, explained, icd_category, wit
 from clinmm.data.importers.mimic import items as mimic
 from clinmm.data.importers.source import Source
 from clinmm.data.importers.stays import at_discharge
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 
 Events = Iterator[tuple[str, Event]]
 """Each with its `subject_id`."""

@@ -13,7 +13,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 
 Json = dict[str, Any]
 SUFFIXES = tuple(f"{suffix}{packing}" for suffix in (".ndjson", ".jsonl", ".json") for packing in ("", ".gz"))

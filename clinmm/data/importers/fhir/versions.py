@@ -17,7 +17,7 @@ from clinmm.data.importers.fhir.clock import parsed
 from clinmm.data.importers.fhir.files import SUFFIXES, Entry, Json, entries
 from clinmm.data.importers.fhir.references import server, target
 from clinmm.data.importers.job import Job
-from clinmm.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError
 
 _Place = tuple[Path, int, int]
 _CITED = ("Patient", "Encounter", "Organization", "Location", "Medication", "Binary")

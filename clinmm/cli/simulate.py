@@ -1,0 +1,85 @@
+"""`clinmm simulate`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated, Any
+
+import typer
+
+from clinmm.cli.arguments import Data, StudyName
+from clinmm.cli.flows import show_flows
+from clinmm.report.statements import cautions, count_text, estimate_text, point_text, privacy_statement
+from clinmm.runtime.memory import importing
+from clinmm.runtime.terminal import Overwrite, Settings, StartFrom, print_table, progress_bar, say
+
+
+def simulate(
+    study: StudyName = "demo",
+    data: Data = None,
+    out: Annotated[Path | None, typer.Option(metavar="RUN", help="By default, a new folder under runs/.")] = None,
+    settings: Settings = None,
+    seed: Annotated[int | None, typer.Option(help="Make the run repeatable. A seeded run protects nobody.")] = None,
+    network: Annotated[bool, typer.Option("--network", help="Use real server and client processes.")] = False,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Also report what privacy cost. That report is not private.")
+    ] = False,
+    start_from: StartFrom = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Run a study, holding out each site in turn."""
+    from clinmm.study.file import load_study
+
+    loaded = load_study(study, settings or ())
+    with progress_bar() as progress:
+        progress("Starting", 0, 0)
+        with importing():
+            from clinmm import simulate
+
+        run = simulate.simulate(
+            loaded,
+            data,
+            out,
+            seed=seed,
+            network=network,
+            compare=compare,
+            start_from=start_from,
+            overwrite=overwrite,
+            progress=progress,
+            advise=lambda advice: say(advice, error=True),
+        )
+    _show_run(run.results, run.exact)
+    if run.comparison:
+        from clinmm.report.comparison import NOT_PRIVATE, comparison_findings
+
+        where = f"Comparison, which is not private: {run.folder / NOT_PRIVATE / 'report.html'}"
+        say("\n".join(["", *comparison_findings(run.comparison), where]))
+    say(f"\nReport: {run.folder / 'report.html'}\nModel:  {run.folder / 'model'}")
+
+
+def _show_run(results: Mapping[str, Any], exact: Mapping[str, Any]) -> None:
+    from clinmm.evaluation.metrics import metrics_of
+    from clinmm.report.findings import findings
+
+    kind = metrics_of(results["study"])
+    headline, others = kind.headline, kind.brief[1:]
+
+    def row(name: str, metrics: Mapping[str, Any], own: float | None) -> list[str]:
+        return [
+            name,
+            count_text(metrics.get("patients")),
+            estimate_text(metrics[headline.key]),
+            *(point_text(metrics[measure.key], measure.digits) for measure in others),
+            "" if own is None else f"{own:.3f}",
+        ]
+
+    own = {site: metrics[headline.key]["estimate"] for site, metrics in exact.items() if metrics[headline.key]}
+    rows = [row(site, metrics, own.get(site)) for site, metrics in results["held_out"].items()]
+    rows += [row("pooled", results["pooled"], None)] if results["pooled"][headline.key] else []
+    rows += [["mean", *[""] * (len(others) + 2), f"{fmean(own.values()):.3f}"]] if own else []
+    say(f"\nStudy {results['study']['name']}{' (synthetic data)' if results['synthetic'] else ''}\n")
+    header = ["Held-out site", "Patients", f"{headline.title} (95% interval)", *(m.title for m in others), "Exact"]
+    print_table(header, rows)
+    say(f"\nThe exact {headline.title} would stay at each site. The other columns are what the sites released.")
+    show_flows(exact)
+    say("\n".join(["", findings(results)[0], privacy_statement(results), *cautions(results)]))

@@ -1,0 +1,1 @@
+"""How a study reaches its model: one folder for each method in `clinmm.study.registry.METHODS`."""

@@ -1,0 +1,1 @@
+"""A study's plan: its trainings, and its queries with their noise."""

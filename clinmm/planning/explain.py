@@ -1,0 +1,33 @@
+"""A plan as plain data, for people to read before they run or approve it."""
+
+from dataclasses import asdict
+from typing import Any
+
+from clinmm.models.network import Network
+from clinmm.planning.plan import Plan, shares
+from clinmm.privacy.accounting import epsilon_of
+
+
+def explain(plan: Plan) -> dict[str, Any]:
+    study = plan.study
+    return {
+        "study": study.name,
+        "sites": list(plan.sites),
+        "model": study.model.name,
+        "weights": len(Network(study).weights()),
+        "rounds": study.training.rounds,
+        "local_steps": plan.update.steps,
+        "trainings": [asdict(training) for training in plan.trainings],
+        "privacy": _privacy(plan) if plan.private else None,
+    }
+
+
+def _privacy(plan: Plan) -> dict[str, Any]:
+    privacy = plan.study.privacy
+    parts = shares(plan.study)
+    releases = {
+        name: {**asdict(mechanism), "share": parts[name], "epsilon_alone": epsilon_of([mechanism], privacy.delta)}
+        for name, mechanism in plan.mechanisms().items()
+    }
+    total = epsilon_of(plan.mechanisms().values(), privacy.delta)
+    return {"epsilon": privacy.epsilon, "delta": privacy.delta, "total": total, "releases": releases}

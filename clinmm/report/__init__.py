@@ -1,0 +1,1 @@
+"""The reports: pages made from stored results."""

@@ -1,0 +1,183 @@
+"""The report's account of who took part, what was done, and what left the sites."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from clinmm.evaluation.metrics import TaskMetrics
+from clinmm.report.page import Block, Section, Table, Text
+from clinmm.report.statements import count_text, privacy_statement
+from clinmm.report.trainings import summed_sites
+from clinmm.study.encoders import ENCODERS
+from clinmm.study.words import counted
+
+
+def design(results: Mapping[str, Any]) -> str:
+    folds = [
+        training["held_out"] for training in results["trainings"] if training["held_out"] and not training["given_up"]
+    ]
+    validators = [site for site, about in results["sites"].items() if not about["trains"]]
+    sites, parts = sum(map(len, folds)), []
+    if folds:
+        who = f"Each of {sites} sites" if sites == len(folds) else f"Each of {len(folds)} groups of the {sites} sites"
+        parts.append(f"{who} was left out of training in turn, and then scored the model on its own patients.")
+    if validators:
+        where = ", ".join(validators)
+        parts.append(
+            f"The final model was scored at {where}, which did not train." if folds else f"It was scored at {where}."
+        )
+    return " ".join(parts)
+
+
+def participants(results: Mapping[str, Any], kind: TaskMetrics) -> Section:
+    sites, held_out, trainings = results["sites"], results["held_out"], results["trainings"]
+    scored = [site for site, metrics in held_out.items() if metrics["patients"] is not None]
+    estimated = [site for site in scored if held_out[site][kind.headline.key]]
+    flow = (
+        f"Of the study's {counted(len(sites), 'site')}, "
+        f"{sum(bool(about['left']) for about in sites.values()) or 'none'} left before its end, "
+        f"{len(scored) or 'none'} scored a model, and {len(estimated) or 'none'} had enough patients for an estimate."
+    )
+    by_site = {site: held_out[site].get("classes") or about["classes"] for site, about in sites.items()}
+
+    def numbers(counts: list[int] | None, patients: int | None = None) -> list[str]:
+        if not counts:
+            return [count_text(patients), *[""] * len(kind.classes)]
+        return [count_text(sum(counts)), *(f"{n:,} ({n / max(sum(counts), 1):.0%})" for n in counts)]
+
+    rows = []
+    for site, about in sites.items():
+        joined = sum(site in summed_sites(training) for training in trainings)
+        status = about["left"] or ("yes" if site in estimated else "too few patients" if site in scored else "no")
+        rows.append(
+            [
+                site,
+                *numbers(by_site[site], held_out[site].get("stays") or held_out[site]["patients"]),
+                str(joined),
+                status,
+            ]
+        )
+    if summed := len(sites) > 1 and all(by_site.values()):
+        rows.append(["All", *numbers([sum(column) for column in zip(*by_site.values(), strict=True)]), "", ""])
+    cap = _cap(results)
+    unit = "Patients" if cap == 1 else "Stays"
+    header = ["Site", unit, *(name[:1].upper() + name[1:] for name in kind.classes), "Trainings", "Validated"]
+    caption = (
+        f"{unit} in the cohort{', by noised counts' if results['privacy'] else ''}. A patient with several stays "
+        f"counts {'once' if cap == 1 else f'up to {cap} times'}. How many stays were left out, and why, is in each "
+        "site's own report."
+    )
+    return Section("Participants", [Text(flow), Table("participants", caption, header, rows, totals=int(summed))])
+
+
+def _cap(results: Mapping[str, Any]) -> int:
+    """Results of format 1 counted one stay of each patient."""
+    return int(results["study"]["task"].get("max_stays", 1))
+
+
+def privacy(results: Mapping[str, Any]) -> Section:
+    blocks: list[Block] = [Text(privacy_statement(results))]
+    if spending := results["privacy"]:
+        releases = [
+            [each["text"][:1].upper() + each["text"][1:], f"{each['share']:.0%}", f"{each['sigma']:g}"]
+            for each in spending["releases"].values()
+        ]
+        spent = [[site, f"{epsilon:.2f}"] for site, epsilon in spending["spent"].items()]
+        covers = (
+            "That covers all that a site released in this study. A patient treated at two sites is counted at each."
+        )
+        blocks += [
+            Text(
+                "Epsilon bounds how much more likely any result becomes because one patient's record was used: the "
+                "smaller, the stronger. No record left any site, and this report is made from the releases below alone."
+            ),
+            Table("releases", "What left each site.", ["Release", "Share of budget", "Noise multiplier"], releases),
+        ]
+        if len({epsilon for _, epsilon in spent}) > 1:
+            blocks.append(Table("epsilon", covers, ["Site", "Epsilon spent"], spent, style="dense"))
+        else:
+            blocks.append(Text(covers, "small"))
+    return Section("Privacy", blocks)
+
+
+def methods(results: Mapping[str, Any], kind: TaskMetrics) -> Section:
+    study, trainings, private = results["study"], results["trainings"], results["privacy"] is not None
+    task, training = study["task"], study["training"]
+    features = ", ".join(f"{count} {modality}" for modality, count in results["features"].items())
+    blocks: list[Block] = [
+        Text(kind.cohort_text(task), lead="Cohort"),
+        Text(
+            f"The features ({features}) come from the study's dictionary, and no event after the "
+            "prediction reached the model. Values were scaled by the dictionary's fixed centres, alike at every site. "
+            "Impossible ones count as missing. A missing value was carried forward or taken as typical, and the model "
+            "was told.",
+            lead="Predictors",
+        ),
+        Text(_model(study["model"], results["weights"]), lead="Model"),
+    ]
+    cap = _cap(results)
+    stays = "one stay" if cap == 1 else f"up to {cap} stays"
+    clustering = " They allow for a patient's stays being alike, and err on the wide side." * (cap > 1)
+    if trainings:
+        steps = f"{counted(training['local_steps'], 'gradient step')} of size {training['learning_rate']:g}"
+        clip = study["privacy"]["clip"] * (1 if study["model"]["graph"] == "patients" else cap**0.5)
+        noise = f", with each gradient clipped to a norm of {clip:.3g} and Gaussian noise added"
+        calibration = (
+            " Clipping lowers risks, so each model's intercept and slope were then corrected at its training sites."
+        ) * any(each.get("calibration") for each in trainings)
+        rows = [
+            [
+                f"Without {', '.join(each['held_out'])}" if each["held_out"] else "Final model",
+                str(len(summed_sites(each))),
+                "yes" if each["masked"] else "no",
+                str(each["rounds_completed"]),
+                str(each["rounds_skipped"]),
+            ]
+            for each in trainings
+        ]
+        header = ["Training", "Sites", "Masked", "Rounds completed", "Rounds skipped"]
+        blocks += [
+            Text(
+                f"Each training used {training['strategy']} for {training['rounds']} rounds. In a round each "
+                f"site took {steps} on a Poisson sample of {100 * training['sampling_rate']:g}% of its patients"
+                f" ({stays} of each){noise * private}.{calibration} Classes were neither resampled nor weighted. "
+                "The final model was trained in the same way, with no site held out, so the folds validate the method "
+                "that made it, and not its own weights.",
+                lead="Training",
+            ),
+            Table("trainings", "The trainings.", header, rows),
+        ]
+    else:
+        blocks.append(Text(f"Nothing was trained. The model has the hash {study['model_hash']}.", lead="Training"))
+    blocks += [
+        Text(
+            f"{design(results)} A site released {kind.summary_text}, over {stays} of each patient. "
+            f"{kind.method_text(private)} Intervals are 95%, by the delta method or Wilson's for shares, and hold the "
+            f"sampling error{' and the privacy noise' * private}. They do not hold the chance in training itself."
+            f"{clustering}",
+            lead="Validation",
+        ),
+        Text(
+            "Three or more sites are pooled by random-effects meta-analysis, with the variance between sites "
+            "by REML and the Knapp-Hartung interval: on the logit scale for measures between 0 and 1, and the log "
+            "scale for ratios and errors. The prediction interval for a new site has two degrees of freedom fewer "
+            "than there are sites, so with few it is wide; with small sites it can be too narrow, since chance hides "
+            "how they differ. I² is the share of the spread that chance does not explain. Folds share training data, "
+            "which the pooling ignores.",
+            lead="Pooling",
+        ),
+    ]
+    return Section("Methods", blocks)
+
+
+def _model(model: Mapping[str, Any], weights: int) -> str:
+    package = model.get("package")
+    about = f"The encoder {model['name']}, from the package {package}" if package else ENCODERS[model["name"]].about
+    text = f"{about}, with {weights:,} weights."
+    if model["name"] != "logistic":
+        text += (
+            f" It read the window in {counted(model['steps'], 'time step')}, with a dropout of {model['dropout']:g}."
+        )
+        text += " Its last layer also read summaries of each feature." * model["direct"]
+    if model["graph"]:
+        text += f" Its graph linked each patient to {model['graph']}."
+    return text + f" These parts were switched off: {', '.join(model['without'])}." * bool(model["without"])

@@ -1,0 +1,1 @@
+"""What every part of clinmm needs from the machine: files, databases, threads, the terminal and errors."""

@@ -1,0 +1,154 @@
+"""What all commands share: printing, the progress bar, and ending without a traceback."""
+
+import io
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.memory import keep_freed_memory
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+StartFrom = Annotated[
+    Path | None, typer.Option(metavar="MODEL", help="Begin each training from this model, as from `clinmm pretrain`.")
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output of this command.")]
+Settings = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override the study: --set privacy.epsilon=3.")
+]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        say(f"clinmm {version('clinmm')}")
+        raise typer.Exit
+
+
+_Version = Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")]
+
+
+def command_line(help: str, home_variable: str | None = None) -> typer.Typer:
+    """With `home_variable`, --home may come before the command's name as well as after it."""
+    typer.core.HAS_RICH = False  # Even for plain help, typer would spend half of its time importing rich.
+    app = typer.Typer(
+        help=help, no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
+    )
+
+    def without_home(version: _Version = False) -> None:
+        pass
+
+    def with_home(version: _Version = False, home: Annotated[str, typer.Option(metavar="DIR")] = "") -> None:
+        if home:
+            os.environ[str(home_variable)] = home
+
+    app.callback()(with_home if home_variable else without_home)
+    return app
+
+
+def run_command(command: Callable[[], object]) -> None:
+    """Run a command line. A termination signal unwinds like Ctrl-C, so that no half-written output stays."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        command()
+    except ClinmmError as error:
+        _fail(str(error))
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        _fail(f"{where}{error.strerror or error}. Check the path, its permissions and the free disk space.")
+    except MemoryError:
+        _fail("Out of memory. Use a smaller model or fewer steps, or a machine with more memory.")
+
+
+def run_service(serve: Callable[[], object]) -> None:
+    """Serve until stopped or failed, and then end the process.
+
+    Whatever matters is already on disk. An orderly exit would wait for threads in the middle of a round.
+    """
+    keep_freed_memory()
+    status: object = 0
+    try:
+        run_command(serve)
+    except KeyboardInterrupt:
+        pass
+    except SystemExit as failure:
+        status = failure.code
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(1 if status else 0)
+
+
+def _fail(message: str) -> None:
+    say(f"Error: {message}", error=True)
+    sys.exit(1)
+
+
+def say(text: str = "", *, error: bool = False) -> None:
+    print("\n".join(map(plain, text.split("\n"))), file=sys.stderr if error else sys.stdout, flush=True)
+
+
+def plain(text: str) -> str:
+    """Users' text stays text: it cannot send control codes to the terminal."""
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Print every cell whole, however narrow the terminal: the first column to the left and the rest right."""
+    cells = [list(header), *([plain(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    for first, *rest in cells:
+        say("  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip())
+
+
+_bars: list[Callable[[str, int, int], None]] = []
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    """A bar with the time left on a terminal, and a line for each stage anywhere else. Nested, they share one."""
+    if _bars:
+        yield _bars[0]
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+    console = Console(stderr=True)
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn())
+    bar = Progress(
+        *columns,
+        TimeRemainingColumn(),
+        "left",
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    task, shown = bar.add_task("", total=None), ""
+
+    def report(stage: str, done: int, total: int) -> None:
+        nonlocal shown
+        bar.update(task, description=plain(stage), completed=done, total=total or None)
+        if stage != shown and not console.is_terminal:
+            left = bar.tasks[0].time_remaining
+            say(stage + (f" ({done / total:.0%} done, about {left:.0f} s left)" if left else ""), error=True)
+        shown = stage
+
+    _bars.append(report)
+    try:
+        with bar:
+            yield report
+    finally:
+        _bars.remove(report)

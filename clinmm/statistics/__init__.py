@@ -1,0 +1,1 @@
+"""Estimates, intervals and meta-analysis, with no input or output."""

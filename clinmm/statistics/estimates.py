@@ -1,0 +1,104 @@
+"""Measures as functions of a table of counts, and their 95% intervals. Released and exact results share them."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.special import expit, logit, ndtri
+
+Floats = NDArray[np.float64]
+Estimate = dict[str, float]
+"""`estimate`, `se`, `low` and `high`."""
+Estimates = dict[str, Any]
+"""An `Estimate` or None under each measure's key, and whatever else the kind's sections draw."""
+FEWEST_PER_CLASS = 10
+Scale = Literal["logit", "log", "plain"]
+Z = float(ndtri(0.975))
+
+
+@dataclass(frozen=True)
+class Measure:
+    key: str
+    title: str
+    scale: Scale
+    """On which it is about normal, for intervals and for pooling."""
+    digits: int = 3
+    better: Literal["higher", "lower"] | float = "higher"
+    """Or the ideal value."""
+    meaning: str = ""
+    where: str = ""
+    """Such as the threshold, which a table of its own states only once."""
+    compared: bool = True
+    """Whether a difference between two models means that one is better."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.title} {self.where}".strip()
+
+
+@dataclass(frozen=True)
+class Statistic:
+    value: float
+    slopes: Floats
+    """How much one more patient in each cell would move the value. Every variance follows from these."""
+    out_of: float | None = None
+    """For a share of patients, their number."""
+
+
+def ratio(table: Floats, top: ArrayLike, bottom: ArrayLike, *, share: bool = False) -> Statistic | None:
+    """One weighted sum of the table over another."""
+    above, below = (np.broadcast_to(np.asarray(weights, float), table.shape) for weights in (top, bottom))
+    if (total := float((table * below).sum())) <= 0:
+        return None
+    value = float((table * above).sum()) / total
+    return Statistic(value, (above - value * below) / total, total if share else None)
+
+
+def noised_variance(slopes: Floats, counts: Floats, noise: float) -> float:
+    """Each count varies by its own size from sample to sample, and by the privacy noise on top."""
+    return float((np.square(slopes) * (counts.clip(min=0) + noise**2)).sum())
+
+
+def clustered_variance(slopes: Floats, patients: NDArray[np.int64]) -> float:
+    """From each stay's slope. The stays of one patient come and go together."""
+    return float(np.square(np.bincount(np.unique(patients, return_inverse=True)[1], slopes)).sum())
+
+
+def interval(value: float, variance: float, scale: Scale, out_of: float | None = None) -> Estimate:
+    """Normal on the scale. A share gets Wilson's interval, widened by any variance beyond the binomial."""
+    se, sides = variance**0.5, np.array([-Z, Z])
+    value = float(np.clip(value, 0, 1)) if scale == "logit" else value
+    if out_of is not None:
+        binomial, shrink = value * (1 - value) / out_of, 1 + Z**2 / out_of
+        wilson = (value + Z**2 / (2 * out_of) + sides * np.sqrt(binomial + Z**2 / (4 * out_of**2))) / shrink
+        ends = (value + np.sign(sides) * np.hypot(wilson - value, Z * max(0, variance - binomial) ** 0.5)).clip(0, 1)
+    elif scale == "log" and value > 0:
+        ends = value * np.exp(sides * min(se / value, 100))
+    elif scale == "logit" and 0 < value < 1:
+        ends = expit(logit(value) + sides * se / (value * (1 - value)))
+    else:
+        ends = (value + sides * se).clip(-np.inf if scale == "plain" else 0, 1 if scale == "logit" else np.inf)
+    return {
+        "estimate": float(value),
+        "se": float(se),
+        "low": float(min(ends[0], value)),
+        "high": float(max(ends[1], value)),
+    }
+
+
+def one_hot(places: NDArray[Any], size: int) -> Floats:
+    """[B, size]: a 1 at each row's place."""
+    return (places[:, None] == np.arange(size)).astype(np.float64)
+
+
+def whole_numbers(counts: Floats) -> list[int]:
+    return [round(max(0.0, count)) for count in counts.tolist()]
+
+
+def too_few(noise: float, cells: int) -> float:
+    """Below this, a sum of so many noised cells supports no estimate.
+
+    The margin keeps out a site that only its noise lifted over the line: that same noise would bias its estimates.
+    """
+    return FEWEST_PER_CLASS + 3 * noise * cells**0.5

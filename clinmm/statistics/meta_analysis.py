@@ -1,0 +1,72 @@
+"""Random-effects meta-analysis across sites: REML, the Knapp-Hartung interval, and a prediction interval."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import expit, logit, stdtrit
+
+from clinmm.statistics.estimates import Estimate, Estimates, Floats, Measure, Scale
+
+FEWEST_SITES = 3
+"""The prediction interval has two degrees of freedom fewer than there are sites."""
+
+
+def pooled_metrics(measures: Sequence[Measure], sites: Iterable[Estimates]) -> Estimates:
+    """Each measure over the sites that have an estimate of it. The error of an unresolved one would not average out."""
+    sites = [site for site in sites if not site.get("unresolved")]
+    pooled: Estimates = {m.key: pool([site[m.key] for site in sites if site[m.key]], m.scale) for m in measures}
+    if (count := sum(bool(site[measures[0].key]) for site in sites)) < FEWEST_SITES:
+        had = {0: "none has", 1: "only 1 has"}.get(count, f"only {count} have")
+        pooled["not_estimated"] = f"pooling needs {FEWEST_SITES} sites with an estimate, and {had} one"
+    return pooled
+
+
+def pool(estimates: Sequence[Estimate], scale: Scale) -> Estimate | None:
+    """None with too few sites, or if one lies at the very end of the scale: leaving it out would bias the rest."""
+    values, errors = (np.array([estimate[key] for estimate in estimates]) for key in ("estimate", "se"))
+    back: Callable[[Floats], Floats] = np.asarray
+    with np.errstate(all="ignore"):
+        if scale == "logit":
+            values, errors, back = logit(values), errors / (values * (1 - values)), expit
+        elif scale == "log":
+            values, errors, back = np.log(values), errors / values, lambda value: np.exp(value.clip(max=100))
+    if (count := len(values)) < FEWEST_SITES or not (np.isfinite([values, errors]).all() and errors.min() > 1e-9):
+        return None
+    variances = np.square(errors)
+    between = _reml(values, variances)
+    weights = 1 / (variances + between)
+    mean = np.average(values, weights=weights)
+    knapp_hartung = np.average(np.square(values - mean), weights=weights) / (count - 1)
+    # A few sites that happen to agree can shrink that variance to nothing. A prediction must not follow it there.
+    of_new_site = max(between + knapp_hartung, 1 / weights.sum())
+    sides = np.array([-1, 1])
+    low, high = back(mean + sides * stdtrit(count - 1, 0.975) * knapp_hartung**0.5)
+    prediction_low, prediction_high = back(mean + sides * stdtrit(count - 2, 0.975) * of_new_site**0.5)
+    precisions = 1 / variances
+    typical = (count - 1) * precisions.sum() / (precisions.sum() ** 2 - np.square(precisions).sum())
+    found = {
+        "estimate": back(mean),
+        "low": low,
+        "high": high,
+        "prediction_low": prediction_low,
+        "prediction_high": prediction_high,
+        "tau": between**0.5,
+        "i_squared": between / (between + typical),
+    }
+    return {key: float(value) for key, value in found.items()} | {"sites": count}
+
+
+def _reml(values: Floats, variances: Floats) -> float:
+    """The variance between sites. The likelihood can have two peaks, so a grid finds the higher one first."""
+
+    def deviance(between: float) -> float:
+        weights = 1 / (variances + between)
+        misfit = weights @ np.square(values - weights @ values / weights.sum())
+        return float(misfit + np.log(weights.sum()) - np.log(weights).sum())
+
+    grid = np.append(0, np.geomspace(1e-6, 1, 40)) * (np.ptp(values) ** 2 + variances.max())
+    best = int(np.argmin([deviance(point) for point in grid]))
+    bounds = grid[max(0, best - 1)], grid[min(len(grid) - 1, best + 1)]
+    found = minimize_scalar(deviance, bounds=bounds, method="bounded", options={"xatol": 1e-8 * bounds[1]})
+    return float(found.x) if found.fun < deviance(0) else 0.0

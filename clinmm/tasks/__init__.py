@@ -1,0 +1,1 @@
+"""What a study predicts: one folder for each kind in `clinmm.study.registry.TASKS`."""

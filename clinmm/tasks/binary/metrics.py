@@ -1,0 +1,155 @@
+"""A binary outcome. A held-out site releases a histogram of its scores, by outcome."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clinmm.evaluation.classifier import Classifier
+from clinmm.evaluation.metrics import Scored
+from clinmm.statistics.estimates import (
+    FEWEST_PER_CLASS,
+    Estimate,
+    Estimates,
+    Floats,
+    Measure,
+    Scale,
+    Statistic,
+    interval,
+    noised_variance,
+    one_hot,
+    too_few,
+    whole_numbers,
+)
+from clinmm.tasks.binary import measures
+from clinmm.tasks.binary.histogram import Bins, denoised, is_crowded
+
+_HIDDEN_ERROR = 0.18
+"""A standard error of the AUROC, and of the log of O:E, where two bins hold nearly every risk."""
+
+
+class Metrics(Classifier):
+    classes = ("without the outcome", "with the outcome")
+    brief = (measures.AUROC, measures.OE_RATIO, measures.SLOPE)
+    cluster_groups = 2
+    remedy = "Recalibrate it before relying on them."
+    count_text = "how many patients have the outcome and how many do not"
+
+    def __init__(self, thresholds: Sequence[float]) -> None:
+        self.thresholds, self.bins = tuple(thresholds), Bins(thresholds)
+        self.measures = measures.OVERALL + tuple(each for risk in thresholds for each in measures.at_threshold(risk))
+        self.cells = 2 * len(self.bins)
+        self.summary_text = f"a histogram of scores by outcome, in {len(self.bins)} fixed bins"
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> Self:
+        return cls(settings["evaluation"]["thresholds"])
+
+    def class_logits(self, outputs: Floats) -> Floats:
+        return np.stack([np.zeros_like(outputs), outputs], 1)
+
+    def outputs_of(self, class_logits: Floats) -> Floats:
+        return class_logits[:, 1] - class_logits[:, 0]
+
+    def rates(self, counts: Floats) -> float:
+        others, events = counts.clip(min=1)
+        return float(events / (others + events))
+
+    def contributions(self, scored: Scored) -> Floats:
+        cells = (scored.labels != 0) * len(self.bins) + self.bins.of(scored.outputs)
+        return one_hot(cells, self.cells)
+
+    def released(self, summary: Floats, noise: float) -> Estimates:
+        noised = summary.reshape(2, -1)
+        others, events = noised.sum(1)
+        classes = whole_numbers(noised.sum(1))
+        stored: Estimates = {"patients": sum(classes), "events": classes[1], "classes": classes}
+        stored |= {"histogram": noised.tolist(), "noise": noise}
+        if min(others, events) < too_few(noise, len(self.bins)):
+            reason = f"too few patients {self.classes[int(events < others)]}, by the released count"
+            return self.unestimated(reason) | stored
+        counts, jacobian = denoised(noised, self.bins.centres, noise)
+        shapes = self.bins.shapes(counts)
+        table, logits = (counts[..., None] * shapes).reshape(2, -1), self.bins.grid.ravel()
+
+        def estimate(one: Statistic | None, scale: Scale) -> Estimate | None:
+            if one is None or (one.out_of is not None and one.out_of < too_few(noise, 2)):
+                return None
+            slopes = (one.slopes.reshape(shapes.shape) * shapes).sum(-1).ravel() @ jacobian
+            return interval(one.value, noised_variance(slopes, counts.ravel(), noise), scale, one.out_of)
+
+        found = measures.statistics(table, logits, self.thresholds, tied=False)
+        groups = np.repeat(self.bins.groups(counts, noise), shapes.shape[-1])
+        metrics = {
+            **stored,
+            **{measure.key: estimate(found[measure.key], measure.scale) for measure in self.measures},
+            **measures.curves(table, logits, groups, lambda rate: estimate(rate, "logit")),
+        }
+        return _unresolved(metrics) if is_crowded(counts) else metrics
+
+    def design_effect(self, measure: Measure, stays: Floats, effects: Floats) -> float:
+        """Most of the error of a measure that compares the two outcomes comes from the rarer one."""
+        if measure.key.startswith(("specificity", "sensitivity")):
+            return float(effects[1 + measure.key.startswith("sensitivity")])
+        return float(np.average(effects[1:], weights=stays[:0:-1]))
+
+    def statistics(self, scored: Scored) -> dict[str, Statistic | None]:
+        table, logits, level = _tabulated(scored)
+        return {
+            key: one and replace(one, slopes=one.slopes[scored.labels, level])
+            for key, one in measures.statistics(table, logits, self.thresholds).items()
+        }
+
+    def details(self, scored: Scored) -> Estimates:
+        table, logits, _ = _tabulated(scored)
+        stays, parts = table.sum(0), np.clip(table.sum() // (5 * FEWEST_PER_CLASS), 1, 10)
+        groups = ((stays.cumsum() - stays / 2) * parts // stays.sum()).astype(np.int64)
+        curves = measures.curves(table, logits, groups, lambda rate: interval(rate.value, 0, "logit", rate.out_of))
+        return {"events": int(table[1].sum()), **curves}
+
+    def target(self, task: Mapping[str, Any]) -> str:
+        until = f"by {task['discharge']}" if task["horizon"] == "discharge" else f"within {task['horizon']}"
+        return task["labels"] or f"{task['outcome']} {until}"
+
+    def method_text(self, private: bool) -> str:
+        smoothed = "Counts that are small beside the noise were drawn towards a smooth fit to the whole histogram. "
+        return f"{smoothed * private}Each bin's patients were spread over it by monotone interpolation."
+
+    def findings(self, by_site: Mapping[str, Estimates]) -> list[str]:
+        ratios = {site: one for site, metrics in by_site.items() if (one := metrics[measures.OE_RATIO.key])}
+        if not ratios:
+            return []
+
+        def named(sites: list[str]) -> str:
+            shown = [
+                f"{site} ({100 * ratios[site]['estimate']:.0f} outcomes for every 100 predicted)" for site in sites
+            ]
+            return " and ".join(shown) if len(sites) <= 2 else f"{len(sites)} sites, most of all {shown[0]}"
+
+        ranked = sorted(ratios, key=lambda site: -abs(np.log(ratios[site]["estimate"])))
+        low, high = [s for s in ranked if ratios[s]["low"] > 1], [s for s in ranked if ratios[s]["high"] < 1]
+        wrong = [f"too {way} at {named(sites)}" for way, sites in (("low", low), ("high", high)) if sites]
+        if not wrong:
+            return ["There is no clear sign that the model's risks were too high or too low on average."]
+        return [f"The study's model gave risks that were {', and '.join(wrong)}. {self.remedy}"]
+
+
+def _unresolved(metrics: Estimates) -> Estimates:
+    """With intervals that hold what two bins can hide: the order of their stays, and where in them the risks lie."""
+    auroc, ratio = measures.AUROC, measures.OE_RATIO
+    found: Estimates = dict.fromkeys((measures.AUPRC.key, measures.SLOPE.key))
+    for measure in (auroc, ratio):
+        if one := metrics[measure.key]:
+            hidden = _HIDDEN_ERROR * (one["estimate"] if measure is ratio else 1)
+            found[measure.key] = interval(one["estimate"], one["se"] ** 2 + hidden**2, measure.scale)
+    caution = "the model gave nearly everyone about the same risk, so the released histogram says little of its order"
+    return metrics | found | {"unresolved": True, "caution": caution}
+
+
+def _tabulated(scored: Scored) -> tuple[Floats, Floats, NDArray[np.intp]]:
+    """The stays by outcome and distinct score, those scores, and each stay's place among them."""
+    logits, level = np.unique(np.nan_to_num(scored.outputs, nan=1e3).clip(-1e3, 1e3), return_inverse=True)
+    table = np.bincount(scored.labels * len(logits) + level, minlength=2 * len(logits))
+    return table.reshape(2, -1).astype(np.float64), logits, level

@@ -1,0 +1,122 @@
+"""What a report shows of a binary task."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from clinmm.report.blocks import forest, measures_table
+from clinmm.report.figures import ACCENT, GREY, INK, panels
+from clinmm.report.page import Block, Section, Text
+from clinmm.statistics.estimates import Estimates
+from clinmm.tasks.binary.measures import AUROC, OE_RATIO, OVERALL, at_threshold
+from clinmm.tasks.binary.metrics import Metrics
+
+
+def sections(kind: Metrics, by_site: Mapping[str, Estimates], pooled: Estimates | None) -> list[Section]:
+    thresholds = kind.thresholds
+    drawn = {site: metrics for site, metrics in by_site.items() if metrics[AUROC.key]}
+    performance: list[Block] = [
+        *forest(AUROC, by_site, pooled, 0.5, "The AUROC at each site. Guessing gives 0.5, the dotted line."),
+        measures_table("performance", "Performance, with 95% intervals.", OVERALL, by_site, pooled),
+        Text(
+            "O:E is the number of outcomes observed over the number that the model expected; it and the calibration "
+            "slope should be 1. AUPRC is the area under the precision-recall curve, where guessing gives the outcome "
+            "rate. The Brier score is the mean squared error of the risks, so lower is better.",
+            "small",
+        ),
+    ]
+    if not drawn:
+        return [Section("Performance", performance)]
+    top = min(
+        1.0, 1.05 * max((max(p["predicted"], p["high"]) for m in drawn.values() for p in m["calibration"]), default=1)
+    )
+    calibration: list[Block] = [
+        Text(
+            "Do the predicted risks come true? An O:E ratio above 1 means that they are too low on average. A slope "
+            "below 1 means that they are too extreme, and above 1 that they are too cautious."
+        ),
+        *forest(OE_RATIO, by_site, pooled, 1, "Observed over expected outcomes at each site, on a log scale."),
+        *panels(
+            "calibration",
+            "Observed against predicted risk, with 95% intervals. Above the dotted line the model underestimated.",
+            drawn,
+            partial(_calibration, top=top),
+            "Predicted risk",
+            "Observed rate",
+        ),
+    ]
+    decisions: list[Block] = [
+        Text(
+            "Suppose that patients at or above a threshold of risk are flagged. Sensitivity is the share of outcomes "
+            "flagged, and specificity the share of other patients left alone. PPV and NPV are how often a flag, and "
+            "its absence, are right. Net benefit is true flags for each patient, less false ones at the threshold's "
+            "odds."
+        ),
+        *panels(
+            "roc",
+            f"ROC curves. Dots mark the thresholds, from right to left: {', '.join(map(_percent, thresholds))}.",
+            drawn,
+            partial(_roc, thresholds=thresholds),
+            "1 - specificity",
+            "Sensitivity",
+        ),
+        *panels(
+            "decision-curve",
+            "Decision curves. The model (solid) is of use where it lies above both flagging everyone (dashed) and "
+            "flagging nobody (dotted). Bars are 95% intervals at the study's thresholds.",
+            drawn,
+            partial(_decision_curve, thresholds=thresholds),
+            "Threshold",
+            "Net benefit",
+        ),
+        *(
+            measures_table(
+                f"threshold-{risk}",
+                f"Flagging at a risk of {_percent(risk)} or more.",
+                at_threshold(risk),
+                drawn,
+                pooled,
+            )
+            for risk in thresholds
+        ),
+    ]
+    return [Section("Performance", performance), Section("Calibration", calibration), Section("Decisions", decisions)]
+
+
+def _percent(risk: float) -> str:
+    return f"{100 * risk:g}%"
+
+
+def _calibration(axes: Axes, metrics: Estimates, top: float) -> None:
+    predicted, observed, low, high = (
+        [point[key] for point in metrics["calibration"]] for key in ("predicted", "observed", "low", "high")
+    )
+    axes.plot([0, top], [0, top], color=GREY, linestyle=":")
+    axes.vlines(predicted, low, high, color=INK, linewidth=1)
+    axes.plot(predicted, observed, "o-", color=INK, markersize=3, linewidth=0.8, clip_on=False)
+    axes.set(xlim=(0, top), ylim=(0, top))
+
+
+def _roc(axes: Axes, metrics: Estimates, thresholds: Sequence[float]) -> None:
+    axes.plot([0, 1], [0, 1], color=GREY, linestyle=":")
+    axes.plot(metrics["roc"]["false_positive_rate"], metrics["roc"]["sensitivity"], color=INK, clip_on=False)
+    for risk in thresholds:
+        sensitivity, specificity = (metrics[measure.key] for measure in at_threshold(risk)[:2])
+        if sensitivity and specificity:
+            axes.plot(1 - specificity["estimate"], sensitivity["estimate"], "o", color=ACCENT, ms=4, clip_on=False)
+    axes.text(0.97, 0.05, f"AUROC {metrics[AUROC.key]['estimate']:.2f}", ha="right", fontsize=9)
+    axes.set(xlim=(0, 1), ylim=(0, 1), xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
+
+
+def _decision_curve(axes: Axes, metrics: Estimates, thresholds: Sequence[float]) -> None:
+    curve = metrics["decision_curve"]
+    rate, risks = curve["outcome_rate"], np.array(curve["threshold"])
+    axes.axhline(0, color=GREY, linestyle=":")
+    axes.plot(risks, (rate - risks) / (1 - risks), color=ACCENT, linestyle="--", linewidth=1.2)
+    axes.plot(risks, curve["net_benefit"], color=INK)
+    for risk in thresholds:
+        benefit = metrics[at_threshold(risk)[-1].key]
+        axes.vlines(risk, benefit["low"], benefit["high"], color=INK, linewidth=1)
+    axes.set(xlim=(0, min(1, max(1.2 * max(thresholds), 1.5 * rate))), ylim=(-0.25 * rate, 1.1 * rate))

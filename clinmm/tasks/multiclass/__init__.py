@@ -1,0 +1,1 @@
+"""One of several classes, and perhaps a plan of actions."""

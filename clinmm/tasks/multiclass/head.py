@@ -1,0 +1,29 @@
+"""The last layer and the loss for several classes."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from clinmm.models.head import TaskHead
+from clinmm.study.schema import Study
+
+
+class Head(TaskHead):
+    """Logits [B, classes]."""
+
+    encoder_gain, is_sparse, calibration_gain = 0.25, True, 0.5**0.5
+
+    def __init__(self, width: int, study: Study) -> None:
+        super().__init__(width, len(study.task.classes or ()))
+
+    def start_from(self, rates: Sequence[float]) -> None:
+        with torch.no_grad():
+            self.linear.bias.copy_(torch.tensor(rates).log())
+
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(outputs, labels.long(), reduction="none")
+
+    def explained(self, outputs: Tensor, real: Tensor) -> Tensor:
+        return outputs[..., -1] - outputs[..., :-1].logsumexp(-1)

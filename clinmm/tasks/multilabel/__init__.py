@@ -1,0 +1,1 @@
+"""Several phenotypes, of which a stay may have any."""

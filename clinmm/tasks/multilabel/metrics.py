@@ -1,0 +1,185 @@
+"""Several phenotypes, of which a stay may have any. A held-out site releases a binary task's histogram for each.
+
+It adds the mean and spread of how many a patient has, which say how far the phenotypes' errors move together.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import expit
+
+from clinmm.evaluation.metrics import Columns, Outcomes, Scored, TaskMetrics
+from clinmm.statistics.estimates import (
+    FEWEST_PER_CLASS,
+    Estimate,
+    Estimates,
+    Floats,
+    Measure,
+    Statistic,
+    interval,
+    too_few,
+    whole_numbers,
+)
+from clinmm.statistics.means import Bounded, Mean, Means
+from clinmm.tasks.binary.measures import AUPRC, AUROC, OE_RATIO
+from clinmm.tasks.binary.metrics import Metrics as BinaryMetrics
+
+MACRO_AUROC = Measure(
+    "macro_auroc",
+    "Macro AUROC",
+    "logit",
+    meaning="the chance that a patient with a phenotype is ranked above one without, averaged over the phenotypes "
+    "(0.5 by guessing, 1 at best)",
+)
+MACRO_AUPRC = Measure("macro_auprc", "Macro AUPRC", "logit")
+MACROS = {AUROC.key: MACRO_AUROC, AUPRC.key: MACRO_AUPRC}
+OF_EACH = (AUROC, AUPRC, OE_RATIO)
+_NUMBER_SHARE, _USUAL_MOST = 0.05, 4
+
+
+class Metrics(TaskMetrics):
+    classes = ("with none of the phenotypes", "with one or more")
+    explained_text = "the log-odds of the stay's likeliest phenotype"
+    calibration_intercepts = 1
+    brief = (MACRO_AUROC, MACRO_AUPRC)
+    count_text = "how many patients have any of the phenotypes, how many none, and how many each"
+    own_model_text = "a ridge logistic regression for each phenotype, on summaries of the same features"
+    enough_text = f"{FEWEST_PER_CLASS} stays with a phenotype, and as many without it"
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names, self._binary = tuple(names), BinaryMetrics(())
+        self.measures_of = {name: tuple(_of(measure, name) for measure in OF_EACH) for name in names}
+        self.measures = self.brief + tuple(measure for own in self.measures_of.values() for measure in own)
+        self.tallies, self._usual = len(names), min(len(names), _USUAL_MOST)
+        self._number = Means(Bounded("number", 0, len(names)))
+        self._gains = np.sqrt([(1 - _NUMBER_SHARE) / len(names), _NUMBER_SHARE])
+        self.cells = len(names) * self._binary.cells + self._number.cells
+        self.summary_text = (
+            f"{self._binary.summary_text}, for each of {len(names)} phenotypes, with sums of how many a patient has"
+        )
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> Self:
+        return cls(sorted(settings["task"]["phenotypes"]["groups"]))
+
+    def truth(self, labels: NDArray[np.float32]) -> Outcomes:
+        return (labels != 0).astype(np.int64)
+
+    def class_of(self, labels: Outcomes) -> NDArray[Any]:
+        return np.any(labels, axis=1)
+
+    def tally(self, labels: Outcomes) -> Floats:
+        """A patient with very many phenotypes counts for less, which spares all the others noise."""
+        return labels / np.sqrt(labels.sum(1, keepdims=True).clip(min=self._usual))
+
+    def rates(self, counts: Floats) -> list[float]:
+        having = (counts[2:] * self._usual**0.5).clip(min=FEWEST_PER_CLASS)
+        return (having / counts[:2].clip(min=1).sum()).clip(max=0.9).tolist()
+
+    def is_enough(self, scored: Scored) -> bool:
+        return any(map(self._binary.is_enough, _each(scored)))
+
+    def own_model(self, features: NDArray[np.float32], scored: Scored, patients: NDArray[np.int64]) -> Scored:
+        from clinmm.statistics.ridge import cross_validated_under, yes_or_no
+
+        return Scored(cross_validated_under(yes_or_no, features, scored.labels, patients), scored.labels)
+
+    def columns(self, outputs: Floats) -> Columns:
+        chances = expit(outputs)
+        likeliest = {"risk": chances.max(1), "phenotype": np.array(self.names)[outputs.argmax(1)]}
+        return likeliest | {f"probability_{name}": own for name, own in zip(self.names, chances.T, strict=True)}
+
+    def uncertainty(self, outputs: Floats, passes: Floats) -> Columns:
+        """Of the likeliest phenotype."""
+        rows, likeliest = np.arange(len(outputs)), outputs.argmax(1)
+        return self._binary.uncertainty(outputs[rows, likeliest], passes[rows, :, likeliest])
+
+    def contributions(self, scored: Scored) -> Floats:
+        histograms = np.hstack([self._binary.contributions(own) for own in _each(scored)])
+        number = self._number.contributions({"number": scored.labels.sum(1)})
+        return np.hstack([self._gains[0] * histograms, self._gains[1] * number])
+
+    def released(self, summary: Floats, noise: float) -> Estimates:
+        histograms, sums = map(np.divide, np.split(summary, [-self._number.cells]), self._gains)
+        number = self._number.released(sums, noise / self._gains[1])["number"]
+        tables = histograms.reshape(len(self.names), 2, -1)
+        patients = max(0.0, tables.sum() / len(tables))
+        having = ((patients + tables[:, 1].sum(1) - tables[:, 0].sum(1)) / 2).clip(0, patients)
+        # A wider margin than a binary task's: of many rare phenotypes, noise would lift some over that one.
+        enough = np.minimum(having, patients - having) >= too_few(noise / self._gains[0], self._binary.cells)
+        each = [
+            self._binary.released(table.ravel(), noise / self._gains[0]) if is_enough else {}
+            for table, is_enough in zip(tables, enough, strict=True)
+        ]
+        counted = np.array([bool(own.get(AUROC.key)) for own in each])
+        stored: Estimates = {"patients": round(patients), "noise": noise, **self._described(having, counted)}
+        if not counted.any():
+            return self.unestimated("too few patients with any phenotype, by the released count") | stored
+        together = _correlation(having / max(patients, 1), number)
+        macros = {one.key: _macro([own[key] for own in each if own.get(key)], together) for key, one in MACROS.items()}
+        return stored | macros | self._by_phenotype(each)
+
+    def statistics(self, scored: Scored) -> dict[str, Statistic | None]:
+        each = [self._binary.statistics(own) if self._binary.is_enough(own) else {} for own in _each(scored)]
+        found = self._by_phenotype(each)
+        for key, macro in MACROS.items():
+            parts = [one for own in each if (one := own.get(key))]
+            value, slopes = sum(one.value for one in parts), np.sum([one.slopes for one in parts], 0)
+            found[macro.key] = Statistic(value / len(parts), slopes / len(parts)) if parts else None
+        return found
+
+    def details(self, scored: Scored) -> Estimates:
+        return self._described(scored.labels.sum(0), np.array([*map(self._binary.is_enough, _each(scored))]))
+
+    def target(self, task: Mapping[str, Any]) -> str:
+        until = f"by {task['discharge']}" if task["horizon"] == "discharge" else f"within {task['horizon']}"
+        return f"which of {len(self.names)} phenotypes are coded {until}"
+
+    def method_text(self, private: bool) -> str:
+        return (
+            f"The codes that define a phenotype were kept from the model. {self._binary.method_text(private)} A macro "
+            "measure is the mean over the phenotypes that have enough patients at that site, and its interval allows "
+            "for phenotypes that come together."
+        )
+
+    def _by_phenotype(self, each: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        return {
+            own.key: found.get(measure.key)
+            for name, found in zip(self.names, each, strict=True)
+            for own, measure in zip(self.measures_of[name], OF_EACH, strict=True)
+        }
+
+    def _described(self, having: Floats, counted: NDArray[np.bool_]) -> Estimates:
+        found: Estimates = {"having": dict(zip(self.names, whole_numbers(having), strict=True))}
+        found["counted"] = np.array(self.names)[counted].tolist()
+        if 0 < counted.sum() < len(counted):
+            covered = f"only {counted.sum()} of the {len(counted)} phenotypes"
+            found["caution"] = f"the macro measures cover {covered}, as too few patients have the others"
+        return found
+
+
+def _of(measure: Measure, name: str) -> Measure:
+    return replace(measure, key=f"{measure.key}_of_{name}", where=f"of {name}", compared=measure is AUROC)
+
+
+def _each(scored: Scored) -> list[Scored]:
+    return [Scored(outputs, labels) for outputs, labels in zip(scored.outputs.T, scored.labels.T, strict=True)]
+
+
+def _correlation(rates: Floats, number: Mean | None) -> float:
+    """The mean correlation between two phenotypes, from the spread of their sum.
+
+    That between their AUROCs is about this times the correlation of their scores, and so no higher.
+    """
+    spreads = np.sqrt(rates * (1 - rates))
+    pairs = spreads.sum() ** 2 - spreads @ spreads
+    return float(np.clip((number.spread - spreads @ spreads) / pairs, 0, 1)) if number and pairs > 0 else 1.0
+
+
+def _macro(estimates: Sequence[Estimate], correlation: float) -> Estimate:
+    values, errors = (np.array([one[key] for one in estimates]) for key in ("estimate", "se"))
+    variance = (1 - correlation) * errors @ errors + correlation * errors.sum() ** 2
+    return interval(float(values.mean()), float(variance) / len(values) ** 2, "logit")

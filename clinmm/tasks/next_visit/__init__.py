@@ -1,0 +1,1 @@
+"""The codes of a patient's next visit."""

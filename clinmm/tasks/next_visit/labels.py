@@ -1,0 +1,56 @@
+"""The codes of a patient's next visit."""
+
+import math
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+import polars as pl
+import torch
+
+from clinmm.data.task_labels import TaskLabels
+from clinmm.data.visits import find_visits
+from clinmm.tasks.next_visit.record_graphs import record_graphs
+
+_MOST_LATE = 0.1
+
+
+class Labels(TaskLabels):
+    unknown = "are their patient's last visit"
+    keys = "task.index and task.visits.codes against the site's codes, and map its diagnoses in mapping.toml"
+    columns = ("label", "earlier", "late")
+
+    def found(self, events: pl.DataFrame) -> pl.DataFrame:
+        return find_visits(events, self.study)
+
+    def listed(self, labels: pl.DataFrame, site: Path) -> NoReturn:
+        raise AssertionError("A next-visit task takes no label files.")
+
+    def tensor(self, stays: pl.DataFrame) -> torch.Tensor:
+        """[B, MOST_NEXT + MOST_EARLIER]: `label` and then `earlier`."""
+        return torch.tensor(np.hstack([stays[name].to_numpy() for name in ("label", "earlier")]), dtype=torch.float32)
+
+    def contrast(self) -> pl.Expr:
+        """Whether a new code follows."""
+        return pl.col("label").arr.min() < 0
+
+    def counts(self, stays: pl.DataFrame) -> dict[str, int]:
+        return {"followed by a new code": int((stays["label"].to_numpy() < 0).any(1).sum())}
+
+    def problem(self, stays: pl.DataFrame) -> str | None:
+        late = stays["late"].drop_nulls().sort()
+        if len(late) <= _MOST_LATE * len(stays):
+            return None
+        days = math.ceil(late[math.ceil(0.99 * len(late)) - 1] / timedelta(days=1))
+        return (
+            f"{len(late):,} of its {len(stays):,} visits have codes that were entered after they ended, and these "
+            f'would count as the next visit\'s. Under [task.visits], set coded_within = "{days}d".'
+        )
+
+    def described(self, stays: pl.DataFrame) -> dict[str, Any]:
+        vocabulary, earlier = self.task.vocabulary, stays["earlier"].to_numpy()
+        row, place = np.nonzero(earlier)
+        pairs = stays.select("subject_id")[row].with_columns(code=earlier[row, place] - 1).unique()
+        patient, code = (column.cast(pl.Int64).to_numpy() for column in pairs)
+        return {"graphs": record_graphs(patient, code, vocabulary.names, vocabulary.families)}

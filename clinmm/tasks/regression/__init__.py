@@ -1,0 +1,1 @@
+"""A number, such as the length of a stay."""

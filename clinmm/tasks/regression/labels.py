@@ -1,0 +1,69 @@
+"""A number: the time until an event, or the value in a site's label files."""
+
+from pathlib import Path
+
+import polars as pl
+import torch
+
+from clinmm.data.cohort import STAY, follow_stays
+from clinmm.data.task_labels import TaskLabels
+from clinmm.runtime.errors import ClinmmError
+from clinmm.study.features import HOURS_IN
+from clinmm.study.schema import Study
+
+NUMBER = pl.coalesce(
+    "float_value", "integer_value", pl.col("categorical_value").str.strip_chars().cast(pl.Float64, strict=False)
+)
+"""Of a row of a label file. An import stores a column of few distinct numbers as classes."""
+
+
+class Labels(TaskLabels):
+    def __init__(self, study: Study) -> None:
+        super().__init__(study)
+        assert self.task.quantity
+        self.quantity = self.task.quantity
+        if self.task.labels:
+            self.unknown = "have no number as their label"
+
+    def found(self, events: pl.DataFrame) -> pl.DataFrame:
+        """The time runs from the prediction to the outcome, death or the horizon, whichever comes first."""
+        left = pl.min_horizontal("outcome", "death", "end") - pl.col("prediction_time")
+        time = left.dt.total_microseconds() / (3600e6 * HOURS_IN[str(self.quantity.unit)])
+        is_timed = ~pl.col("untimed") | (pl.min_horizontal("outcome", "end") < pl.col("discharge"))
+        label = pl.when(pl.col("label").is_not_null() & is_timed).then(time)
+        return follow_stays(events, self.task).select(*STAY, label=label)
+
+    def listed(self, labels: pl.DataFrame, site: Path) -> pl.Expr:
+        if not labels.select(NUMBER.count()).item() and any(labels[name].count() for name in labels.columns[2:]):
+            raise ClinmmError(
+                f"{site}: the labels {self.task.labels} are not numbers, as a regression needs. "
+                "Import a column of numbers with --label, or give label files that have float_value."
+            )
+        return pl.when(NUMBER.is_finite()).then(NUMBER)
+
+    def tensor(self, stays: pl.DataFrame) -> torch.Tensor:
+        return torch.tensor(self.quantity.position(stays["label"].to_numpy()), dtype=torch.float32)
+
+    def contrast(self) -> pl.Expr:
+        return pl.col("label") > self.quantity.centre
+
+    def counts(self, stays: pl.DataFrame) -> dict[str, int]:
+        (low, high), unit = self.quantity.range, f" {self.quantity.unit}" * bool(self.quantity.unit)
+        return {
+            f"counted as {low:g}{unit} though lower": int((stays["label"] < low).sum()),
+            f"counted as {high:g}{unit} though higher": int((stays["label"] > high).sum()),
+        }
+
+    def problem(self, stays: pl.DataFrame) -> str | None:
+        low, high = self.quantity.range
+        if 2 * (beyond := sum(self.counts(stays).values())) > len(stays):
+            return (
+                f"{beyond:,} of its {len(stays):,} stays have a value outside {low:g} to {high:g}. "
+                "Check task.quantity.range, and that the site's values are in the study's unit."
+            )
+        if stays["label"].n_unique() == 1:
+            return (
+                f"one value only: all of its {len(stays):,} stays have {stays['label'][0]:g}. "
+                "Check the task's outcome, or move the folder out."
+            )
+        return None

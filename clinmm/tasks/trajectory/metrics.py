@@ -1,0 +1,250 @@
+"""A measurement's course. A held-out site releases sums of bounded errors, and a histogram of risks by expansion."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import logit
+
+from clinmm.evaluation.metrics import Columns, Outcomes, Scored, TaskMetrics
+from clinmm.statistics.estimates import (
+    FEWEST_PER_CLASS,
+    Estimate,
+    Estimates,
+    Floats,
+    Measure,
+    Statistic,
+    Z,
+    clustered_variance,
+    interval,
+    ratio,
+    whole_numbers,
+)
+from clinmm.statistics.means import Bounded, Mean, Means
+from clinmm.study.features import BOUND, Feature
+from clinmm.study.trajectory import Course
+from clinmm.study.words import duration_in_words, unit_in_words
+from clinmm.tasks.binary.metrics import Metrics as BinaryMetrics
+
+if TYPE_CHECKING:
+    from clinmm.tasks.trajectory.errors import Errors
+    from clinmm.tasks.trajectory.forecast import Forecast
+
+SAVED = Measure("mse_saved", "MSE saved", "plain", compared=False)
+MAE = Measure("mae", "MAE", "log", better="lower")
+COVERAGE = Measure("coverage", "Coverage", "logit", better=0.95)
+WIDTH = Measure("width", "Width", "log", 2, better="lower")
+RNH = Measure("rnh", "RNH", "logit", 2, better="lower")
+_ERRORS_GAIN, _COURSE_GAIN = 1.5, 0.6
+"""The size of these two parts of the release beside the histogram's."""
+
+
+class Expansion(BinaryMetrics):
+    classes = ("without expansion", "with expansion")
+    remedy = "A site that measures more or less often than the training sites did can cause that."
+
+
+class Metrics(TaskMetrics):
+    classes = Expansion.classes
+    count_text = "how many patients had an expansion and how many did not"
+    own_model_text = (
+        "a ridge regression of each stay's rise on summaries of the same features, with one shape of course, one "
+        "covariance and one calibration that were fitted to all of its stays"
+    )
+    enough_text = f"{2 * FEWEST_PER_CLASS} stays"
+    input_noise = 0.1
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self.horizon = settings["task"]["horizon"]
+        self.course = Course(
+            **{"calibrated": False} | settings["task"]["trajectory"]
+        )  # Earlier results have no such key.
+        self.feature = Feature(**settings["features"][self.course.feature])
+        self.expansion = Expansion(settings["evaluation"]["thresholds"])
+        scales = self.course.largest_error if settings["privacy"]["enabled"] else 2 * BOUND
+        self.largest = largest = scales * (self.feature.scale or 1.0)
+        self.errors = Means(
+            Bounded("mse", 0, largest**2, share=4),
+            Bounded(SAVED.key, -(largest**2), largest**2, share=4),
+            Bounded(MAE.key, 0, largest),
+            Bounded(COVERAGE.key, 0, 1, share=3),
+            Bounded(WIDTH.key, 0, 2 * largest, share=0.5),
+            Bounded(RNH.key, 0, 1, share=0.5),
+        )
+        self.at_a_time = Means(Bounded("forecast", -largest, largest), Bounded("error", -largest, largest, share=2))
+        self.name = self.course.feature.replace("_", " ")
+        self.unit = "natural logarithms" if self.feature.log else unit_in_words(self.feature.unit) or "its own unit"
+        meaning = f"the mean squared error of the forecasts of {self.name}, in {self.unit} (0 at best)"
+        self.of_errors = (
+            Measure("mse", "MSE", "log", better="lower", meaning=meaning),
+            SAVED,
+            MAE,
+            COVERAGE,
+            WIDTH,
+            RNH,
+        )
+        self.measures = self.of_errors + self.expansion.measures
+        self.brief = (self.headline, SAVED, COVERAGE, self.expansion.headline)
+        self.cells = self.expansion.cells + self.errors.cells + len(self.course.at) * self.at_a_time.cells
+        # A stay's shares of the study's times add up to 1, so together they weigh no more than one time does.
+        self.sensitivity = (self.expansion.sensitivity**2 + _ERRORS_GAIN**2 + _COURSE_GAIN**2) ** 0.5
+        self.summary_text = (
+            f"sums of the errors of its forecasts of {self.name}, each patient's bounded, "
+            f"and a histogram of risks by expansion, in {len(self.expansion.bins)} fixed bins"
+        )
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> Self:
+        return cls(settings)
+
+    @cached_property
+    def forecast(self) -> "Forecast":
+        from clinmm.tasks.trajectory.forecast import Forecast  # Planning and reports do without torch.
+
+        return Forecast(self.course, self.horizon, self.feature)
+
+    def class_of(self, labels: Outcomes) -> NDArray[Any]:
+        return _expanded(labels)
+
+    def rates(self, counts: Floats) -> None:
+        """An untrained head forecasts no change."""
+
+    def is_enough(self, scored: Scored) -> bool:
+        return len(scored.labels) >= 2 * FEWEST_PER_CLASS
+
+    def own_model(self, features: NDArray[np.float32], scored: Scored, patients: NDArray[np.int64]) -> Scored:
+        from clinmm.tasks.trajectory.local_baseline import own_outputs
+
+        return Scored(own_outputs(self.forecast, features, scored, patients), scored.labels)
+
+    def columns(self, outputs: Floats) -> Columns:
+        import torch
+
+        forecast, given = self.forecast, torch.tensor(outputs)
+        mean, covariance = forecast.moments(given)
+        reach = Z * covariance.diagonal(dim1=1, dim2=2).sqrt()
+        values = {"latest": given[:, 0], "threshold": forecast.threshold(given[:, 0])}
+        for at, centre, side in zip(self.course.at, mean.T, reach.T, strict=True):
+            values |= {f"forecast_{at}": centre, f"low_{at}": centre - side, f"high_{at}": centre + side}
+        in_units = {name: forecast.value(each).numpy() for name, each in values.items()}
+        return {"risk": forecast.risk(given).numpy(), **in_units}
+
+    def contributions(self, scored: Scored) -> Floats:
+        by_measure, by_time = self._errors(scored)
+        course = [
+            _COURSE_GAIN * self.at_a_time.contributions(each, dict.fromkeys(each, share)) for share, each in by_time
+        ]
+        risks = self.expansion.contributions(self._risks(scored))
+        return np.hstack([risks, _ERRORS_GAIN * self.errors.contributions(by_measure), *course])
+
+    def released(self, summary: Floats, noise: float) -> Estimates:
+        risks, errors, course = np.split(summary, np.cumsum([self.expansion.cells, self.errors.cells]))
+        found = self.expansion.released(risks, noise) | {"sums": summary[len(risks) :].tolist()}
+        means = self.errors.released(errors / _ERRORS_GAIN, noise / _ERRORS_GAIN)
+        if not (headline := means[self.headline.key]):
+            return found | self.unestimated("too few patients, by the released count") | {"patients": found["patients"]}
+        found.pop("not_estimated", None)
+        # The sums count the patients with less noise than the histogram's many cells do.
+        expanded = np.clip(found["events"] / headline.patients, 0, 1)
+        found["classes"] = whole_numbers(headline.patients * np.array([1 - expanded, expanded]))
+        found |= {"patients": sum(found["classes"]), "events": found["classes"][1], "course": []}
+        for time, cells in zip(self.course.at, course.reshape(len(self.course.at), -1), strict=True):
+            forecast, error = self.at_a_time.released(cells / _COURSE_GAIN, noise / _COURSE_GAIN).values()
+            if forecast and error:
+                found["course"].append(_point(time, forecast.value, error.value, error.estimate("plain")["se"]))
+        return found | {measure.key: _estimate(measure, means[measure.key]) for measure in self.of_errors}
+
+    def statistics(self, scored: Scored) -> dict[str, Statistic | None]:
+        """No error is clipped."""
+        stays, (by_measure, _) = np.ones(len(scored.labels)), self._errors(scored)
+        errors = {key: ratio(stays, each, 1, share=key == COVERAGE.key) for key, each in by_measure.items()}
+        return self.expansion.statistics(self._risks(scored)) | errors
+
+    def details(self, scored: Scored) -> Estimates:
+        return self.expansion.details(self._risks(scored))
+
+    def exact(self, scored: Scored, patients: NDArray[np.int64]) -> Estimates:
+        course = []
+        for time, (share, each) in zip(self.course.at, self._errors(scored).by_time, strict=True):
+            forecast, error = (ratio(np.ones(len(share)), share * values, share) for values in each.values())
+            if forecast and error and share.sum() >= FEWEST_PER_CLASS:
+                course.append(
+                    _point(time, forecast.value, error.value, clustered_variance(error.slopes, patients) ** 0.5)
+                )
+        return super().exact(scored, patients) | {"course": course}
+
+    def target(self, task: Mapping[str, Any]) -> str:
+        return f"the course of {self.name} over {task['horizon']}, with its expansion ({self.rise_text})"
+
+    def cohort_text(self, task: Mapping[str, Any]) -> str:
+        when = "the times in each site's label files" if task["labels"] else f"{task['observe']} after {task['index']}"
+        return (
+            f"Forecasts were made at {when}. Stays were left out unless {self.name} was measured both in the "
+            f"{task['observe']} up to then and in the {task['horizon']} that followed."
+        )
+
+    @property
+    def rise_text(self) -> str:
+        rise, relative = self.course.rise, self.course.relative_rise
+        rises = [rise and f"{rise:g} {unit_in_words(self.feature.unit)}".strip(), relative and f"{100 * relative:g}%"]
+        return f"a rise of {' or '.join(text for text in rises if text)}"
+
+    @property
+    def times_text(self) -> str:
+        return ", ".join(map(duration_in_words, self.course.at))
+
+    def method_text(self, private: bool) -> str:
+        limit = self.largest
+        clipped = (
+            f"Its squared error counted as at most {limit**2:.3g}, its absolute error as {limit:.3g} and its width as "
+            f"{2 * limit:.3g}, in {self.unit}, so larger ones are understated. "
+        )
+        return (
+            "A stay had one figure for each measure, the mean over its later measurements. "
+            f"{clipped * private}For the risks: {self.expansion.method_text(private)}"
+        )
+
+    def findings(self, by_site: Mapping[str, Estimates]) -> list[str]:
+        def at(sites: list[str]) -> str:
+            return " and ".join(sites) if len(sites) <= 2 else f"{len(sites)} sites"
+
+        better = [site for site, metrics in by_site.items() if metrics[SAVED.key]["low"] > 0]
+        worse = [site for site, metrics in by_site.items() if metrics[SAVED.key]["high"] < 0]
+        narrow = [site for site, metrics in by_site.items() if metrics[COVERAGE.key]["high"] < 0.95]
+        ways = [f"{way} at {at(sites)}" for way, sites in (("better", better), ("worse", worse)) if sites]
+        beside = f"were clearly {', and '.join(ways)}" if ways else "were not clearly better or worse"
+        covered = f"were too narrow at {at(narrow)}" if narrow else "show no clear sign of being too narrow"
+        return [
+            f"Beside carrying the latest value forward, the forecasts {beside}. Their 95% intervals {covered}.",
+            *self.expansion.findings(by_site),
+        ]
+
+    def _errors(self, scored: Scored) -> "Errors":
+        from clinmm.tasks.trajectory.errors import errors_of
+
+        return errors_of(self.forecast, scored)
+
+    def _risks(self, scored: Scored) -> Scored:
+        import torch
+
+        return Scored(logit(self.forecast.risk(torch.tensor(scored.outputs)).numpy()), _expanded(scored.labels))
+
+
+def _estimate(measure: Measure, mean: Mean | None) -> Estimate | None:
+    """Noise adds to a mean, so it makes no interval on the log scale. Coverage is a share, and gets Wilson's."""
+    if mean is None:
+        return None
+    if measure is COVERAGE:
+        return interval(mean.value, mean.estimate("plain")["se"] ** 2, "logit", mean.patients)
+    return mean.estimate("plain" if mean.noise_variance else measure.scale)
+
+
+def _point(time: str, forecast: float, error: float, se: float) -> Estimates:
+    """The mean change at one of the study's times."""
+    return {"at": time, "forecast": forecast, "observed": forecast + error, "margin": Z * se}
+
+
+def _expanded(labels: Outcomes) -> NDArray[np.int64]:
+    return (labels[:, 0] > 0).astype(np.int64)
