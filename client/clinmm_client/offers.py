@@ -180,7 +180,7 @@ def _parsed(path: Path, study: str) -> FrozenStudy | None:
 
 @lru_cache(maxsize=64)
 def _read(path: Path, study: str) -> FrozenStudy:
-    frozen = FrozenStudy.model_validate_json(read_text(path, _MOST_STUDY_BYTES))
+    frozen = FrozenStudy.parse(read_text(path, _MOST_STUDY_BYTES))
     if frozen.hash != study:
         raise ValueError
     return frozen

@@ -8,6 +8,9 @@ from clinmm.report.page import Block, Section, Table, Text
 from clinmm.report.statements import count_text, privacy_statement
 from clinmm.report.trainings import summed_sites
 from clinmm.study.encoders import ENCODERS
+from clinmm.study.model import Model
+from clinmm.study.registry import METHODS
+from clinmm.study.schema import Privacy
 from clinmm.study.words import counted
 
 
@@ -101,7 +104,7 @@ def privacy(results: Mapping[str, Any]) -> Section:
 
 def methods(results: Mapping[str, Any], kind: TaskMetrics) -> Section:
     study, trainings, private = results["study"], results["trainings"], results["privacy"] is not None
-    task, training = study["task"], study["training"]
+    task = study["task"]
     features = ", ".join(f"{count} {modality}" for modality, count in results["features"].items())
     blocks: list[Block] = [
         Text(kind.cohort_text(task), lead="Cohort"),
@@ -118,9 +121,7 @@ def methods(results: Mapping[str, Any], kind: TaskMetrics) -> Section:
     stays = "one stay" if cap == 1 else f"up to {cap} stays"
     clustering = " They allow for a patient's stays being alike, and err on the wide side." * (cap > 1)
     if trainings:
-        steps = f"{counted(training['local_steps'], 'gradient step')} of size {training['learning_rate']:g}"
-        clip = study["privacy"]["clip"] * (1 if study["model"]["graph"] == "patients" else cap**0.5)
-        noise = f", with each gradient clipped to a norm of {clip:.3g} and Gaussian noise added"
+        method = METHODS.config(study["training"]).describe(Privacy(**study["privacy"]), Model(**study["model"]), cap)
         calibration = (
             " Clipping lowers risks, so each model's intercept and slope were then corrected at its training sites."
         ) * any(each.get("calibration") for each in trainings)
@@ -137,9 +138,7 @@ def methods(results: Mapping[str, Any], kind: TaskMetrics) -> Section:
         header = ["Training", "Sites", "Masked", "Rounds completed", "Rounds skipped"]
         blocks += [
             Text(
-                f"Each training used {training['strategy']} for {training['rounds']} rounds. In a round each "
-                f"site took {steps} on a Poisson sample of {100 * training['sampling_rate']:g}% of its patients"
-                f" ({stays} of each){noise * private}.{calibration} Classes were neither resampled nor weighted. "
+                f"{method}{calibration} Classes were neither resampled nor weighted. "
                 "The final model was trained in the same way, with no site held out, so the folds validate the method "
                 "that made it, and not its own weights.",
                 lead="Training",

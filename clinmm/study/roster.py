@@ -34,6 +34,7 @@ class FrozenStudy(Table):
     """Tells apart two submissions of the same study, which are approved and charged separately."""
     model_hash: str | None = Field(pattern="^[0-9a-f]{64}$")
     """The saved model to validate, in a study with no training."""
+    _text: str
 
     @model_validator(mode="after")
     def _sites_are_distinct(self) -> Self:
@@ -56,9 +57,24 @@ class FrozenStudy(Table):
     def validators(self) -> tuple[str, ...]:
         return tuple(sorted(member.name for member in self.roster if not member.trains))
 
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Read a study as it was submitted. Raises `ValueError` if the text is not one."""
+        try:
+            frozen = cls.model_validate(json.loads(text))
+        except RecursionError:
+            raise ValueError("nested too deeply") from None
+        frozen._text = text
+        return frozen
+
+    @property
+    def text(self) -> str:
+        return self._text
+
     @cached_property
     def hash(self) -> str:
-        content = self.model_dump(exclude_unset=True)  # So that a key added in a later version changes no hash.
+        """Of the submitted text's content, so that no later version's keys or defaults can change it."""
+        content = json.loads(self._text)
         content["roster"].sort(key=lambda member: member["name"])
         return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
@@ -70,4 +86,4 @@ def freeze(study: Study, roster: list[Member], model_hash: str | None = None) ->
     """Write every default into the study, so that it means the same at every site."""
     submission = secrets.token_hex(8)
     draft = FrozenStudy(format=FORMAT, study=study, roster=roster, submission=submission, model_hash=model_hash)
-    return FrozenStudy.model_validate_json(draft.model_dump_json())
+    return FrozenStudy.parse(draft.model_dump_json())

@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from clinmm.study.evaluation import Evaluation
 from clinmm.study.features import EMBEDDED, MEASURED, MOST_EMBEDDED, Feature, built_in_dictionary, names
 from clinmm.study.model import Model
 from clinmm.study.pretrained import Digest, Images, Knowledge, Notes
+from clinmm.study.registry import METHODS
 from clinmm.study.table import Table
 from clinmm.study.task import Task
 from clinmm.study.vocabulary import MOST_SLOTS
@@ -17,18 +18,19 @@ MOST_NUMBERS_A_STAY = 250_000
 """In a model's inputs, which a site holds in memory for its whole cohort."""
 
 
-class Training(Table):
-    strategy: Literal["fedadam", "fedavg", "fedprox"] = Field("fedadam", description="fedadam, fedavg or fedprox.")
+class MethodConfig(Table):
+    """The `[training]` table. Each method's `Config` adds its own keys."""
+
+    method: str
     rounds: int = Field(60, ge=1, le=10_000, description="Rounds of each training.")
-    local_steps: Annotated[int, Field(ge=1, le=1000)] | None = Field(
-        None, description="Gradient steps at a site in a round: by default 1 for fedadam, and 3 otherwise."
-    )
-    sampling_rate: float = Field(0.25, ge=1e-4, le=1, description="Each patient's chance of being in a step.")
-    learning_rate: float = Field(0.2, ge=1e-6, le=100, description="The step size at a site.")
-    server_learning_rate: float = Field(0.025, gt=0, le=10, description="fedadam's step size at the coordinator.")
-    sparsity: float = Field(1.0, ge=0, le=100, description="Scales the pull to zero on summaries of features.")
     start: Digest | None = Field(None, description="The hash of the model to start from. --start-from fills it in.")
-    proximal: float = Field(0.1, ge=0, le=100, description="fedprox's pull towards the round's starting model.")
+
+    def check(self, study: "Study") -> None:
+        """Raise `ValueError` if the method cannot serve the rest of the study."""
+
+    def describe(self, privacy: "Privacy", model: Model, max_stays: int) -> str:
+        """Return what a training does, in whole sentences for the report."""
+        return f"Each training used {self.method} for {self.rounds} rounds."
 
 
 class Privacy(Table):
@@ -74,7 +76,9 @@ class Study(Table):
     notes: Notes | None = Field(None, validate_default=True)
     images: Images | None = Field(None, validate_default=True)
     knowledge: Knowledge | None = None
-    training: Training = Field(Training(), validate_default=True)
+    training: Annotated[SerializeAsAny[MethodConfig], BeforeValidator(METHODS.config)] = Field(
+        {}, validate_default=True
+    )
     aggregation: Aggregation = Aggregation()
     evaluation: Evaluation = Evaluation()
     synthetic: Synthetic | None = None
@@ -142,12 +146,6 @@ class Study(Table):
         private = info.data.get("privacy", Privacy()).enabled
         return model.model_copy(update={"graph": model.graph or ("prototypes" if private else "patients")})
 
-    @field_validator("training")
-    @classmethod
-    def _choose_local_steps(cls, training: Training) -> Training:
-        default = 1 if training.strategy == "fedadam" else 3
-        return training.model_copy(update={"local_steps": training.local_steps or default})
-
     @model_validator(mode="after")
     def _choose_clip(self) -> Self:
         """A gradient grows with the root of the number of features. Calibration undoes what clipping biases."""
@@ -170,8 +168,6 @@ class Study(Table):
         return self
 
     @model_validator(mode="after")
-    def _noise_can_be_shared(self) -> Self:
-        sound = self.aggregation.secure and self.training.local_steps == 1 and self.model.graph != "patients"
-        if self.privacy.enabled and self.privacy.noise == "shared" and not sound:
-            raise ValueError('privacy.noise = "shared" needs secure aggregation, one local step, and no patients graph')
+    def _suits_its_method(self) -> Self:
+        self.training.check(self)
         return self

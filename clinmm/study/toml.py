@@ -9,8 +9,10 @@ from typing import Any, get_args
 from pydantic_core import ErrorDetails
 
 from clinmm.runtime.errors import ClinmmError
+from clinmm.study.registry import METHODS, TASKS, Registry
 from clinmm.study.table import Table
 
+_UNIONS = {"task": TASKS, "training": METHODS}
 # Each pattern is sought in the faulty line, followed by the parser's message on a line of its own.
 _HINTS = (
     (r"\nCannot (overwrite|declare)|\nDuplicate", "A key or a [heading] may appear only once. Join the two."),
@@ -37,10 +39,13 @@ def read_toml(text: str, source: object) -> dict[str, Any]:
 def explain_problem(problem: ErrorDetails, source: str, root: type[Table], overridden: Sequence[str] = ()) -> str:
     """`overridden` lists the keys that came from --set, and not from the file."""
     path = [str(part) for part in problem["loc"]]
+    tables = _tables_in(root)
+    if path[1:] and path[1] in (registry := _UNIONS.get(path[0], Registry("", {}))):
+        tables[path[0]] = registry.part(path.pop(1), "Config")  # pydantic names the union's member after the table.
     key = ".".join(path)
     where = "--set" if any(f"{name}.".startswith(f"{key}.") for name in overridden) else source
     if problem["type"] == "extra_forbidden":
-        return f"{where}: unknown key {key}. {_suggest(path, root)}"
+        return f"{where}: unknown key {key}. {_suggest(path, root, tables)}"
     if problem["type"] == "missing":
         return f"{where}: {key} is missing. Add it; `clinmm new` writes an example."
     if problem["type"] == "model_type":
@@ -53,11 +58,11 @@ def explain_problem(problem: ErrorDetails, source: str, root: type[Table], overr
     return ": ".join(filter(None, (where, key, cause))) + "."
 
 
-def _suggest(path: list[str], root: type[Table]) -> str:
+def _suggest(path: list[str], root: type[Table], tables: dict[str, type[Table]]) -> str:
     *parents, leaf = path
-    tables, here = _tables_in(root), root
+    here = root
     for parent in parents:  # The name of a feature is no table.
-        here = _tables_in(here).get(parent, here)
+        here = (tables if here is root else _tables_in(here)).get(parent, here)
     keys = list(here.model_fields)
     elsewhere = [f"{title}.{leaf}" for title, table in tables.items() if leaf in table.model_fields]
     if close := elsewhere or difflib.get_close_matches(leaf.lower(), keys, n=1):

@@ -45,7 +45,7 @@ def _stored_model(home: Home, key: str) -> SavedModel:
 
 def _run(home: Home, grid: FleetGrid, study: str, patience: float, seed: int | None) -> Path:
     row = home.study(study)
-    frozen = FrozenStudy.model_validate_json(row["frozen"])
+    frozen = FrozenStudy.parse(row["frozen"])
     plan = plan_of(frozen)
     host = NetworkHost(home, grid, study, plan, patience)
     progress, optimiser = host.load()

@@ -78,7 +78,7 @@ def submit(
         if home.database.row("SELECT 1 FROM studies WHERE out = ? AND stage IN ('waiting', 'running')", str(out)):
             raise ClinmmError(f"{out} is where another study will be written. Choose another --out.")
         cost = (study.privacy.epsilon, study.privacy.delta) if study.privacy.enabled else (None, None)
-        columns = (frozen.hash, study.name, frozen.model_dump_json(), str(out), *cost)
+        columns = (frozen.hash, study.name, frozen.text, str(out), *cost)
         insert = "INSERT INTO studies (hash, name, frozen, out, epsilon, delta) VALUES (?, ?, ?, ?, ?, ?)"
         home.database.change(insert, *columns)
         for member in roster:

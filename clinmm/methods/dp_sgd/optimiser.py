@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from clinmm.methods.dp_sgd.config import Config
 from clinmm.models.network import Network
-from clinmm.study.schema import Study, Training
+from clinmm.study.schema import Study
 
 MOMENTUM = 0.8
 VARIANCE_DECAY = 0.99
@@ -63,7 +64,7 @@ class Optimiser:
         mean, variance, average = (arrays.get(name, np.zeros_like(weights)).copy() for name in _SOMETIMES_ZERO)
         return cls(weights, mean, variance, average, int(arrays["steps"][0]), int(arrays["averaged"][0]))
 
-    def step(self, change: NDArray[np.float64], round: int, training: Training, lasso: Lasso = NO_LASSO) -> None:
+    def step(self, change: NDArray[np.float64], round: int, training: Config, lasso: Lasso = NO_LASSO) -> None:
         move = change.astype(np.float32)
         rate = training.learning_rate * (training.local_steps or 1)
         pull: NDArray[np.float32] | float = rate * lasso.strength
