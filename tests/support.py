@@ -116,25 +116,25 @@ def random_inputs(of_study, count, seed=0):
         return torch.randn(count, *shape, generator=random)
 
     labels = (2 * inputs.summaries[:, :1, 0].sum(1) + normal() > 1).float()
-    if classes := of_study.task.classes:
+    if classes := getattr(of_study.task, "classes", None):
         labels = (labels + 2 * (normal() > 0)) % len(classes)
-    if of_study.task.quantity:
+    if of_study.task.kind == "regression":
         labels = 2 * labels + normal()
-    if phenotypes := of_study.task.phenotypes:
-        labels = (labels[:, None] + normal(len(phenotypes.groups)) > 0.7).float()
-    if rules := of_study.task.plan:
+    if phenotypes := of_study.task.hidden_codes:
+        labels = (labels[:, None] + normal(len(phenotypes)) > 0.7).float()
+    if rules := getattr(of_study.task, "plan", None):
         actions = normal(len(rules.actions)).argsort(1)[:, : rules.length] + 1
         labels = torch.column_stack([labels, actions * (normal(rules.length) > -0.7).cumprod(1)])
-    if of_study.task.trajectory:
+    if of_study.task.kind == "trajectory":
         # The first vital sign decides whether the values rise. Each stay has from one to all places filled.
         filled = torch.arange(MOST_MEASUREMENTS) <= normal(1).abs() * 5
         times = torch.rand(count, MOST_MEASUREMENTS, generator=random).sort().values * filled
         values = inputs.summaries[:, 2, 2:3] + labels[:, None] * times + 0.3 * normal(MOST_MEASUREMENTS)
         labels = torch.column_stack([labels, times, values * filled])
-    if of_study.task.visits:
+    if of_study.task.visit_history:
         # The first vital sign decides how many of the patient's codes come back. Two new ones follow them.
         back = inputs.earlier[:, :3] * (torch.arange(3) < 1 + 2 * labels[:, None])
-        drawn = normal(len(of_study.task.vocabulary.names)).argsort(1)[:, :2] + 1
+        drawn = normal(len(of_study.task.visits.vocabulary.names)).argsort(1)[:, :2] + 1
         new = drawn * (drawn[..., None] != inputs.earlier[:, None]).all(-1)
         labels = torch.cat([back, -new, torch.zeros(count, MOST_NEXT - 5), inputs.earlier], 1)
     return inputs, labels

@@ -102,7 +102,7 @@ def about_ids(home: Home) -> str:
 
 def _what_is_read(study: Study) -> dict[str, list[str]]:
     read = {name: feature.codes for name, feature in study.features.items()}
-    if visits := study.task.visits:
+    if visits := study.task.visit_history:
         name = "the codes of every visit"
         read[name] = [*read.get(name, ()), *visits.codes]
     if study.knowledge:

@@ -49,11 +49,9 @@ def _is_model_of(frozen: FrozenStudy, files: dict[str, bytes]) -> bool:
     """The study is compared first, so that no network is built but the approved one."""
     if not files.keys() >= set(FILES):
         return False
-    # A study of format 1 says nothing of whether a trajectory is calibrated. The weights' shape checks that.
-    task: dict[str, Any] = {"trajectory": {"calibrated"}, **dict.fromkeys(COUNTING_KEYS, True)}
-    free: dict[str, Any] = {"name": True, "privacy": True, "task": task} if frozen.model_hash else {}
-    study = parse_study(files[STUDY].decode(errors="replace"), "The coordinator's model")
-    if study.model_dump(exclude=free) != frozen.study.model_dump(exclude=free):
+    free: dict[str, Any] = {"name": True, "privacy": True, "task": set(COUNTING_KEYS)} if frozen.model_hash else {}
+    sent = parse_study(files[STUDY].decode(errors="replace"), "The coordinator's model")
+    if sent.as_saved().model_dump(exclude=free) != frozen.study.as_saved().model_dump(exclude=free):
         return False
     saved = model_from_files(files)
     return frozen.model_hash in (None, saved.hash)

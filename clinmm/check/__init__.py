@@ -1,5 +1,6 @@
 """What a study would use at each site, and all that is wrong there."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -69,7 +70,7 @@ def _check(study: Study, folder: SiteFolder, opted_out: Collection[int], accept:
     findings += site_findings(survey, summary, suggested, findings)
     findings += [*unknown_kinds(survey), *cohort_findings(cohort)]
     has_no_index = any(each.is_error and each.topic == "task" for each in findings)
-    unreported = replace(cohort, mapper=None, records=cohort.records.clear(), late_outcomes=0)
+    unreported = replace(cohort, mapper=None, records=cohort.records.clear(), suspect=Counter())
     if not has_no_index and (problem := outcome_problem(unreported, study)):
         text = problem.removeprefix(f"{folder.path}: ")
         findings.append(Finding("cohort", text[0].upper() + text[1:], "", is_error=True))

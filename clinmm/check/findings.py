@@ -13,10 +13,8 @@ from clinmm.data.codes import canonical
 from clinmm.data.mapping.file import NAME, PENDING, MappingFile, quoted
 from clinmm.data.mapping.findings import Finding, listed
 from clinmm.data.mapping.mismatch import LEAST_VALUES, sites_apart
-from clinmm.data.mapping.routes import task_codes
 from clinmm.data.mapping.suggest import Suggestion
 
-MOST_UNKNOWN = 0.2
 LEAST_SNOMED_CODES = 20
 MOST_REPEATED = 0.05
 LEAST_OUTCOMES = 10
@@ -32,9 +30,7 @@ def site_findings(
     explained = {finding.feature for finding in (*known, *zeros) if finding.feature}
     return [
         *_task_events(survey, summary),
-        *_outcomes(survey, summary["flow"]),
-        *_classes(survey, summary["flow"]),
-        *_phenotypes(survey, summary["flow"]),
+        *_few_outcomes(summary["flow"]),
         *_suggestions(survey.router.mapping, suggested),
         *_unused_entries(survey),
         *_coverage(survey, summary, explained),
@@ -48,7 +44,7 @@ def _task_events(survey: Survey, summary: _Summary) -> Iterator[Finding]:
     router, task = survey.router, survey.router.study.task
     found = {code for each in survey.traffic if each.route.to for code in router.task.find(each.route.to)}
     codes = list(dict.fromkeys(each.route.code for each in survey.traffic if not each.numbers))
-    for code in task_codes(router.study):
+    for code in task.codes:
         if code not in found and code in task.model_dump().values() and summary["events"]:
             close = difflib.get_close_matches(code, codes, 3)
             remedy = f"Map the site's code for it in {NAME}{f' (the nearest: {listed(close)})' if close else ''}:"
@@ -57,41 +53,10 @@ def _task_events(survey: Survey, summary: _Summary) -> Iterator[Finding]:
             yield Finding("task", text, remedy, line, is_error=code == task.index)
 
 
-def _outcomes(survey: Survey, flow: _Summary) -> Iterator[Finding]:
-    task = survey.router.study.task
+def _few_outcomes(flow: _Summary) -> Iterator[Finding]:
     if flow["outcomes"] and 0 < (fewer := min(flow["outcomes"], flow["stays"] - flow["outcomes"])) < LEAST_OUTCOMES:
         text = f"Only {fewer} stays {'have' if fewer == flow['outcomes'] else 'lack'} the outcome."
         yield Finding("outcome", text, "Expect very wide intervals here. Add patients, or join small sites.")
-    if task.labels and task.kind == "binary" and flow["unlabelled"] > MOST_UNKNOWN * flow["stays_found"]:
-        text = f"{flow['unlabelled']:,} of {flow['stays_found']:,} stays have no label, which may bias the rest."
-        yield Finding("outcome", text, f"Check why {task.labels} is blank. If a blank means no, fill it in.")
-    lost = sum(count for why, count in flow["excluded"].items() if task.trajectory and task.trajectory.feature in why)
-    if task.trajectory and lost > MOST_UNKNOWN * flow["stays_found"]:
-        name = task.trajectory.feature
-        text = f"{lost:,} of {flow['stays_found']:,} stays lack {name} before or after the prediction."
-        yield Finding("outcome", text, "That may bias the rest. Check its codes, task.observe and task.horizon.")
-
-
-def _classes(survey: Survey, flow: _Summary) -> Iterator[Finding]:
-    if survey.unnamed:
-        commonest = sorted(survey.unnamed, key=lambda text: (-survey.unnamed[text], text))
-        text = f"{survey.unnamed.total():,} events are none of the task's classes or actions: {listed(commonest)}."
-        yield Finding("outcome", text, f"If they are other names for them, map each to CODE//NAME in {NAME}.")
-    elif (lost := flow["excluded"].get("have none of the study's classes", 0)) > MOST_UNKNOWN * flow["stays_found"]:
-        text = f"{lost:,} of {flow['stays_found']:,} stays have none of the classes, which may bias the rest."
-        yield Finding("outcome", text, "Check task.classes against the site's labels, and task.horizon.")
-    if flow["stays"] and (absent := [name for name, count in (flow["classes"] or {}).items() if not count]):
-        yield Finding("outcome", f"No stay is of the class {listed(absent)}.", "Check how the site spells it.")
-
-
-def _phenotypes(survey: Survey, flow: _Summary) -> Iterator[Finding]:
-    if not (phenotypes := survey.router.study.task.phenotypes):
-        return
-    if phenotypes.coded and (lost := flow["unlabelled"]) > MOST_UNKNOWN * flow["stays_found"]:
-        text = f"{lost:,} of {flow['stays_found']:,} stays were never coded or never ended, which may bias the rest."
-        yield Finding("outcome", text, "Check task.phenotypes.coded, and that diagnoses are timed within their stay.")
-    if absent := [name for name, count in zip(phenotypes.names, flow["counts"].values(), strict=False) if not count]:
-        yield Finding("outcome", f"No stay has {listed(absent)}.", "Check task.phenotypes against the site's codes.")
 
 
 def _suggestions(mapping: MappingFile, suggested: list[Suggestion]) -> Iterator[Finding]:

@@ -1,15 +1,15 @@
 """Which stays a task asks about, when, and what then happened."""
 
+from collections.abc import Callable
 from datetime import datetime, timedelta
 
 import meds
 import polars as pl
 
-from clinmm.data.classes import named_events
 from clinmm.data.codes import matches
 from clinmm.data.deaths import with_deaths_in_their_stays
 from clinmm.study.table import duration
-from clinmm.study.task import Task
+from clinmm.study.task import TaskConfig
 
 LONGEST_STAY = timedelta(days=365)
 """An outcome or a discharge later than this belongs to another stay: this one's discharge is missing."""
@@ -19,9 +19,11 @@ UNTIMED = "TIME_UNKNOWN"
 """A discharge with this after its code says that a stay ended, but not when."""
 LEFT_EARLY, NO_END = "left early", "no end"
 """Why a stay is `lost`: its follow-up ended before the horizon, or nothing says when it ended."""
+FindOutcome = Callable[[pl.DataFrame, pl.DataFrame], pl.DataFrame]
+"""Given stays and events, returns the stays with the time of each one's `outcome`."""
 
 
-def find_stays(events: pl.DataFrame, task: Task) -> pl.DataFrame:
+def find_stays(events: pl.DataFrame, task: TaskConfig) -> pl.DataFrame:
     """One row per index event, in order of patient and time.
 
     Columns: `subject_id`, `index_time`, `prediction_time`, `excluded` (the reason, or null), `label`
@@ -31,10 +33,11 @@ def find_stays(events: pl.DataFrame, task: Task) -> pl.DataFrame:
     return follow_stays(events, task).select(*STAY, "label")
 
 
-def follow_stays(events: pl.DataFrame, task: Task) -> pl.DataFrame:
+def follow_stays(events: pl.DataFrame, task: TaskConfig, find_outcome: FindOutcome | None = None) -> pl.DataFrame:
     """As `find_stays`, with the times of each stay's `outcome`, `discharge` and `death`, and its horizon's `end`.
 
-    `untimed` is true where the stay ended with a discharge whose time is only nominal.
+    `untimed` is true where the stay ended with a discharge whose time is only nominal. Without `find_outcome`, the
+    outcome is the first event with the task's code for it.
     """
     assert task.index
     named = filter(None, (task.index, task.outcome, task.discharge, task.followed_until))
@@ -59,8 +62,8 @@ def follow_stays(events: pl.DataFrame, task: Task) -> pl.DataFrame:
     now = pl.col("index_time") + duration(task.observe)
     if not task.outcome:
         stays = stays.with_columns(outcome=pl.lit(None, stays["index_time"].dtype))
-    elif task.classes:
-        stays = _with_next_class(stays.with_columns(now=now), named_events(timed, task.outcome, task.classes))
+    elif find_outcome:
+        stays = find_outcome(stays.with_columns(prediction_time=now), timed)
     else:  # A stay is not its own readmission.
         stays = with_next(stays, task.outcome, "outcome", at_index=task.outcome != task.index)
     stays = with_next(stays, task.discharge, "discharge", at_index=True)
@@ -99,13 +102,11 @@ def follow_stays(events: pl.DataFrame, task: Task) -> pl.DataFrame:
         lost = pl.when(in_data & ~is_known).then(
             pl.when(own_end.is_null()).then(pl.lit(NO_END)).otherwise(pl.lit(LEFT_EARLY))
         )
-    if task.classes:
-        label = pl.when(label).then("name")
     stays = stays.with_columns(prediction_time=now, excluded=excluded, label=label, lost=lost, end=end)
     return stays.sort("subject_id", "index_time")
 
 
-def _with_end_of_follow_up(stays: pl.DataFrame, events: pl.DataFrame, task: Task) -> pl.DataFrame:
+def _with_end_of_follow_up(stays: pl.DataFrame, events: pl.DataFrame, task: TaskConfig) -> pl.DataFrame:
     """With `followed`: the patient's last `followed_until` event, or else the end of the stay's observation period.
 
     A later outcome or death counts as a `followed_until` event too. It is null for a patient who has none at all.
@@ -137,17 +138,3 @@ def _period_bounds(events: pl.DataFrame) -> pl.DataFrame:
     bounds = bounds.with_columns(time=pl.when(ends).then(moment).otherwise(moment - timedelta(seconds=1)))
     open_periods = pl.when(ends).then(-1).otherwise(1).cum_sum().over("subject_id")
     return bounds.sort("time", "ends").filter(open_periods <= pl.when(ends).then(0).otherwise(1))
-
-
-def _with_next_class(stays: pl.DataFrame, classes: pl.DataFrame) -> pl.DataFrame:
-    """The time, as `outcome`, and the `name` of the first class after `now`. Of two at one moment, the worse."""
-    classes = classes.sort("time", "name").unique(["subject_id", "time"], keep="last", maintain_order=True)
-    return stays.join_asof(
-        classes.rename({"time": "outcome"}),
-        left_on="now",
-        right_on="outcome",
-        by="subject_id",
-        strategy="forward",
-        allow_exact_matches=False,
-        check_sortedness=False,
-    )

@@ -9,7 +9,6 @@ import polars as pl
 import torch
 
 from clinmm.data.cohort import NO_END
-from clinmm.data.late_outcomes import count_late_outcomes, late_outcome_findings
 from clinmm.data.mapping.findings import Finding, mapping_findings
 from clinmm.data.mapping.mapper import Mapper
 from clinmm.data.mapping.revisions import revision_findings
@@ -46,7 +45,8 @@ class Cohort:
     """The stays that were not followed to their horizon, as `find_stays` gives the reasons."""
     records: pl.DataFrame = field(default_factory=RECORDS.to_frame)
     """As `record_hashes` gives them."""
-    late_outcomes: int = 0
+    suspect: Counter[str] = field(default_factory=Counter)
+    """As `TaskLabels.suspect_events` counts them."""
 
     @property
     def labels(self) -> torch.Tensor:
@@ -55,7 +55,7 @@ class Cohort:
     @property
     def classes(self) -> dict[str, int] | None:
         """The stays of each class, if the task has classes."""
-        return self.target.counts(self.stays) if self.target.task.classes else None
+        return self.target.counts(self.stays) if self.stays["label"].dtype == pl.Enum else None
 
     @property
     def flow(self) -> dict[str, Any]:
@@ -90,10 +90,11 @@ def load_cohort(
     What patients' records hold never makes this raise, since it also runs after approval.
     """
     mapper = mapper or Mapper(folder.path, study)
-    tables, parts, records, late, total = [], [], [RECORDS.to_frame()], [], 0
+    tables, parts, records, total = [], [], [RECORDS.to_frame()], 0
     excluded: Counter[str] = Counter()
     impossible: Counter[str] = Counter()
     lost: Counter[str] = Counter()
+    suspect: Counter[str] = Counter()
 
     unwanted = pl.Series([patient for patient in opted_out if abs(patient) < 2**63], dtype=pl.Int64).implode()
 
@@ -108,7 +109,7 @@ def load_cohort(
         tables.append(stays.select("subject_id", "prediction_time", *finder.target.columns))
         parts.append(inputs)
         impossible.update(left_out)
-        late.append(count_late_outcomes(events, study.task))
+        suspect.update(finder.target.suspect_events(events))
 
     for events in folder.shards():
         gone = pl.col("subject_id").is_in(unwanted)
@@ -127,7 +128,7 @@ def load_cohort(
     if not stays["index"].is_sorted():
         inputs = inputs[torch.tensor(stays["index"].to_numpy(), dtype=torch.int64)]
     stays, hashes = stays.drop("index"), pl.concat(records)
-    return Cohort(folder, finder.target, stays, inputs, total, +excluded, impossible, mapper, lost, hashes, sum(late))
+    return Cohort(folder, finder.target, stays, inputs, total, +excluded, impossible, mapper, lost, hashes, suspect)
 
 
 def reading_findings(mapper: Mapper) -> list[Finding]:
@@ -137,8 +138,8 @@ def reading_findings(mapper: Mapper) -> list[Finding]:
 
 
 def cohort_findings(cohort: Cohort) -> Iterator[Finding]:
-    """Outcomes that came too late to count, and patients who are there twice."""
-    yield from late_outcome_findings(cohort.late_outcomes, cohort.stays, cohort.target.task)
+    """Yield what looks wrong in a labelled cohort: in its labels, and patients who are there twice."""
+    yield from cohort.target.findings(cohort.stays, cohort.excluded, cohort.suspect)
     if (found := twins(cohort.records)).is_empty():
         return
     second, first = cohort.folder.with_source_ids(pl.DataFrame({"subject_id": found.row(0)}))["subject_id"]

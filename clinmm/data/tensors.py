@@ -31,8 +31,8 @@ def build_inputs(events: pl.DataFrame, stays: pl.DataFrame, study: Study, folder
     The paths of images are relative to `folder`.
     """
     layout, windows, size = Layout.of(study), Windows(stays, study.model.steps), len(stays)
-    if phenotypes := study.task.phenotypes:
-        hidden = Patterns((code, code) for code in phenotypes.codes)
+    if groups := study.task.hidden_codes.values():
+        hidden = Patterns((code, code) for codes in groups for code in codes)
         events = events.filter(~pl.col("code").is_in([code for code in events["code"].unique() if hidden.find(code)]))
     described = _with_features(events, study.features)
     has_history = pl.col("modality").is_in(["codes", "static"])

@@ -41,14 +41,8 @@ def draft_study(
     `classes` go from best to worst, and `follow_up` may hold the task's `data_until` and `followed_until`.
     """
     folders = find_sites(sites)
-    task = load_study(built_in).task.model_dump(exclude_defaults=True) if built_in else {}
+    task = _task_of(built_in) if built_in else {}
     task = (task or choose_task(folders, labels, classes)) | dict(follow_up or {})
-    if "visits" in task:
-        raise ClinmmError(
-            f"{built_in} is not drafted from data, since its codes must be public. Leave out --from, and edit the file."
-        )
-    if "trajectory" in task:
-        raise ClinmmError(f"A trajectory cannot be drafted from data. Edit the file from `clinmm new {built_in}`.")
     if classes and "classes" not in task:
         raise ClinmmError(f"{sites}: the outcome has no classes to put in order. Leave out --class.")
     asked = parse_study(tomli_w.dumps({"name": "draft", "task": task}), "The drafted task").task
@@ -78,7 +72,7 @@ def draft_study(
     target = task.get("labels") or f"{task.get('outcome') or built_in}, {task['observe']} after {task['index']},"
     count = sum(not feature.reference for feature in study.features.values())
     remarks = [f"Drafted a study of {target} with {count:,} features, from {len(sample.stays):,} patients' data."]
-    if order := study.task.classes:
+    if order := task.get("classes"):
         remarks.append(f"From best to worst, the classes are {', '.join(order)}. The risk is that of {order[-1]}.")
     remarks += [
         *reasons,
@@ -86,3 +80,10 @@ def draft_study(
         "Its ranges and categories are not private. Real sites refuse it until you declare them public in the file.",
     ]
     return top + commented_tables(study, given) + features, remarks
+
+
+def _task_of(built_in: str) -> dict[str, Any]:
+    task = load_study(built_in).task
+    if why := task.why_not_drafted:
+        raise ClinmmError(f"{built_in} is not drafted from data, since {why}. Leave out --from, and edit the file.")
+    return task.model_dump(exclude_defaults=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.spellings import plain
-from clinmm.study.task import class_key
+from clinmm.tasks.multiclass.config import class_key
 
 _SCALES = (
     "none|no|absent|normal, minimal|very low, low|mild|slight, moderate|medium|mid|intermediate, high|severe|marked,"

@@ -15,7 +15,7 @@ from clinmm.drafting.sample import Sample
 from clinmm.study.features import built_in_dictionary
 from clinmm.study.spellings import is_sex
 from clinmm.study.table import duration
-from clinmm.study.task import Task
+from clinmm.study.task import TaskConfig
 
 MOST_NUMBERS, MOST_FLAGS = 100, 150
 """Of a site's event codes. A table's columns count towards `MOST_FEATURES` alone."""
@@ -27,7 +27,7 @@ _NO_TIME = "it has no time, so it may have been recorded after the prediction"
 _EMBEDDED = {"notes": "NOTE", "images": "IMAGE"}
 
 
-def choose_features(sample: Sample, task: Task) -> tuple[list[Candidate], list[str]]:
+def choose_features(sample: Sample, task: TaskConfig) -> tuple[list[Candidate], list[str]]:
     """The built-in dictionary's features that the sites have, their columns, and the commonest of their other codes.
 
     With them come the event codes that were passed over.
@@ -50,7 +50,7 @@ def choose_features(sample: Sample, task: Task) -> tuple[list[Candidate], list[s
     columns |= {rows["code"][0]: rows for rows in _commonest(numbers, sample, MOST_NUMBERS)}
     found = [
         *(draft_column(name, rows, sample, has_window=window > 0) for name, rows in columns.items()),
-        *_flags(flags.clear() if task.phenotypes else flags, sample, window > 0),  # Any code may restate a diagnosis.
+        *_flags(flags.clear() if task.hidden_codes else flags, sample, window > 0),  # Any code may restate a diagnosis.
     ]
     if task.labels:
         found = [each.unless(leaks.leak_by_name(each.source, task.labels)) for each in found]
@@ -92,7 +92,7 @@ def _without_personal(facts: pl.DataFrame) -> tuple[list[Candidate], pl.DataFram
     return found, facts.filter(~pl.col("column").is_in(list(held)), ~is_contact(facts.select(level).to_series()))
 
 
-def _split_off_columns(facts: pl.DataFrame, task: Task) -> tuple[dict[str, pl.DataFrame], pl.DataFrame]:
+def _split_off_columns(facts: pl.DataFrame, task: TaskConfig) -> tuple[dict[str, pl.DataFrame], pl.DataFrame]:
     """The facts of each column, the fullest first, and the other facts.
 
     Beside a table's, a column is any family of codes of which no patient has two, such as the kinds of admission.
@@ -100,7 +100,7 @@ def _split_off_columns(facts: pl.DataFrame, task: Task) -> tuple[dict[str, pl.Da
     is_level = pl.col("value").is_null() & (pl.col("code") != pl.col("column"))
     is_category = is_level.all() & (pl.col("stay").n_unique() == pl.len()) & (pl.col("code").n_unique() > 1)
     kinds = facts.group_by("column").agg(
-        pl.len(), wanted=pl.col("is_cell").any() | (is_category & (not task.phenotypes))
+        pl.len(), wanted=pl.col("is_cell").any() | (is_category & (not task.hidden_codes))
     )
     names = kinds.filter("wanted").sort("len", "column", descending=[True, False])["column"]
     is_column = pl.col("column").is_in(names.implode())

@@ -12,7 +12,7 @@ from clinmm.data.store import CODES, SiteFolder, read_parquet
 from clinmm.data.table_rows import COLUMN, IS_ROW, with_rows
 from clinmm.study.features import HOURS_IN
 from clinmm.study.schema import Study
-from clinmm.study.task import Task
+from clinmm.study.task import TaskConfig
 
 MOST_PATIENTS = 20_000
 LEAST_PATIENTS = 5
@@ -47,7 +47,7 @@ class Sample:
         return max(1, min(LEAST_PATIENTS, len(self.stays) // 4), math.ceil(share * len(self.stays)))
 
 
-def take_sample(sites: Sequence[SiteFolder], task: Task) -> Sample:
+def take_sample(sites: Sequence[SiteFolder], task: TaskConfig) -> Sample:
     stays, facts, units, labels, columns, taken = [], [], [], [], set[str](), 0
     for site in sites:
         finder, room = Stays(site, Study(name="draft", task=task)), max(MOST_PATIENTS // len(sites), _LEAST_AT_A_SITE)
@@ -74,7 +74,7 @@ def take_sample(sites: Sequence[SiteFolder], task: Task) -> Sample:
     codes = pl.concat([CODES.to_frame(), *(read_parquet(path, CODES, ["code"], "a list of codes") for path in paths)])
     everyone, all_facts, all_units = (pl.concat(parts or [pl.DataFrame()]) for parts in (stays, facts, units))
     return Sample(
-        everyone, all_facts, codes.unique("code", keep="first"), columns, all_units, labels, bool(task.quantity)
+        everyone, all_facts, codes.unique("code", keep="first"), columns, all_units, labels, finder.target.is_number
     )
 
 

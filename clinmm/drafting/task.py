@@ -17,7 +17,7 @@ from clinmm.drafting.classes import ordered_classes
 from clinmm.drafting.sample import Sample
 from clinmm.drafting.scaling import outwards, scaling
 from clinmm.runtime.errors import ClinmmError
-from clinmm.study.task import MOST_CLASSES, Task
+from clinmm.study.task import MOST_CLASSES, TaskConfig
 from clinmm.tasks.regression.labels import NUMBER
 
 _ADMISSIONS = {"ICU_ADMISSION": "ICU_DISCHARGE", "HOSPITAL_ADMISSION": "HOSPITAL_DISCHARGE"}
@@ -103,7 +103,7 @@ def with_window(task: dict[str, Any], sample: Sample) -> dict[str, Any]:
     return task | {"observe": f"{math.ceil(hours)}h" if hours <= 96 else f"{min(math.ceil(hours / 24), 3650)}d"}
 
 
-def check_follow_up(task: Task, sites: Sequence[SiteFolder], built_in: str | None) -> None:
+def check_follow_up(task: TaskConfig, sites: Sequence[SiteFolder], built_in: str | None) -> None:
     """A fixed horizon needs an end of follow-up, which only the author may know."""
     if not task.needs_follow_up or task.data_until or task.followed_until:
         return

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from clinmm.models.inputs import Inputs
+from clinmm.study.schema import Study
 
 
 class TaskHead(nn.Module):
@@ -26,6 +27,10 @@ class TaskHead(nn.Module):
 
     def forward(self, encoded: Tensor, inputs: Inputs) -> Tensor:
         return self.linear(encoded).squeeze(-1)
+
+    def make_planner(self, study: Study, encoder_width: int) -> Any:
+        """Return a second module that decodes a plan of actions from the head's input and outputs, or None."""
+        return None
 
     def shift(self, change: Tensor) -> Tensor:
         """How the outputs move when the first columns of the input do."""

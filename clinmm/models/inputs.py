@@ -47,14 +47,15 @@ class Layout:
     @classmethod
     def of(cls, study: Study) -> Self:
         coded = [study.features[name].codes[0] for name in names(study.features, *CODED)]
+        visits = study.task.visit_history
         return cls(
             steps=study.model.steps,
             **{modality: len(names(study.features, modality)) for modality in (*MEASURED, *CODED, "static", *EMBEDDED)},
             note_width=study.notes.pinned_width() if study.notes else 0,
             image_width=study.images.pinned_width() if study.images else 0,
             concepts=study.knowledge.concepts if study.knowledge else 0,
-            visit_size=study.task.visits.codes_per_visit if study.task.visits else 0,
-            families=study.task.vocabulary.families or families_of(coded),
+            visit_size=visits.codes_per_visit if visits else 0,
+            families=visits.vocabulary.families if visits else families_of(coded),
             static_numbers=tuple(
                 column for column, name in enumerate(names(study.features, "static")) if study.features[name].range
             ),

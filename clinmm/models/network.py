@@ -11,7 +11,6 @@ from clinmm.models.head import TaskHead
 from clinmm.models.inputs import Inputs, Layout
 from clinmm.models.layers import align
 from clinmm.models.logistic import Summaries
-from clinmm.models.planner import Planner
 from clinmm.models.plugins import own_encoder
 from clinmm.study.encoders import ENCODERS
 from clinmm.study.registry import TASKS
@@ -26,11 +25,10 @@ class Network(nn.Module):
         self.encoder: Encoder = build(layout, study.model)
         has_direct_path = study.model.direct and not isinstance(self.encoder, Summaries)
         self.direct = Summaries(layout, study.model) if has_direct_path else None
-        task, width = study.task, self.encoder.width + (self.direct.width if self.direct else 0)
-        self.head: TaskHead = TASKS.part(task.kind, "Head")(width, study)
+        width = self.encoder.width + (self.direct.width if self.direct else 0)
+        self.head: TaskHead = TASKS.part(study.task.kind, "Head")(width, study)
         self.gain = self.head.encoder_gain if self.direct else 1.0
-        hidden = self.encoder.width if study.model.size == "paper" and study.model.name != "logistic" else 0
-        self.planner = Planner(width, len(task.classes or ()), task.plan, hidden) if task.plan else None
+        self.planner = self.head.make_planner(study, self.encoder.width)
         self.chunk_size = 384 if study.model.size == "compact" else 64
         """The stays that one core takes at a time."""
         align(self)

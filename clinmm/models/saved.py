@@ -83,7 +83,7 @@ def model_from_files(
         for name in (WEIGHTS, STUDY):
             if _digest(name, files[name]) != manifest["sha256"][name]:
                 raise damaged(name)
-        study = _saved_study(files[STUDY].decode(), str(folder / STUDY), settings)
+        study = parse_study(files[STUDY].decode(), str(folder / STUDY), settings).as_saved()
         network = Network(study)
         network.load_state_dict(safetensors.torch.load(files[WEIGHTS]))
         trained_at = list(manifest["trained_at"])
@@ -91,14 +91,6 @@ def model_from_files(
         return SavedModel(study, network, bool(manifest["synthetic"]), trained_at, seen_at)
     except (KeyError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError):
         raise damaged(MANIFEST) from None
-
-
-def _saved_study(text: str, source: str, settings: Sequence[str]) -> Study:
-    """A saved study states every key, so a trajectory that is silent on calibration was trained with none."""
-    study = parse_study(text, source, settings)
-    if study.task.trajectory and "calibrated" not in study.task.trajectory.model_fields_set:
-        return parse_study(text, source, [*settings, "task.trajectory.calibrated=false"])
-    return study
 
 
 def _digest(name: str, content: bytes) -> str:

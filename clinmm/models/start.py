@@ -62,7 +62,7 @@ def _shape(study: Study) -> dict[str, Any]:
     model = {f"model.{key}": value for key, value in study.model if key not in ("dropout", "graph")}
     inputs = {key: getattr(study, key) for key in ("notes", "images", "knowledge")}
     inputs["features"] = {name: each.model_dump(exclude=set(READING_KEYS)) for name, each in study.features.items()}
-    return model | inputs | {"task.visits": study.task.visits}
+    return model | inputs | {"task.visits": study.task.visit_history}
 
 
 def _has_same_outputs(study: Study, other: Study) -> bool:

@@ -10,6 +10,7 @@ from clinmm.report.page import render
 
 def explanation_pages(predictor: Predictor, found: Sequence[Explanation], stays: int, *, synthetic: bool) -> str:
     """`stays` is how many there were to choose from."""
+    columns = list(found[0].prediction) if found else []
     return render(
         __package__,
         "explanations.html",
@@ -17,6 +18,9 @@ def explanation_pages(predictor: Predictor, found: Sequence[Explanation], stays:
         study=predictor.study,
         task=describe_task(predictor.study.settings()),
         kind=metrics_of(predictor.study),
+        columns=columns,
+        chances=[name.removeprefix("probability_") for name in columns if name.startswith("probability_")],
+        times=[name.removeprefix("forecast_") for name in columns if name.startswith("forecast_")],
         recalibrated=predictor.recalibration is not None,
         explanations=found,
         stays=stays,

@@ -52,14 +52,13 @@ class Predictor:
             raise ClinmmError(f"{passes} passes of dropout: give from 0 to {MOST_PASSES:,}.")
         if self.study.model.name == "logistic" or not self.study.model.dropout:
             passes = 0
-        mode, rules, parts = among(self._network, cohort.inputs), self.study.task.plan, []
+        mode, parts = among(self._network, cohort.inputs), []
         for start in range(0, len(cohort.inputs), _AT_ONCE):
             outputs, plans, varied = run(self._network, cohort.inputs[start : start + _AT_ONCE], mode, passes)
             outputs, varied = self._corrected(outputs), self._corrected(varied, passes=True)
             columns = self._kind.columns(outputs) | self._kind.uncertainty(outputs, varied)
-            if rules:
-                actions = [[rules.actions[number - 1] for number in plan if number] for plan in plans.tolist()]
-                columns["plan"] = pl.Series(actions, dtype=pl.List(pl.String))
+            if planner := self._network.planner:
+                columns["plan"] = pl.Series(planner.named(plans), dtype=pl.List(pl.String))
             parts.append(pl.DataFrame(columns))
         return cohort.folder.with_source_ids(cohort.stays.select(STAY)).hstack(pl.concat(parts))
 
@@ -103,8 +102,8 @@ class Predictor:
                 until = stays.with_columns(until=pl.col("index_time") + observed * (step + 1) // steps)
                 inputs, _ = build_inputs(events, until, study, cohort.folder.path)
                 said = pl.DataFrame(self._kind.columns(self._corrected(at_step(self._network, inputs, step, mode))))
-                if course := study.task.trajectory:  # Before its first measurement there is nothing to forecast from.
-                    begun = inputs.seen[..., names(study.features, *MEASURED).index(course.feature)].any(1)
+                for required in study.task.required_features:  # There is no prediction before its first measurement.
+                    begun = inputs.seen[..., names(study.features, *MEASURED).index(required)].any(1)
                     said = said.select(pl.when(pl.Series(begun.numpy())).then(pl.col(name)) for name in said.columns)
                 yield until.select(*STAY, step=pl.lit(step + 1), time="until").hstack(said)
 

@@ -12,7 +12,6 @@ from clinmm.study.features import Modality, built_in_dictionary
 from clinmm.study.schema import Study
 
 _INPUTS = (*get_args(Modality), "knowledge")
-_HEAD_PARTS = {"trajectory": ("non_stationary",), "next-visit": ("graph",)}
 
 
 def check_without(study: Study, written: Mapping[str, Any], source: str) -> None:
@@ -20,7 +19,7 @@ def check_without(study: Study, written: Mapping[str, Any], source: str) -> None
     model, inputs = study.model, _inputs(study, written)
     # An installed encoder is handed the list, and only its own code knows what it makes of it.
     own = [part for part in model.without if part not in _INPUTS] if model.package else ENCODERS[model.name].parts
-    parts = list(dict.fromkeys([*own, *_HEAD_PARTS.get(study.task.kind, ())]))
+    parts = list(dict.fromkeys([*own, *study.task.head_parts]))
     if lacking := [part for part in model.without if part not in (*parts, *inputs)]:
         has = f"The parts of {model.name} are {', '.join(parts)}" if parts else f"{model.name} has no parts to take out"
         raise ClinmmError(

@@ -8,10 +8,9 @@ from clinmm.study.evaluation import Evaluation
 from clinmm.study.features import EMBEDDED, MEASURED, MOST_EMBEDDED, Feature, built_in_dictionary, names
 from clinmm.study.model import Model
 from clinmm.study.pretrained import Digest, Images, Knowledge, Notes
-from clinmm.study.registry import METHODS
+from clinmm.study.registry import METHODS, TASKS
 from clinmm.study.table import Table
-from clinmm.study.task import Task
-from clinmm.study.vocabulary import MOST_SLOTS
+from clinmm.study.task import TaskConfig
 
 MOST_SITES = 100
 MOST_NUMBERS_A_STAY = 250_000
@@ -69,7 +68,7 @@ class Study(Table):
     format: Literal[1] = 1
     name: str = Field(min_length=1, max_length=100)
     drafted: Literal["from-data", "declared-public"] | None = None
-    task: Task
+    task: Annotated[SerializeAsAny[TaskConfig], BeforeValidator(TASKS.config)]
     privacy: Privacy = Privacy()
     model: Model = Field(Model(), validate_default=True)
     features: dict[str, Feature] = Field("icu", validate_default=True, min_length=1, max_length=5000)
@@ -84,9 +83,13 @@ class Study(Table):
     synthetic: Synthetic | None = None
 
     def settings(self) -> dict[str, Any]:
-        """What results record of the study. Of its features, that is only one that the task names."""
-        found, course = self.model_dump(exclude={"features", "format"}), self.task.trajectory
-        return found | ({"features": {course.feature: self.features[course.feature].model_dump()}} if course else {})
+        """Return what results record of the study. Of its features, that is only those that the task requires."""
+        features = {name: self.features[name].model_dump() for name in self.task.required_features}
+        return self.model_dump(exclude={"features", "format"}) | ({"features": features} if features else {})
+
+    def as_saved(self) -> Self:
+        """Return the study as a saved model or a frozen study means it, where its text lacks keys that came later."""
+        return self.model_copy(update={"task": self.task.as_saved()})
 
     @property
     def gradient_clip(self) -> float:
@@ -111,16 +114,7 @@ class Study(Table):
             raise ValueError("model.without leaves no feature")
         if len(names(kept, *EMBEDDED)) > MOST_EMBEDDED:
             raise ValueError(f"at most {MOST_EMBEDDED} may be notes or images. Give one feature several codes")
-        course = (task := info.data.get("task")) and task.trajectory
-        return course.with_room(kept) if course else kept
-
-    @field_validator("features")
-    @classmethod
-    def _leave_out_phenotypes(cls, features: dict[str, Feature], info: ValidationInfo) -> dict[str, Feature]:
-        phenotypes = (task := info.data.get("task")) and task.phenotypes
-        if not (kept := phenotypes.without_leaks(features) if phenotypes else features):
-            raise ValueError("every one shares a code with a phenotype, and would give it away. Add others")
-        return kept
+        return info.data["task"].adapt_features(kept) if "task" in info.data else kept
 
     @field_validator("notes", "images")
     @classmethod
@@ -163,11 +157,10 @@ class Study(Table):
                 f"each stay would take {size:,} numbers, and the limit is {MOST_NUMBERS_A_STAY:,}. "
                 "Use fewer model.steps, or fewer features"
             )
-        if self.task.visits and self.model.steps * self.task.visits.codes_per_visit > MOST_SLOTS:
-            raise ValueError(f"model.steps times task.visits.codes_per_visit may be at most {MOST_SLOTS:,}. Lower one")
         return self
 
     @model_validator(mode="after")
-    def _suits_its_method(self) -> Self:
+    def _suits_its_task_and_method(self) -> Self:
+        self.task.check(self)
         self.training.check(self)
         return self

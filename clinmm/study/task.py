@@ -1,60 +1,40 @@
-"""What a study predicts, for whom and when."""
+"""The `[task]` table: what a study predicts, for whom and when. Each kind of task adds its own keys."""
 
 import re
 from datetime import date
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from clinmm.study.features import HOURS_IN
-from clinmm.study.phenotypes import Phenotypes
-from clinmm.study.quantity import Quantity
+from clinmm.study.features import Feature
+from clinmm.study.registry import TASKS
 from clinmm.study.table import Code, Duration, Table, duration
-from clinmm.study.trajectory import Course
-from clinmm.study.vocabulary import Visits, Vocabulary, vocabulary_of
+from clinmm.study.vocabulary import Visits
+
+if TYPE_CHECKING:
+    from clinmm.study.schema import Study
 
 MOST_CLASSES = 50
 MOST_STAYS = 64
 COUNTING_KEYS = ("data_until", "followed_until", "max_stays")
 """They say which stays are counted, and not what is predicted. So a saved model may be validated with others."""
 Name = Annotated[str, Field(min_length=1, max_length=100)]
-_TABLES = {"multilabel": "phenotypes", "regression": "quantity", "trajectory": "trajectory", "next-visit": "visits"}
+KINDS = f"One of {', '.join(TASKS)}."
+"""The description of `kind`."""
 
 
-def class_key(name: str) -> str:
-    """Classes and actions match whatever their letter case, and the spaces around them."""
-    return name.strip().lower()
+class TaskConfig(Table):
+    """The keys that every kind of task has, and what the rest of clinmm asks about a task.
 
+    A kind's `Config` narrows `kind` to its own name, adds its keys, and overrides only what differs for it.
+    """
 
-def _check_distinct(names: list[str]) -> list[str]:
-    if len(set(map(class_key, names))) < len(names):
-        raise ValueError("names one twice")
-    return names
+    head_parts: ClassVar[tuple[str, ...]] = ()
+    """What `model.without` can switch off in the task's head."""
+    why_not_drafted: ClassVar[str | None] = None
+    """Why `clinmm new --from` cannot draft such a study from data, if it cannot."""
 
-
-class Interventions(Table):
-    code: Code = Field("ACTION", description="An action is the event CODE//NAME.")
-    actions: list[Name] = Field(min_length=1, max_length=200, description="The names of the actions.")
-    incompatible: list[Annotated[list[Name], Field(min_length=2, max_length=200)]] = Field(
-        [], max_length=20_000, description="Groups of actions. A plan holds at most one of each group."
-    )
-    within: Duration = Field("7d", description="The real plan is the actions in this time after the prediction.")
-    length: int = Field(8, ge=1, le=32, description="The most actions in a plan.")
-    weight: float = Field(0.5, gt=0, le=10, description="The plan's loss for each action, beside the class's.")
-
-    _actions_differ = field_validator("actions")(_check_distinct)
-
-    @model_validator(mode="after")
-    def _groups_hold_actions(self) -> Self:
-        if unknown := [name for group in self.incompatible for name in group if name not in self.actions]:
-            raise ValueError(f"incompatible names {unknown[0]!r}, which is not one of the actions")
-        return self
-
-
-class Task(Table):
-    kind: Literal["binary", "multiclass", "multilabel", "regression", "next-visit", "trajectory"] = Field(
-        "binary", description="binary, multiclass, multilabel, regression, next-visit or trajectory."
-    )
+    kind: str
     labels: str | None = Field(
         None, description="The name of each site's label files, in place of index, outcome and horizon."
     )
@@ -63,12 +43,6 @@ class Task(Table):
     )
     observe: Duration = Field(description="The window that ends at the prediction. It begins at a stay's start.")
     outcome: Code | None = Field(None, description="The event to predict. A class is the event OUTCOME//CLASS.")
-    classes: list[Name] | None = Field(
-        None,
-        min_length=2,
-        max_length=MOST_CLASSES,
-        description="For multiclass, from best to worst. Risk is that of the last.",
-    )
     horizon: str = Field(
         "discharge",
         description='How long after the prediction the outcome counts: "discharge", or such as "30d".',
@@ -84,78 +58,69 @@ class Task(Table):
     max_stays: int = Field(
         1, ge=1, le=MOST_STAYS, description="The most stays of one patient that count. The noise grows with it."
     )
-    plan: Interventions | None = Field(None, description="For multiclass: a [task.plan] table trains a plan too.")
-    visits: Visits | None = Field(None, description="For next-visit: a [task.visits] table lists the codes.")
-    phenotypes: Phenotypes | None = Field(None, description="For multilabel: a [task.phenotypes] table names them.")
-    quantity: Quantity | None = Field(None, description="For regression: a [task.quantity] table describes it.")
-    trajectory: Course | None = Field(None, description="For trajectory: a [task.trajectory] table describes it.")
-
-    @model_validator(mode="after")
-    def _has_its_table(self) -> Self:
-        for kind, key in _TABLES.items():
-            if (self.kind == kind) != bool(getattr(self, key)):
-                raise ValueError(f'kind = "{kind}" and a [task.{key}] table go together. Add one or remove the other')
-        if self.phenotypes and (self.outcome or not self.index):
-            raise ValueError("phenotypes come from the codes after an index event, so give index, and no outcome")
-        if self.quantity and not self.labels and self.quantity.unit not in HOURS_IN:
-            raise ValueError('the time until an event needs a quantity.unit of "h", "d" or "a" (years)')
-        return self
-
-    @model_validator(mode="after")
-    def _fits_its_kind(self) -> Self:
-        if self.kind == "multiclass" and not self.classes:
-            raise ValueError('kind = "multiclass" needs classes, such as classes = ["low", "high"]')
-        if self.kind != "multiclass" and (self.classes or self.plan):
-            raise ValueError('classes and plan need kind = "multiclass"')
-        return self
 
     @property
     def needs_follow_up(self) -> bool:
         """Whether a label says that nothing happened for a fixed time, which only someone's follow-up can show."""
-        return self.horizon != "discharge" and not (self.classes or self.trajectory)
-
-    @model_validator(mode="after")
-    def _is_followed_for_a_time(self) -> Self:
-        if self.followed_until and not self.needs_follow_up:
-            raise ValueError(
-                'followed_until needs a horizon such as "30d", and is not for classes or a trajectory. Remove it'
-            )
-        return self
+        return self.horizon != "discharge"
 
     @property
-    def vocabulary(self) -> Vocabulary:
-        """Empty, but for a next-visit task."""
-        return vocabulary_of(self.visits.codes if self.visits else ())
+    def codes(self) -> list[str]:
+        """Every code that the task reads in a site's events."""
+        discharge = self.discharge if self.horizon == "discharge" else None
+        named = [self.index, self.outcome, discharge, "MEDS_DEATH", self.followed_until]
+        return [] if self.labels else list(dict.fromkeys(filter(None, named)))
 
-    @model_validator(mode="after")
-    def _visits_have_only_an_index(self) -> Self:
-        unwanted = self.labels or self.outcome or self.data_until or self.horizon != "discharge"
-        if self.visits and (unwanted or not self.index):
-            raise ValueError(
-                "next-visit needs index, the event that ends a visit, and no labels, outcome, horizon or data_until"
-            )
-        return self
+    @property
+    def hidden_codes(self) -> dict[str, list[str]]:
+        """The codes that would give a label away, by the label's name. No model reads their events."""
+        return {}
 
-    @field_validator("classes")
-    @classmethod
-    def _classes_differ(cls, classes: list[str] | None) -> list[str] | None:
-        return classes and _check_distinct(classes)
+    @property
+    def required_features(self) -> list[str]:
+        """The measured features without which a stay has no prediction."""
+        return []
 
-    @model_validator(mode="after")
-    def _has_one_cohort(self) -> Self:
-        if self.trajectory:
-            self.trajectory.check_horizon(self.horizon)
-            if self.outcome or bool(self.index) == bool(self.labels) or (self.labels and self.data_until):
-                raise ValueError("a trajectory takes no outcome, and either index or labels. data_until needs index")
-            return self
-        if self.labels is None and not (
-            self.index and (self.outcome or self.visits or self.phenotypes or self.quantity)
-        ):
+    @property
+    def visit_history(self) -> Visits | None:
+        """The codes that a model reads visit by visit, as `Inputs.visits`, if the task gives it any."""
+        return None
+
+    def adapt_features(self, features: dict[str, Feature]) -> dict[str, Feature]:
+        """Return the study's features as this task needs them. Raises `ValueError` if they cannot serve it."""
+        return features
+
+    def check(self, study: "Study") -> None:
+        """Raise `ValueError` if the task does not fit the rest of the study."""
+
+    def check_cohort(self) -> None:
+        """Raise `ValueError` unless the keys say in exactly one way where stays and their outcomes come from."""
+        if self.labels is None and not (self.index and self.outcome):
             raise ValueError("needs index and outcome, or else labels")
         if self.labels and (self.index or self.outcome or self.data_until or self.horizon != "discharge"):
             raise ValueError(
                 "labels give the stays and their outcomes, so remove index, outcome, horizon and data_until"
             )
+
+    def as_saved(self) -> Self:
+        """Return the task as a saved model means it. Its file states every key but those that came later."""
+        return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_empty_keys(cls, table: Any) -> Any:
+        """Stored studies and results of format 1 hold a null for each key of the other kinds."""
+        if not isinstance(table, dict):
+            return table
+        return {key: value for key, value in table.items() if value is not None or key in cls.model_fields}
+
+    @model_validator(mode="after")
+    def _has_one_cohort(self) -> Self:
+        if self.followed_until and not self.needs_follow_up:
+            raise ValueError(
+                'followed_until needs a horizon such as "30d", and is not for classes or a trajectory. Remove it'
+            )
+        self.check_cohort()
         return self
 
     @field_validator("labels")

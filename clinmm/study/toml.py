@@ -9,7 +9,7 @@ from typing import Any, get_args
 from pydantic_core import ErrorDetails
 
 from clinmm.runtime.errors import ClinmmError
-from clinmm.study.registry import METHODS, TASKS, Registry
+from clinmm.study.registry import METHODS, TASKS
 from clinmm.study.table import Table
 
 _UNIONS = {"task": TASKS, "training": METHODS}
@@ -40,8 +40,9 @@ def explain_problem(problem: ErrorDetails, source: str, root: type[Table], overr
     """`overridden` lists the keys that came from --set, and not from the file."""
     path = [str(part) for part in problem["loc"]]
     tables = _tables_in(root)
-    if path[1:] and path[1] in (registry := _UNIONS.get(path[0], Registry("", {}))):
-        tables[path[0]] = registry.part(path.pop(1), "Config")  # pydantic names the union's member after the table.
+    for title, registry in _UNIONS.items():
+        if title in tables and path[:1] == [title] and path[1:] and path[1] in registry:
+            tables[title] = registry.part(path.pop(1), "Config")  # pydantic names the union's member after the table.
     key = ".".join(path)
     where = "--set" if any(f"{name}.".startswith(f"{key}.") for name in overridden) else source
     if problem["type"] == "extra_forbidden":
@@ -65,6 +66,12 @@ def _suggest(path: list[str], root: type[Table], tables: dict[str, type[Table]])
         here = (tables if here is root else _tables_in(here)).get(parent, here)
     keys = list(here.model_fields)
     elsewhere = [f"{title}.{leaf}" for title, table in tables.items() if leaf in table.model_fields]
+    for title, registry in _UNIONS.items():
+        owners = [name for name in registry if title in tables and leaf in registry.part(name, "Config").model_fields]
+        if owners and parents == [title]:
+            return f'It needs {registry.key} = "{owners[0]}". Set that, or remove it.'
+        if owners:
+            elsewhere.append(f"{title}.{leaf}")
     if close := elsewhere or difflib.get_close_matches(leaf.lower(), keys, n=1):
         return f"Did you mean {close[0]}?"
     return f"Remove it, or use one of: {', '.join(keys)}."

@@ -14,8 +14,6 @@ RANKS = (10, 20)
 MOST_CODES = 5000
 MOST_EARLIER = 128
 """Of a patient's distinct codes so far, a model is told so many: the most often recorded."""
-MOST_SLOTS = 2048
-"""The visits that an encoder reads, times the codes of each."""
 MOST_NEXT = 100
 """The codes of one visit that count as its label."""
 _ICD = re.compile(r"ICD[-_ ]?(9|10)[-_ ]?(?:CM)?(?://?|:) ?(.*?) ?\*?", re.IGNORECASE)
@@ -49,6 +47,10 @@ class Visits(Table):
     )
     coded_within: Duration = Field("0h", description="How long after a visit's end its codes may still be recorded.")
     codes_per_visit: int = Field(24, ge=1, le=MOST_NEXT, description="The encoder reads so many of a visit's codes.")
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return vocabulary_of(self.codes)
 
     @field_validator("codes")
     @classmethod

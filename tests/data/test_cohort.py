@@ -1,7 +1,7 @@
 import pytest
 
 from clinmm.data.cohort import find_stays
-from clinmm.study.task import Task
+from clinmm.tasks.binary.config import Config
 from tests.support import event_table
 
 IN, OUT, DEATH = "ICU_ADMISSION", "HOSPITAL_DISCHARGE", "MEDS_DEATH"
@@ -9,7 +9,7 @@ IN, OUT, DEATH = "ICU_ADMISSION", "HOSPITAL_DISCHARGE", "MEDS_DEATH"
 
 def stays(events, **task):
     table = event_table(*[(1, hours, code) for hours, code in events])
-    found = find_stays(table, Task(**{"index": IN, "observe": "12h", "outcome": "SEPSIS", **task}))
+    found = find_stays(table, Config(**{"index": IN, "observe": "12h", "outcome": "SEPSIS", **task}))
     return [excluded or label for excluded, label in found.select("excluded", "label").iter_rows()]
 
 

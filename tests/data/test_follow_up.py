@@ -16,7 +16,7 @@ from clinmm.data.task_labels import labels_of
 from clinmm.runtime.errors import ClinmmError
 from clinmm.simulate import simulate
 from clinmm.study.file import load_study
-from clinmm.study.task import Task
+from clinmm.tasks.binary.config import Config
 from tests.support import event_table, study
 
 CASES = Path(__file__).parent.parent / "cases"
@@ -26,7 +26,7 @@ LAST_SECOND = 24 - 1 / 3600
 
 def labels(events, **task):
     table = event_table(*[(1, hours, code) for hours, code in events])
-    found = find_stays(table, Task(**{"index": IN, "observe": "12h", "outcome": DEATH, **task}))
+    found = find_stays(table, Config(**{"index": IN, "observe": "12h", "outcome": DEATH, **task}))
     return [excluded or lost or label for excluded, lost, label in found.select("excluded", "lost", "label").rows()]
 
 
@@ -65,7 +65,7 @@ def test_labels_agree_with_a_plain_reading_of_each_patient(patients):
     rows = [(who, 0, IN) for who in range(len(patients))]
     rows += [(who, seen, "SEEN") for who, (seen, _) in enumerate(patients)]
     rows += [(who, ill, "SEPSIS") for who, (_, ill) in enumerate(patients) if ill]
-    task = Task(index=IN, observe="12h", outcome="SEPSIS", horizon="2d", followed_until="SEEN")
+    task = Config(index=IN, observe="12h", outcome="SEPSIS", horizon="2d", followed_until="SEEN")
     expected = [True if ill and ill <= 60 else False if max(seen, ill or 0) >= 60 else None for seen, ill in patients]
     assert find_stays(event_table(*rows), task)["label"].to_list() == expected
 

@@ -14,10 +14,10 @@ from clinmm.models.inputs import Inputs
 from clinmm.study.features import Feature
 from clinmm.study.model import Model
 from clinmm.study.schema import Study
-from clinmm.study.task import Task
+from clinmm.tasks.binary.config import Config
 from tests.support import event_table
 
-TASK = Task(index="IN", observe="12h", outcome="OUT", horizon="1d")
+TASK = Config(index="IN", observe="12h", outcome="OUT", horizon="1d")
 NUMBER = {"range": [0.1, 100.0], "centre": 10.0}
 FEATURES = {
     "pulse": Feature(modality="vitals", codes=["HR", "PULSE"], unit="/min", scale=5.0, **NUMBER),
@@ -136,6 +136,6 @@ def test_a_tables_row_gives_its_own_cells_and_the_latest_sex(patients, row_code)
             expected.append(
                 [known_sex == "F", smoker == "YES", 2 * (shock or 0), ((weight or 10) - 10) / 5, has_smoked]
             )
-    task, events = Task(index=row_code, observe="0m", outcome="OUT", horizon="1d"), event_table(*rows)
+    task, events = Config(index=row_code, observe="0m", outcome="OUT", horizon="1d"), event_table(*rows)
     study = Study(name="test", task=task, features=features)
     assert build_inputs(events, find_stays(events, task), study, Path())[0].static.tolist() == expected

@@ -15,7 +15,7 @@ from clinmm.data.task_labels import labels_of
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.features import Feature
 from clinmm.study.file import load_study
-from clinmm.study.phenotypes import Phenotypes
+from clinmm.tasks.multilabel.config import Phenotypes
 from tests.support import event_table
 
 IN, OUT, DEATH, KIDNEY, SEPSIS = "ICU_ADMISSION", "HOSPITAL_DISCHARGE", "MEDS_DEATH", "ICD10CM/N179", "ICD9CM/0389"
@@ -115,15 +115,15 @@ def test_a_feature_that_can_match_a_phenotypes_code_is_left_out(of_label, of_fea
 def test_a_site_with_no_labelled_stay_loads(tmp_path, name, rows):
     study = load_study(name)
     cohort = cohort_of(tmp_path, study, rows).labelled()
-    assert cohort.labels.shape == ((0, 9) if study.task.phenotypes else (0,))
+    assert cohort.labels.shape == ((0, 9) if study.task.hidden_codes else (0,))
     assert outcome_problem(cohort, study)
 
 
 @pytest.mark.parametrize(
     ("name", "setting", "message"),
     [
-        ("demo", "task.kind=regression", r"a \[task.quantity\] table go together"),
-        ("phenotypes", "task.kind=binary", r"a \[task.phenotypes\] table go together"),
+        ("demo", "task.kind=regression", "task.quantity is missing"),
+        ("phenotypes", "task.kind=binary", 'task.phenotypes. It needs kind = "multilabel"'),
         ("phenotypes", "task.outcome=X", "give index, and no outcome"),
         ("phenotypes", 'task.phenotypes.groups.all=["*"]', "every one shares a code with a phenotype"),
         ("length-of-stay", "task.quantity.unit=days", 'quantity.unit of "h", "d" or "a"'),

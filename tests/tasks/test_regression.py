@@ -8,7 +8,7 @@ from sklearn.metrics import mean_absolute_error
 
 from clinmm.evaluation.metrics import Scored, metrics_of
 from clinmm.study.file import load_study
-from clinmm.study.quantity import Quantity
+from clinmm.tasks.regression.config import Quantity
 from clinmm.tasks.regression.metrics import Metrics as RegressionMetrics
 from clinmm.tasks.regression.sections import sections
 

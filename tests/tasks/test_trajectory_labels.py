@@ -90,7 +90,7 @@ def test_the_label_and_the_model_start_from_the_same_value_anywhere_in_the_range
         ('task.trajectory={feature = "inr", at = ["1d"]}', "needs rise, relative_rise or both"),
         ("task.outcome=MEDS_DEATH", "takes no outcome"),
         ("task.labels=visits", "either index or labels"),
-        ("task.kind=binary", "go together"),
+        ("task.kind=binary", 'It needs kind = "trajectory"'),
     ],
 )
 def test_a_wrong_table_is_explained(setting, message):

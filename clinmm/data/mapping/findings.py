@@ -10,7 +10,7 @@ from clinmm.data.mapping.concepts import concepts, name_key
 from clinmm.data.mapping.file import IGNORE, NAME, Rule, entry_line
 from clinmm.data.mapping.mapper import Mapper, Traffic
 from clinmm.data.mapping.mismatch import Mismatch, find_mismatches
-from clinmm.data.mapping.routes import ICD_TARGETS, task_codes, written_unit
+from clinmm.data.mapping.routes import ICD_TARGETS, written_unit
 from clinmm.data.mapping.suggest import likely_unit
 from clinmm.data.mapping.units import Conversion, UnitError, conversion, is_unit
 
@@ -191,7 +191,7 @@ def _zeros_as_presence(mapper: Mapper) -> Iterator[Finding]:
 def _unknown_targets(mapper: Mapper) -> Iterator[Finding]:
     """A mapping serves several studies, so a target that this one does not read may still be right."""
     router = mapper.router
-    known = [*router.study.features, *task_codes(router.study), IGNORE]
+    known = [*router.study.features, *router.study.task.codes, IGNORE]
     targets = {to: code for code, rules in router.mapping.entries.items() for rule in rules for to in rule.to or ()}
     unknown = [
         target

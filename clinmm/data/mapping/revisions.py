@@ -39,7 +39,7 @@ def _missed(mapper: Mapper, coded: list[Traffic], revision: str) -> Iterator[Fin
             remedy = f"Map the ICD-{revision} codes that mean it in {NAME}:"
             line = f'"ICD{revision}CM/CODE*" = {quoted(code.removesuffix("*"))}'
             yield Finding("diagnoses", text, remedy, line, share > MOST_MISLABELLED)
-    groups = task.phenotypes.groups if task.phenotypes else {}
+    groups = task.hidden_codes
     phenotypes = [name for name, codes in groups.items() if _systems(codes) == {other} and reached.isdisjoint(codes)]
     features = [name for name, each in study.features.items() if _systems(each.codes) == {other} and name not in served]
     # A draft has a flag for each common code of either revision.
@@ -53,14 +53,13 @@ def _missed(mapper: Mapper, coded: list[Traffic], revision: str) -> Iterator[Fin
 
 def _outside_vocabulary(mapper: Mapper, coded: list[Traffic]) -> Iterator[Finding]:
     """A narrow vocabulary may be meant. One that lacks the revision of most diagnoses is an error."""
-    task = mapper.router.study.task
-    if not task.visits:
+    if not (visits := mapper.router.study.task.visit_history):
         return
     read = {each.route.code for each in mapper.traffic if each.route.in_task}
     outside, total = [each for each in coded if each.route.code not in read], sum(each.events for each in coded)
     if (count := sum(each.events for each in outside)) > MOST_OUTSIDE * total:
         served = _systems(str(each.route.to) for each in coded if each.route.code in read)
-        served |= _systems(task.vocabulary.patterns)
+        served |= _systems(visits.vocabulary.patterns)
         missed = sum(each.events for each in outside if not _systems([str(each.route.to)]) <= served)
         commonest = listed(dict.fromkeys(str(each.route.to) for each in outside), 4)
         text = f"{count:,} of the site's {total:,} ICD diagnoses are none of the task's codes: {commonest}."

@@ -56,8 +56,8 @@ class Router:
         """`codes` is the site's list of them, with their `parent_codes`."""
         self.study, self.mapping = study, mapping
         self.features = Patterns((code, name) for name, feature in study.features.items() for code in feature.codes)
-        self.task = Patterns((code, code) for code in task_codes(study))
-        hidden = study.task.phenotypes.codes if study.task.phenotypes else []
+        self.task = Patterns((code, code) for code in study.task.codes)
+        hidden = [code for codes in study.task.hidden_codes.values() for code in codes]
         self._hidden = Patterns((code, code) for code in hidden)
         bounds = (study.task.index or "", study.task.discharge, "MEDS_DEATH")
         self._labelling = Patterns((code, code) for code in (*hidden, *bounds))
@@ -65,7 +65,7 @@ class Router:
         written = [
             *mapping.entries,
             *(code for one in study.features.values() for code in one.codes),
-            *task_codes(study),
+            *study.task.codes,
         ]
         self._in_any_case = Patterns((code.lower(), code.removesuffix("*")) for code in written)
         self._names = {name_key(name): name for name in study.features} | {name: name for name in study.features}
@@ -214,14 +214,3 @@ def written_unit(code: str, recorded: str | None) -> str | None:
         return recorded
     _, nested, last = code.rpartition("//")
     return last if nested and not last.isdigit() and is_unit(last) else None
-
-
-def task_codes(study: Study) -> list[str]:
-    """Every code that the task names."""
-    task = study.task
-    if task.visits:
-        return [str(task.index), "MEDS_DEATH", *task.vocabulary.patterns]
-    stay = [task.index, task.outcome, task.discharge if task.horizon == "discharge" else None, "MEDS_DEATH"]
-    stay += [task.followed_until]
-    stay += [*task.phenotypes.codes, *task.phenotypes.coded] if task.phenotypes else []
-    return list(dict.fromkeys(filter(None, [*([] if task.labels else stay), task.plan.code if task.plan else None])))

@@ -14,7 +14,7 @@ from clinmm.data.mapping.concepts import concept_of, concepts
 from clinmm.data.mapping.file import Rule
 from clinmm.data.mapping.mapper import Mapper, Traffic
 from clinmm.data.mapping.mismatch import FAR, better_unit, quantile, remoteness
-from clinmm.data.mapping.routes import task_codes, written_unit
+from clinmm.data.mapping.routes import written_unit
 from clinmm.data.mapping.units import Conversion, UnitError, conversion, is_plain, is_unit
 from clinmm.study.features import Feature
 
@@ -119,7 +119,7 @@ class _Names:
         occurring = {code for each in mapper.traffic for code in mapper.router.task.find(each.route.to or "")}
         known = {name: concept_of(name, feature) for name, feature in study.features.items()}
         # A site with dates of death may still record the moment of a death in hospital only as a kind of discharge.
-        wanted = [code for code in task_codes(study) if code not in occurring or code == meds.death_code]
+        wanted = [code for code in study.task.codes if code not in occurring or code == meds.death_code]
         known |= {code: concepts().get(code) for code in wanted}
         self._diagnoses = {name for name, feature in study.features.items() if _is_diagnosis(feature)}
         self._by_word: dict[str, list[tuple[str, _Words]]] = defaultdict(list)

@@ -115,7 +115,9 @@ def _untimed(mapper: Mapper) -> Iterator[Finding]:
     for each in mapper.traffic:
         route = each.route
         modalities = {study.features[name].modality for name in route.features}
-        is_diagnosis = "codes" in modalities or (study.task.visits and route.in_task) or linked.find(route.to or "")
+        is_diagnosis = (
+            "codes" in modalities or (study.task.visit_history and route.in_task) or linked.find(route.to or "")
+        )
         if each.untimed and is_diagnosis and "static" not in modalities:
             always[route.code] += each.untimed
         for name in route.features:

@@ -1,11 +1,22 @@
 """Whether an outcome happened."""
 
+from collections import Counter
+from collections.abc import Iterator
+from datetime import timedelta
 from pathlib import Path
 
+import meds
 import polars as pl
 
-from clinmm.data.task_labels import TaskLabels
+from clinmm.data.cohort import follow_stays
+from clinmm.data.mapping.file import NAME
+from clinmm.data.mapping.findings import Finding
+from clinmm.data.task_labels import TaskLabels, many_left_out
 from clinmm.runtime.errors import ClinmmError
+
+_DOUBTFUL, _IMPLAUSIBLE = 0.1, 0.25
+"""Late outcomes, as shares of those in time. So many patients do not die within a day of leaving hospital."""
+_LEAST_DEATHS = 5
 
 
 class Labels(TaskLabels):
@@ -18,9 +29,6 @@ class Labels(TaskLabels):
             )
         return pl.col("boolean_value")
 
-    def counts(self, stays: pl.DataFrame) -> dict[str, int]:
-        return {"with the outcome": int(stays["label"].sum())}
-
     def problem(self, stays: pl.DataFrame) -> str | None:
         if stays["label"].n_unique() > 1:
             return None
@@ -28,3 +36,30 @@ class Labels(TaskLabels):
             f"one outcome only: {'all' if stays['label'][0] else 'none'} of its {len(stays):,} stays have "
             f"{self.task.labels or self.task.outcome!r}. Check the task's outcome, or move the folder out."
         )
+
+    def suspect_events(self, events: pl.DataFrame) -> dict[str, int]:
+        """Count the stays that would have the outcome if they ended a day later."""
+        task = self.task
+        if task.labels or task.horizon != "discharge" or task.outcome == task.index:
+            return {}
+        is_late = pl.col("outcome") <= pl.col("discharge") + timedelta(days=1)
+        return {"late": len(follow_stays(events, task).filter(pl.col("excluded").is_null(), ~pl.col("label"), is_late))}
+
+    def findings(self, stays: pl.DataFrame, excluded: Counter[str], suspect: Counter[str]) -> Iterator[Finding]:
+        task = self.task
+        if task.labels:
+            remedy = f"Check why {task.labels} is blank. If a blank means no, fill it in."
+            yield from many_left_out(excluded[self.unknown], stays, excluded, "have no label", remedy)
+        late = suspect["late"]
+        if late <= 1 or late <= _DOUBTFUL * (outcomes := int(stays["label"].sum())):
+            return
+        text = f"{late:,} stays have {task.outcome} just after {task.discharge}, and so lack it."
+        remedy = f"If it happened in the stay but is dated up to a day late, map an event with its true time in {NAME}."
+        is_of_deaths = (task.outcome, task.discharge) == (meds.death_code, "HOSPITAL_DISCHARGE")
+        if is_of_deaths:
+            remedy = (
+                f"If they died in hospital, map their kind of discharge to HOSPITAL_DISCHARGE//DIED in {NAME}. "
+                'Or predict death within a time, such as task.horizon = "30d".'
+            )
+        is_error = is_of_deaths and late >= max(_LEAST_DEATHS, _IMPLAUSIBLE * outcomes)
+        yield Finding("outcome", text, remedy, is_error=is_error)

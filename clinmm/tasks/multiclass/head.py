@@ -8,6 +8,8 @@ from torch import Tensor
 
 from clinmm.models.head import TaskHead
 from clinmm.study.schema import Study
+from clinmm.tasks.multiclass.config import Config
+from clinmm.tasks.multiclass.planner import Planner
 
 
 class Head(TaskHead):
@@ -16,7 +18,13 @@ class Head(TaskHead):
     encoder_gain, is_sparse, calibration_gain = 0.25, True, 0.5**0.5
 
     def __init__(self, width: int, study: Study) -> None:
-        super().__init__(width, len(study.task.classes or ()))
+        assert isinstance(study.task, Config)
+        super().__init__(width, len(study.task.classes))
+        self.rules = study.task.plan
+
+    def make_planner(self, study: Study, encoder_width: int) -> Planner | None:
+        hidden = encoder_width if study.model.size == "paper" and study.model.name != "logistic" else 0
+        return Planner(self.linear.in_features, self.linear.out_features, self.rules, hidden) if self.rules else None
 
     def start_from(self, rates: Sequence[float]) -> None:
         with torch.no_grad():

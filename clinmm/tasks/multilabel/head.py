@@ -8,13 +8,14 @@ from torch import Tensor
 
 from clinmm.models.head import TaskHead
 from clinmm.study.schema import Study
+from clinmm.tasks.multilabel.config import Config
 
 
 class Head(TaskHead):
     """The log-odds [B, labels] of each of several labels, of which a stay may have any."""
 
     def __init__(self, width: int, study: Study) -> None:
-        assert study.task.phenotypes
+        assert isinstance(study.task, Config)
         super().__init__(width, len(study.task.phenotypes.groups))
 
     def start_from(self, rates: Sequence[float]) -> None:

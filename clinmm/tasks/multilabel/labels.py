@@ -1,7 +1,7 @@
 """Which of the study's phenotypes a stay was coded with."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import polars as pl
@@ -9,15 +9,19 @@ import torch
 
 from clinmm.data.codes import Patterns
 from clinmm.data.cohort import STAY, follow_stays
-from clinmm.data.task_labels import TaskLabels
+from clinmm.data.mapping.findings import Finding, listed
+from clinmm.data.task_labels import TaskLabels, many_left_out
 from clinmm.study.schema import Study
+from clinmm.tasks.multilabel.config import Config
 
 
 class Labels(TaskLabels):
+    task: Config
+
     def __init__(self, study: Study) -> None:
         super().__init__(study)
-        assert self.task.phenotypes
-        self.phenotypes, self.names = self.task.phenotypes, self.task.phenotypes.names
+        self.phenotypes = self.task.phenotypes
+        self.names = self.phenotypes.names
         if self.phenotypes.coded:
             self.unknown = "were never coded, or have no discharge or too little follow-up"
             self.keys = "task.observe, task.discharge and task.phenotypes.coded"
@@ -32,9 +36,6 @@ class Labels(TaskLabels):
         is_coded = pl.Series(has.any(1) | was_coded[:, 0] | (not self.phenotypes.coded))
         label = pl.Series(has, dtype=pl.Array(pl.Boolean, len(self.names)))
         return stays.select(*STAY, label=pl.when(pl.col("label").is_not_null() & is_coded).then(label))
-
-    def listed(self, labels: pl.DataFrame, site: Path) -> pl.Expr:
-        raise NotImplementedError("A study with phenotypes has no label files.")
 
     def tensor(self, stays: pl.DataFrame) -> torch.Tensor:
         """[B, phenotypes]."""
@@ -54,6 +55,16 @@ class Labels(TaskLabels):
             f"no phenotype tells any of its {len(stays):,} stays apart. "
             "Check task.phenotypes.groups against the site's codes, or move the folder out."
         )
+
+    def findings(self, stays: pl.DataFrame, excluded: Counter[str], suspect: Counter[str]) -> Iterator[Finding]:
+        if self.phenotypes.coded:
+            remedy = "Check task.phenotypes.coded, and that diagnoses are timed within their stay."
+            yield from many_left_out(excluded[self.unknown], stays, excluded, "were never coded or never ended", remedy)
+        totals = stays["label"].to_numpy().sum(0)
+        if len(stays) and (absent := [name for name, count in zip(self.names, totals, strict=True) if not count]):
+            yield Finding(
+                "outcome", f"No stay has {listed(absent)}.", "Check task.phenotypes against the site's codes."
+            )
 
 
 def _recorded(stays: pl.DataFrame, events: pl.DataFrame, groups: Sequence[Sequence[str]]) -> np.ndarray:

@@ -11,6 +11,7 @@ from clinmm.models.inputs import Inputs
 from clinmm.models.layers import Lookup, Shared
 from clinmm.study.schema import Study
 from clinmm.study.vocabulary import MOST_NEXT, RANKS
+from clinmm.tasks.next_visit.config import Config
 
 _STRETCH = 1e5
 """The released log-odds travel among the weights, times this. The noise of training then does not reorder them."""
@@ -29,7 +30,8 @@ class Head(TaskHead):
     from_counts = ("released.weight",)
 
     def __init__(self, width: int, study: Study) -> None:
-        families = study.task.vocabulary.families
+        assert isinstance(study.task, Config)
+        families = study.task.visits.vocabulary.families
         super().__init__(width, len(families))
         self.register_buffer("families", torch.tensor([-1, *families]) + 1, persistent=False)
         self.has_graph = "graph" not in study.model.without

@@ -2,30 +2,28 @@
 
 import math
 from datetime import timedelta
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import polars as pl
 import torch
 
 from clinmm.data.task_labels import TaskLabels
-from clinmm.data.visits import find_visits
+from clinmm.tasks.next_visit.config import Config
 from clinmm.tasks.next_visit.record_graphs import record_graphs
+from clinmm.tasks.next_visit.visits import find_visits
 
 _MOST_LATE = 0.1
 
 
 class Labels(TaskLabels):
+    task: Config
     unknown = "are their patient's last visit"
     keys = "task.index and task.visits.codes against the site's codes, and map its diagnoses in mapping.toml"
     columns = ("label", "earlier", "late")
 
     def found(self, events: pl.DataFrame) -> pl.DataFrame:
         return find_visits(events, self.study)
-
-    def listed(self, labels: pl.DataFrame, site: Path) -> NoReturn:
-        raise AssertionError("A next-visit task takes no label files.")
 
     def tensor(self, stays: pl.DataFrame) -> torch.Tensor:
         """[B, MOST_NEXT + MOST_EARLIER]: `label` and then `earlier`."""
@@ -49,7 +47,7 @@ class Labels(TaskLabels):
         )
 
     def described(self, stays: pl.DataFrame) -> dict[str, Any]:
-        vocabulary, earlier = self.task.vocabulary, stays["earlier"].to_numpy()
+        vocabulary, earlier = self.task.visits.vocabulary, stays["earlier"].to_numpy()
         row, place = np.nonzero(earlier)
         pairs = stays.select("subject_id")[row].with_columns(code=earlier[row, place] - 1).unique()
         patient, code = (column.cast(pl.Int64).to_numpy() for column in pairs)

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from clinmm.models.head import TaskHead
-from clinmm.study.quantity import GAIN
 from clinmm.study.schema import Study
+from clinmm.tasks.regression.config import GAIN
 
 
 class Head(TaskHead):

@@ -10,6 +10,7 @@ from clinmm.data.task_labels import TaskLabels
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.features import HOURS_IN
 from clinmm.study.schema import Study
+from clinmm.tasks.regression.config import Config
 
 NUMBER = pl.coalesce(
     "float_value", "integer_value", pl.col("categorical_value").str.strip_chars().cast(pl.Float64, strict=False)
@@ -18,9 +19,11 @@ NUMBER = pl.coalesce(
 
 
 class Labels(TaskLabels):
+    task: Config
+    is_number = True
+
     def __init__(self, study: Study) -> None:
         super().__init__(study)
-        assert self.task.quantity
         self.quantity = self.task.quantity
         if self.task.labels:
             self.unknown = "have no number as their label"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from clinmm.statistics.estimates import Floats, noised_variance, ratio
-from clinmm.study.quantity import GAIN, Quantity
+from clinmm.tasks.regression.config import GAIN, Quantity
 
 _STEPS = np.array([*np.arange(1, 9) / 8, 1.25, 1.5, 2, 3])
 """In scales from the centre. Far knots carry most of the noise, so there are few."""

@@ -24,8 +24,8 @@ from clinmm.statistics.estimates import (
     too_few,
 )
 from clinmm.statistics.means import Bounded, Means
-from clinmm.study.quantity import GAIN, Quantity
 from clinmm.study.words import unit_in_words
+from clinmm.tasks.regression.config import GAIN, Quantity
 from clinmm.tasks.regression.median import Knots
 
 _GAINS = np.sqrt([0.5, 0.35, 0.15])

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from clinmm.study.features import Feature
 from clinmm.study.table import duration
-from clinmm.study.trajectory import Course
 from clinmm.tasks.trajectory import process
+from clinmm.tasks.trajectory.config import Course
 
 MOST_MEASUREMENTS = 12
 CALIBRATION = 2

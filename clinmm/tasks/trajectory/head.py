@@ -10,6 +10,7 @@ from clinmm.models.layers import Shared
 from clinmm.study.features import MEASURED, names
 from clinmm.study.schema import Study
 from clinmm.tasks.trajectory import process
+from clinmm.tasks.trajectory.config import Config
 from clinmm.tasks.trajectory.forecast import CALIBRATION, PROCESS, FollowUp, Forecast, calibrated, cross_entropy
 
 # A column for each of the process's parameters: rise, offset, bend, size, growth, length, lengthening and noise.
@@ -33,8 +34,8 @@ class Head(TaskHead):
     is_sparse = True
 
     def __init__(self, width: int, study: Study) -> None:
+        assert isinstance(study.task, Config)
         course = study.task.trajectory
-        assert course
         size = process.PARAMETERS + CALIBRATION * course.calibrated
         super().__init__(width, size, bias=False)
         self.shared = Shared(size)

@@ -1,5 +1,7 @@
 """The measurements of one feature between a prediction and its horizon."""
 
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -7,23 +9,25 @@ import polars as pl
 import torch
 
 from clinmm.data.codes import matches
-from clinmm.data.task_labels import TaskLabels
+from clinmm.data.mapping.findings import Finding
+from clinmm.data.task_labels import TaskLabels, many_left_out
 from clinmm.data.windows import TIME, Windows
 from clinmm.study.schema import Study
 from clinmm.study.table import duration
+from clinmm.tasks.trajectory.config import Config
 from clinmm.tasks.trajectory.forecast import MOST_MEASUREMENTS, Forecast
 
 
 class Labels(TaskLabels):
     """A stay's `label` is whether it expanded, and its `course` the times and then the values of `FollowUp`."""
 
+    task: Config
     keys = "task.observe, task.horizon and task.trajectory.feature"
     columns = ("label", "course")
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
         course = self.task.trajectory
-        assert course
         self.name, self.feature = course.feature, study.features[course.feature]
         self.forecast = Forecast(course, self.task.horizon, self.feature)
         self.unknown = f"have no follow-up of {self.name}"
@@ -75,6 +79,7 @@ class Labels(TaskLabels):
     def counts(self, stays: pl.DataFrame) -> dict[str, int]:
         return {"with expansion": int(stays["label"].sum())}
 
-    def problem(self, stays: pl.DataFrame) -> str | None:
-        """A site where nobody expands still has courses to learn from."""
-        return None
+    def findings(self, stays: pl.DataFrame, excluded: Counter[str], suspect: Counter[str]) -> Iterator[Finding]:
+        lost = sum(count for why, count in excluded.items() if self.name in why)
+        remedy = "Check its codes, task.observe and task.horizon."
+        yield from many_left_out(lost, stays, excluded, f"lack {self.name} before or after the prediction", remedy)

@@ -24,9 +24,9 @@ from clinmm.statistics.estimates import (
 )
 from clinmm.statistics.means import Bounded, Mean, Means
 from clinmm.study.features import BOUND, Feature
-from clinmm.study.trajectory import Course
 from clinmm.study.words import duration_in_words, unit_in_words
 from clinmm.tasks.binary.metrics import Metrics as BinaryMetrics
+from clinmm.tasks.trajectory.config import Course
 
 if TYPE_CHECKING:
     from clinmm.tasks.trajectory.errors import Errors

@@ -10,7 +10,7 @@ import polars as pl
 
 from clinmm.data.cohort import find_stays
 from clinmm.data.importers import Job, import_sites
-from clinmm.study.task import Task
+from clinmm.tasks.binary.config import Config
 
 
 def write_table(path, header, rows):
@@ -65,4 +65,4 @@ def stored(out):
 
 def died_in_hospital(events, index):
     """Each stay's label, as a study finds it."""
-    return find_stays(events, Task(index=index, observe="1h", outcome="MEDS_DEATH"))["label"].to_list()
+    return find_stays(events, Config(index=index, observe="1h", outcome="MEDS_DEATH"))["label"].to_list()

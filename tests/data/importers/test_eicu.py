@@ -5,7 +5,7 @@ import pytest
 
 from clinmm.data.cohort import find_stays
 from clinmm.runtime.errors import ClinmmError
-from clinmm.study.task import Task
+from clinmm.tasks.binary.config import Config
 from tests.data.importers.exports import Sites, write_table
 
 HEADERS = {
@@ -81,7 +81,9 @@ def test_a_persons_stays_are_one_patient_and_the_fatal_one_is_last(export):
 def test_nobody_is_followed_from_one_hospital_stay_to_the_next(export):
     events = Sites("eicu", export([stay(), stay(2, 2)])).events
     for horizon, label in (("1d", False), ("30d", None)):
-        task = Task(index="ICU_ADMISSION", observe="1h", outcome="MEDS_DEATH", horizon=horizon, data_until="2030-01-01")
+        task = Config(
+            index="ICU_ADMISSION", observe="1h", outcome="MEDS_DEATH", horizon=horizon, data_until="2030-01-01"
+        )
         assert find_stays(events, task)["label"].to_list() == [label] * 2
 
 

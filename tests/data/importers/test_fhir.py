@@ -11,7 +11,7 @@ from polars.testing import assert_frame_equal
 from clinmm.data.cohort import find_stays
 from clinmm.data.importers.fhir import files
 from clinmm.runtime.errors import ClinmmError
-from clinmm.study.task import Task
+from clinmm.tasks.binary.config import Config
 from clinmm_client.home import _read_opt_outs
 from tests.data.importers.exports import Sites, at, case
 
@@ -221,7 +221,9 @@ def test_a_death_with_no_date_is_at_the_discharge_that_tells_of_it(tmp_path):
 
 def test_a_death_at_an_unknown_time_ends_the_follow_up(export):
     sites = Sites("fhir", export(patient(deceasedBoolean=True), encounter(), base=False))
-    task = Task(index="HOSPITAL_ADMISSION", observe="1h", outcome="MEDS_DEATH", horizon="30d", data_until="2024-01-01")
+    task = Config(
+        index="HOSPITAL_ADMISSION", observe="1h", outcome="MEDS_DEATH", horizon="30d", data_until="2024-01-01"
+    )
     assert find_stays(sites.events, task)["label"].to_list() == [None]
     assert sites.left_out == {"deaths with no date": 1}
 

@@ -11,7 +11,7 @@ from clinmm.data.importers import Job, import_sites
 from clinmm.data.mapping.mapper import Mapper
 from clinmm.data.store import find_sites
 from clinmm.study.file import load_study
-from clinmm.study.task import Task
+from clinmm.tasks.binary.config import Config
 from tests.data.importers.exports import at
 
 pytestmark = pytest.mark.slow
@@ -55,7 +55,7 @@ def test_admissions_and_how_they_ended(route, events, real_data):
     admissions = raw(real_data, "mimic-iv-demo/hosp/admissions.csv.gz")
     expected = admissions.select("subject_id", pl.col("dischtime").dt.date(), pl.col("hospital_expire_flag") == 1)
     assert (len(expected), expected["hospital_expire_flag"].sum()) == (275, 15)
-    stays = find_stays(events, Task(index="HOSPITAL_ADMISSION", observe="1h", outcome="MEDS_DEATH"))
+    stays = find_stays(events, Config(index="HOSPITAL_ADMISSION", observe="1h", outcome="MEDS_DEATH"))
     ends = events.filter(matches(["HOSPITAL_DISCHARGE"])).sort("subject_id", "time")["time"].dt.date()
     # The OMOP form starts an admission on arrival, which puts this short one inside the next.
     inside = [(10002930, at("2193-08-05").date(), False)] if route == "omop" else []

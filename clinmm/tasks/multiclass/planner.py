@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from clinmm.models.layers import masked
-from clinmm.study.task import Interventions
+from clinmm.tasks.multiclass.config import Interventions
 
 STOP = 0
 HISTORY_SIZE = 2.0
@@ -33,7 +33,10 @@ class Planner(nn.Module):
 
     def __init__(self, width: int, classes: int, rules: Interventions, hidden: int = 0) -> None:
         super().__init__()
-        self.length, self.weight, self.choices = rules.length, rules.weight, 1 + len(rules.actions)
+        self.actions = rules.actions
+        self.length = rules.length
+        self.weight = rules.weight
+        self.choices = 1 + len(rules.actions)
         self.register_buffer("conflicts", conflicts(rules), persistent=False)
         self.patient = nn.Linear(width + classes, self.choices + hidden)
         self.history = nn.Linear(2 * self.choices, self.choices + hidden, bias=False)
@@ -66,6 +69,10 @@ class Planner(nn.Module):
             last = F.one_hot(plan[-1], self.choices).to(encoded.dtype)
             so_far = so_far + last
         return torch.stack(plan, 1)
+
+    def named(self, plans: Tensor) -> list[list[str]]:
+        """Return each plan as the names of its actions."""
+        return [[self.actions[number - 1] for number in plan if number] for plan in plans.tolist()]
 
     def is_valid(self, plans: Tensor) -> Tensor:
         """[B]: whether no two of a plan's actions conflict."""

@@ -1,20 +1,22 @@
-"""The `[task.quantity]` table: the number that a regression predicts."""
+"""The `[task]` table for a regression, with `[task.quantity]` for the number that it predicts."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import Field, model_validator
 
+from clinmm.study.features import HOURS_IN
 from clinmm.study.table import Table
+from clinmm.study.task import KINDS, TaskConfig
 
 GAIN = 1.7
-"""Positions to a `scale`. They then spread as log-odds do, so the same step sizes suit them."""
+"""One `scale` is this far in position. Positions then spread as log-odds do, so the same step sizes suit them."""
 _Number = Annotated[float, Field(ge=-1e15, le=1e15)]
 
 
 class Quantity(Table):
-    """Its figures are public, as a feature's are."""
+    """The unit, range and spread of the predicted number. They are public, as a feature's are."""
 
     unit: Annotated[str, Field(min_length=1, max_length=50)] | None = Field(
         None, description='For the time until an event: "h", "d" or "a" (years).'
@@ -35,12 +37,12 @@ class Quantity(Table):
         return self
 
     def position(self, values: ArrayLike) -> NDArray[np.float64]:
-        """What a head learns to give."""
+        """Return the values on the scale that the head learns: clipped to the range, normalised, and times `GAIN`."""
         inside = np.clip(np.asarray(values, np.float64), self.range[0], self.range[1])
         return GAIN * (np.log(inside / self.centre) if self.log else inside - self.centre) / self.scale
 
     def value(self, positions: ArrayLike) -> NDArray[np.float64]:
-        """Within the range. A position that is not a number counts as the highest."""
+        """Return the values at these positions, within the range. A NaN counts as the highest."""
         lowest, highest = self.position(self.range)
         distance = np.fmin(np.asarray(positions, np.float64), highest).clip(lowest) * self.scale / GAIN
         values = self.centre * np.exp(distance) if self.log else self.centre + distance
@@ -54,3 +56,15 @@ class Quantity(Table):
         (lowest, highest), positions = self.position(self.range), GAIN * np.sort(np.asarray(scales, np.float64))
         inside = positions[(lowest + 1e-6 < positions) & (positions < highest - 1e-6)]
         return np.concatenate([self.range[:1], self.value(inside), self.range[1:]])
+
+
+class Config(TaskConfig):
+    kind: Literal["regression"] = Field(description=KINDS)
+    quantity: Quantity
+
+    def check_cohort(self) -> None:
+        """With no outcome, the number is the time until the horizon."""
+        if not self.labels and self.quantity.unit not in HOURS_IN:
+            raise ValueError('the time until an event needs a quantity.unit of "h", "d" or "a" (years)')
+        if self.labels or not self.index:
+            super().check_cohort()

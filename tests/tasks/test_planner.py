@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clinmm.models.encoder import ALONE, Mode
-from clinmm.models.planner import Planner
 from clinmm.models.random_inputs import random_network
 from clinmm.models.scoring import run
 from clinmm.privacy.clipping import Clipper
-from clinmm.study.task import Interventions
+from clinmm.tasks.multiclass.config import Interventions
+from clinmm.tasks.multiclass.planner import Planner
 from tests.support import MODELS, TASKS, random_inputs, study
 
 ACTIONS = list("abcdef")
@@ -98,7 +98,7 @@ def test_dropout_passes_are_whole_runs_of_the_network(model, task):
 
         with torch.no_grad():
             whole = network(inputs, Mode(keep))
-            if chosen.task.visits:  # Only the likeliest code's are kept.
+            if chosen.task.visit_history:  # Only the likeliest code's are kept.
                 whole = whole[torch.arange(6), network(inputs).argmax(1)]
         assert found.passes[:, number] == pytest.approx(whole.numpy(), abs=1e-5)
     assert (np.ptp(found.passes, axis=1).max() > 1e-4) == (model != "logistic")

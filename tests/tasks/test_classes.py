@@ -1,12 +1,14 @@
 import pytest
 
-from clinmm.data.classes import with_plans
-from clinmm.data.cohort import find_stays
+from clinmm.data.task_labels import labels_of
 from clinmm.runtime.errors import ClinmmError
-from clinmm.study.task import Interventions, Task
+from clinmm.study.schema import Study
+from clinmm.tasks.multiclass.config import Config, Interventions
+from clinmm.tasks.multiclass.events import with_plans
 from tests.support import TASKS, event_table, study
 
-TASK = Task(kind="multiclass", index="IN", observe="10h", outcome="RISK", horizon="5h", classes=["low", "High", "3"])
+TASK = Config(kind="multiclass", index="IN", observe="10h", outcome="RISK", horizon="5h", classes=["low", "High", "3"])
+find_stays = labels_of(Study(name="classes", task=TASK)).found
 
 
 @pytest.mark.parametrize(
@@ -26,7 +28,7 @@ TASK = Task(kind="multiclass", index="IN", observe="10h", outcome="RISK", horizo
     ],
 )
 def test_the_class_is_the_first_after_the_prediction(events, label):
-    stays = find_stays(event_table((1, 0, "IN"), *((1, *event) for event in events), (2, 11, "RISK//3")), TASK)
+    stays = find_stays(event_table((1, 0, "IN"), *((1, *event) for event in events), (2, 11, "RISK//3")))
     assert stays.select("excluded", "label").rows() == [(None, label)]
 
 
@@ -35,15 +37,15 @@ def test_a_plan_is_the_actions_that_follow_in_order():
     actions = [(1, hour, f"ACTION//{name}") for hour, name in hours.items()]
     events = event_table((1, 0, "IN"), (1, 20, "IN"), (2, 0, "IN"), (1, 14, "ACTION//a"), *actions)
     rules = Interventions(actions=list("abcd"), within="5h", length=3)
-    assert with_plans(find_stays(events, TASK), events, rules)["plan"].to_list() == [[3, 1, 2], [1, 2, 3], [0, 0, 0]]
-    assert with_plans(find_stays(events.clear(), TASK), events.clear(), rules).is_empty()
+    assert with_plans(find_stays(events), events, rules)["plan"].to_list() == [[3, 1, 2], [1, 2, 3], [0, 0, 0]]
+    assert with_plans(find_stays(events.clear()), events.clear(), rules).is_empty()
 
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        (["task.kind=multiclass"], "needs classes"),
-        (['task.classes=["a", "b"]'], 'need kind = "multiclass"'),
+        (["task.kind=multiclass"], "task.classes is missing"),
+        (['task.classes=["a", "b"]'], 'task.classes. It needs kind = "multiclass"'),
         ([*TASKS["multiclass"], 'task.classes=["a", "A"]'], "names one twice"),
         ([*TASKS["plan"], 'task.plan.incompatible=[["a", "z"]]'], "'z', which is not one of the actions"),
         ([*TASKS["plan"], "task.plan.lenght=3"], "Did you mean length"),

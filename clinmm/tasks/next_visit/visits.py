@@ -15,6 +15,7 @@ from clinmm.data.windows import TIME
 from clinmm.study.schema import Study
 from clinmm.study.table import duration
 from clinmm.study.vocabulary import MOST_EARLIER, MOST_NEXT
+from clinmm.tasks.next_visit.config import Config
 
 Numbers = NDArray[np.int64]
 _LATEST_CODING = timedelta(days=30)
@@ -29,12 +30,12 @@ def find_visits(events: pl.DataFrame, study: Study) -> pl.DataFrame:
     `late` is how long after the visit's end its last code came, where that was after the prediction.
     """
     task, now = study.task, pl.col("prediction_time")
+    assert isinstance(task, Config)
     assert task.index
-    assert task.visits
     ends = events.drop_nulls("time").filter(matches([task.index]))
     stays = ends.select("subject_id", prediction_time=pl.col("time") + duration(task.visits.coded_within))
     stays = stays.unique().sort("subject_id", now).with_row_index("stay")
-    records = _records(events, task.vocabulary.patterns)
+    records = _records(events, task.visits.vocabulary.patterns)
     coded = _by_stay(records, stays)
     kept, visit = np.unique(coded["stay"].to_numpy(), return_inverse=True)
     shape = study.model.steps, task.visits.codes_per_visit

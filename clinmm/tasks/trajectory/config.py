@@ -1,12 +1,13 @@
-"""The `[task.trajectory]` table: which measurement is forecast, for when, and what counts as its expansion."""
+"""The `[task]` table for a trajectory: which measurement is forecast, for when, and what counts as its expansion."""
 
 import math
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from clinmm.study.features import BOUND, MEASURED, Feature
 from clinmm.study.table import Duration, Table, duration
+from clinmm.study.task import KINDS, TaskConfig
 
 MOST_TIMES = 16
 
@@ -44,23 +45,48 @@ class Course(Table):
             raise ValueError("needs rise, relative_rise or both, to say what an expansion is")
         return self
 
-    def check_horizon(self, horizon: str) -> None:
-        if horizon == "discharge" or duration(horizon) < duration(self.at[-1]):
-            raise ValueError(f'a trajectory needs a horizon that reaches its last time, such as "{self.at[-1]}"')
 
-    def with_room(self, features: dict[str, Feature]) -> dict[str, Feature]:
-        """A forecast starts from the latest value, so the feature's scale must leave none of its range clipped."""
-        feature = features.get(self.feature)
+class Config(TaskConfig):
+    head_parts = ("non_stationary",)
+    why_not_drafted = "its forecast needs a feature with a public range"
+
+    kind: Literal["trajectory"] = Field(description=KINDS)
+    trajectory: Course
+
+    @property
+    def needs_follow_up(self) -> bool:
+        """A stay counts only if it was measured again."""
+        return False
+
+    @property
+    def required_features(self) -> list[str]:
+        return [self.trajectory.feature]
+
+    def adapt_features(self, features: dict[str, Feature]) -> dict[str, Feature]:
+        """Widen the forecast feature's scale until none of its range is clipped: a forecast starts from its value."""
+        name = self.trajectory.feature
+        feature = features.get(name)
         if not feature or feature.modality not in MEASURED:
-            raise ValueError(
-                f"task.trajectory.feature is {self.feature!r}, but should name one of vitals, labs or scales here"
-            )
+            raise ValueError(f"task.trajectory.feature is {name!r}, but should name one of vitals, labs or scales here")
         assert feature.range
         assert feature.centre is not None
         assert feature.scale
-        if self.relative_rise and feature.range[0] <= 0:
-            raise ValueError(f"task.trajectory.relative_rise needs {self.feature} to have a range above zero")
+        if self.trajectory.relative_rise and feature.range[0] <= 0:
+            raise ValueError(f"task.trajectory.relative_rise needs {name} to have a range above zero")
         centre = feature.centre
         widest = max(abs(math.log(end / centre) if feature.log else end - centre) for end in feature.range)
         scale = max(feature.scale, float(f"{1.01 * widest / BOUND:.3g}"))  # Rounded, so that every site agrees.
-        return features | {self.feature: feature.model_copy(update={"scale": scale})}
+        return features | {name: feature.model_copy(update={"scale": scale})}
+
+    def check_cohort(self) -> None:
+        last = self.trajectory.at[-1]
+        if self.horizon == "discharge" or duration(self.horizon) < duration(last):
+            raise ValueError(f'a trajectory needs a horizon that reaches its last time, such as "{last}"')
+        if self.outcome or bool(self.index) == bool(self.labels) or (self.labels and self.data_until):
+            raise ValueError("a trajectory takes no outcome, and either index or labels. data_until needs index")
+
+    def as_saved(self) -> Self:
+        """A model whose study is silent on calibration was trained with none."""
+        if "calibrated" in self.trajectory.model_fields_set:
+            return self
+        return self.model_copy(update={"trajectory": self.trajectory.model_copy(update={"calibrated": False})})

@@ -7,7 +7,7 @@ import polars as pl
 
 from clinmm.data.codes import matches
 from clinmm.study.table import duration
-from clinmm.study.task import Interventions, class_key
+from clinmm.tasks.multiclass.config import Interventions, class_key
 
 
 def one_of(names: Sequence[str], *texts: pl.Expr) -> pl.Expr:
@@ -25,6 +25,15 @@ def named_events(events: pl.DataFrame, code: str, names: Sequence[str]) -> pl.Da
     number = pl.col("numeric_value").cast(pl.String).str.strip_suffix(".0")
     name = one_of(names, nested, nested.str.split("//").list.first(), pl.col("text_value"), number)
     return events.filter(matches([code])).select("subject_id", "time", name=name).drop_nulls()
+
+
+def unnamed_events(events: pl.DataFrame, code: str, names: Sequence[str]) -> dict[str, int]:
+    """Count the events of this code that are none of the names, by how they are spelled."""
+    rows = events.filter(matches([code])).with_columns(subject_id=pl.int_range(pl.len()))
+    rows = rows.join(named_events(rows, code, names), "subject_id", "anti")
+    value = pl.coalesce(pl.col("text_value").str.head(40), pl.col("numeric_value").cast(pl.String))
+    text = pl.concat_str("code", pl.when(code=code).then(value), separator=" ", ignore_nulls=True)
+    return dict(rows.group_by(text).len().iter_rows())
 
 
 def with_plans(stays: pl.DataFrame, events: pl.DataFrame, rules: Interventions) -> pl.DataFrame:

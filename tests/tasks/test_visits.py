@@ -8,10 +8,10 @@ from scipy.sparse.csgraph import shortest_path
 
 from clinmm.data.codes import diagnoses
 from clinmm.data.tensors import build_inputs
-from clinmm.data.visits import find_visits
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.vocabulary import MOST_EARLIER, MOST_NEXT, families_of, vocabulary_of
 from clinmm.tasks.next_visit.record_graphs import graph_measures
+from clinmm.tasks.next_visit.visits import find_visits
 from tests.support import START, TASKS, event_table, study
 
 CHOSEN = study(*TASKS["next-visit"])
@@ -95,7 +95,7 @@ def test_a_vocabulary_is_read_as_people_write_it():
         ('task.visits.codes=["ICD10CM/I*"]', "neither an ICD code nor a range"),
         ('task.visits.codes=["ICD10CM/I00-I19"]', "gives 20 codes"),
         ("task.outcome=MEDS_DEATH", "and no labels, outcome"),
-        ("task.kind=binary", "go together"),
+        ("task.kind=binary", 'It needs kind = "next-visit"'),
     ],
 )
 def test_a_mistake_in_the_task_is_named(setting, message):
