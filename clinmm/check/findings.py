@@ -25,7 +25,7 @@ _Summary = Mapping[str, Any]
 def site_findings(
     survey: Survey, summary: _Summary, suggested: list[Suggestion], known: list[Finding]
 ) -> list[Finding]:
-    """`known` are the findings about units and values, which explain why some features are of no use."""
+    """Return what looks wrong at one site. `known` are findings about units and values, which are not repeated."""
     zeros = list(zero_findings(survey, summary))
     explained = {finding.feature for finding in (*known, *zeros) if finding.feature}
     return [
@@ -91,7 +91,7 @@ def _coverage(survey: Survey, summary: _Summary, explained: set[str]) -> Iterato
 
 
 def _snomed_only(survey: Survey, summary: _Summary) -> Iterator[Finding]:
-    """OMOP and FHIR often give diagnoses in SNOMED CT alone. Every patient would seem to be free of them."""
+    """Warn of ICD features at a site that codes in SNOMED CT alone, as OMOP and FHIR often do."""
     if any(str(each.route.to).startswith(_ICD) and each.route.by != "mapping" for each in survey.traffic):
         return
     blind = [
@@ -120,7 +120,7 @@ def _repeats(survey: Survey) -> Iterator[Finding]:
 def findings_between(
     summaries: Mapping[str, _Summary], records: Mapping[str, pl.DataFrame]
 ) -> dict[str, list[Finding]]:
-    """By site. Comparing sites needs no dictionary, so it also serves a study that was drafted from their data."""
+    """Return, by site, where it differs from the others. It needs no dictionary, so it serves a drafted study too."""
     found = defaultdict(list)
     for name in next(iter(summaries.values()))["features"] if summaries else ():
         features = {site: summary["features"][name] for site, summary in summaries.items()}

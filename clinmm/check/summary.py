@@ -8,20 +8,20 @@ import polars as pl
 import torch
 
 from clinmm.check.survey import Survey
+from clinmm.data.duplicates import duplicate_patients
 from clinmm.data.mapping.mapper import Traffic
 from clinmm.data.mapping.mismatch import quantile
 from clinmm.data.mapping.routes import Route
 from clinmm.data.mapping.suggest import evidence
 from clinmm.data.mapping.units import Conversion, is_plain
 from clinmm.data.site import Cohort
-from clinmm.data.twins import twins
 from clinmm.evaluation.characteristics import has_static
 from clinmm.study.features import CODED, EMBEDDED, MEASURED, Feature, names
 from clinmm.study.schema import Study
 
 
 def summarise(cohort: Cohort, survey: Survey, study: Study) -> dict[str, Any]:
-    """Of a labelled cohort."""
+    """Return the flow of stays, the features' coverage and the unmapped codes of a labelled cohort."""
     stays = cohort.stays
     outcomes = int(stays["label"].sum()) if stays["label"].dtype == pl.Boolean else None
     return {
@@ -42,7 +42,7 @@ def summarise(cohort: Cohort, survey: Survey, study: Study) -> dict[str, Any]:
         "unmapped": _unmapped(survey),
         "duplicates": {
             "events": survey.repeated.total(),
-            "patients": len(twins(cohort.records)),
+            "patients": len(duplicate_patients(cohort.records)),
         },
     }
 

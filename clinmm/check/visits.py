@@ -12,7 +12,7 @@ from clinmm.data.mapping.mapper import Mapper
 
 
 def unknown_kinds(mapper: Mapper) -> Iterator[Finding]:
-    """Each finding has the lines for the commonest kind."""
+    """Yield a finding for each family of unknown kinds, with the mapping's lines for its commonest."""
     router, task = mapper.router, mapper.router.study.task
     counts = {each.route.code: each.events for each in mapper.traffic}
     undecided = {code: sum(each.events for each in group) for code, group in mapper.unmapped().items()}
@@ -55,7 +55,7 @@ def _counted(mapper: Mapper, found: Counter[str]) -> Iterator[str]:
 
 
 def _unended(mapper: Mapper, undecided: dict[str, int]) -> Iterator[Finding]:
-    """Such a stay would run on to the discharge of a later one, and take its outcome."""
+    """Yield an error if a visit's start is mapped and its end is not: the stay would take a later one's outcome."""
     task = mapper.router.study.task
     start = task.discharge.replace("_DISCHARGE", "_ADMISSION")
     mapped = {each.route.code for each in mapper.traffic if each.route.by == "mapping" and each.route.to == start}

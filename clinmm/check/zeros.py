@@ -16,7 +16,7 @@ _Summary = Mapping[str, Any]
 
 
 def zero_findings(survey: Survey, summary: _Summary) -> Iterator[Finding]:
-    """Numbers that are all 0 where the study expects otherwise. This needs no other site."""
+    """Yield the numbers that are all 0 where the study expects otherwise. This needs no other site."""
     for name, found in summary["features"].items():
         feature = survey.router.study.features[name]
         is_all_zero = feature.range and not feature.elapsed and found["zeros"] == found["numbers"] >= LEAST_VALUES

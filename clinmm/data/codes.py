@@ -23,7 +23,7 @@ _Value = TypeVar("_Value")
 
 
 def canonical(code: str) -> str:
-    """`ICD10CM/I509` for `icd-10/I50.9` or `DIAGNOSIS//ICD//10//I509`. It serves patterns as well as codes."""
+    """Return the standard spelling of a code or pattern: `ICD10CM/I509` for `icd-10/I50.9`."""
     if found := _ICD.fullmatch(code):
         category, dot, detail = found[2].upper().partition(".")
         if dot and category.isdigit():
@@ -35,7 +35,7 @@ def canonical(code: str) -> str:
 
 
 def end_code(start: str) -> str:
-    """`VISIT_END//x` for `VISIT//x`. Only visits of an unknown kind, and units, have such an event."""
+    """Return the code of a visit's or a unit's end: `VISIT_END//x` for `VISIT//x`."""
     family, separator, kind = start.partition("//")
     return f"{family}_END{separator}{kind}"
 
@@ -58,7 +58,10 @@ def diagnoses(text: str, revision: str | None = None) -> list[str]:
 
 
 def matches(patterns: Iterable[str]) -> pl.Expr:
-    """`A` matches the codes `A` and `A//anything`, as MEDS nests them. `A*` matches all that begin with `A`."""
+    """Return whether an event's code matches any of the patterns.
+
+    `A` matches the codes `A` and `A//anything`, as MEDS nests them. `A*` matches all that begin with `A`.
+    """
     code = pl.col("code")
     return pl.any_horizontal(
         code.str.starts_with(pattern[:-1])

@@ -24,7 +24,7 @@ FindOutcome = Callable[[pl.DataFrame, pl.DataFrame], pl.DataFrame]
 
 
 def find_stays(events: pl.DataFrame, task: TaskConfig) -> pl.DataFrame:
-    """One row per index event, in order of patient and time.
+    """Return one row for each index event, in order of patient and time.
 
     Columns: `subject_id`, `index_time`, `prediction_time`, `excluded` (the reason, or null), `label`
     (null where the follow-up is incomplete, and otherwise false for a task that names no outcome), and `lost` (why a
@@ -34,7 +34,7 @@ def find_stays(events: pl.DataFrame, task: TaskConfig) -> pl.DataFrame:
 
 
 def follow_stays(events: pl.DataFrame, task: TaskConfig, find_outcome: FindOutcome | None = None) -> pl.DataFrame:
-    """As `find_stays`, with the times of each stay's `outcome`, `discharge` and `death`, and its horizon's `end`.
+    """Return `find_stays` with the times of each stay's `outcome`, `discharge` and `death`, and its horizon's `end`.
 
     `untimed` is true where the stay ended with a discharge whose time is only nominal. Without `find_outcome`, the
     outcome is the first event with the task's code for it.
@@ -107,7 +107,7 @@ def follow_stays(events: pl.DataFrame, task: TaskConfig, find_outcome: FindOutco
 
 
 def _with_end_of_follow_up(stays: pl.DataFrame, events: pl.DataFrame, task: TaskConfig) -> pl.DataFrame:
-    """With `followed`: the patient's last `followed_until` event, or else the end of the stay's observation period.
+    """Add `followed`: the patient's last `followed_until` event, or else the end of the stay's observation period.
 
     A later outcome or death counts as a `followed_until` event too. It is null for a patient who has none at all.
     """

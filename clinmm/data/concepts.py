@@ -20,7 +20,7 @@ _LINKS = {"row": pl.Int64, "confidence": pl.Float64}
 def link_concepts(
     events: pl.DataFrame, windows: Windows, readings: pl.DataFrame, notes: pl.DataFrame, study: Study
 ) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
-    """`Inputs.concepts` and `Inputs.concept_rows`: the surest concepts of each stay, and of those the latest."""
+    """Return `Inputs.concepts` and `Inputs.concept_rows`: each stay's surest concepts, and of those the latest."""
     most = study.knowledge.concepts if study.knowledge else 0
     vectors, rows = np.zeros((len(windows), most, CONCEPT_WIDTH), np.float32), np.full((len(windows), most), -1)
     if not study.knowledge:
@@ -44,7 +44,7 @@ def link_concepts(
 
 
 def _abnormal(readings: pl.DataFrame, features: Mapping[str, Feature]) -> Iterator[pl.DataFrame]:
-    """A value is abnormal where the median of a step's readings is, so that one stray reading among many is not."""
+    """Yield the concept of each step whose median reading is abnormal. One stray reading among many gives none."""
     medians = readings.group_by("stay", "name", "step").agg(pl.col("reading").median(), pl.col("time").max())
     for (name,), own in medians.group_by("name"):
         if normal := features[name].normal:

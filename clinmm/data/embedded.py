@@ -32,7 +32,7 @@ def recorded(events: pl.DataFrame, windows: Windows, study: Study, modality: Emb
 def embedded(
     rows: pl.DataFrame, windows: Windows, study: Study, modality: Embedded, folder: Path
 ) -> tuple[NDArray[np.float32], Counter[str]]:
-    """`Inputs.notes` or `Inputs.images`, and how many of each feature could not be read and so count as missing."""
+    """Return `Inputs.notes` or `Inputs.images`, and how many of each feature were unreadable and so are missing."""
     listed, table = names(study.features, modality), study.notes if modality == "notes" else study.images
     sums = np.zeros((len(windows), windows.steps, len(listed), table.pinned_width() if table else 0), np.float32)
     if table is None:

@@ -28,7 +28,7 @@ def label_names(site: SiteFolder) -> list[str]:
 
 
 def read_labels(site: SiteFolder, name: str) -> pl.DataFrame:
-    """`labels/NAME.parquet` or all under `labels/NAME/`, and the rows of the same table that had no label."""
+    """Return the labels in `labels/NAME.parquet` or under `labels/NAME/`, with the table's rows that had none."""
     folder, names = site.path / LABELS_FOLDER, label_names(site)
     site.check_complete()
     unlabelled = _files(folder, UNLABELLED)
@@ -64,7 +64,7 @@ def carry_labels(earlier: Path, draft: Path) -> None:
 
 
 def _subjects(ids: pl.Series, site: SiteFolder) -> pl.Series:
-    """A label may name its patient by `subject_id`, or by the id that the source had."""
+    """Return each label's `subject_id`. A label may give that, or the id that the source had."""
     known = site.source_ids()
     own = numbered(ids.str.replace(r"^(0|-?[1-9][0-9]*)\.0$", "$1"))["subject_id"]
     return ids.replace_strict(known["source_id"], known["subject_id"], default=own, return_dtype=pl.Int64)

@@ -22,7 +22,10 @@ class MissingCode:
 
 
 def missing_codes(values: NDArray[np.float64], counts: NDArray[np.int64]) -> list[MissingCode]:
-    """`values` are distinct and in order. A code has a typical shape, and lies apart or is far too frequent."""
+    """Return the numbers that seem to mean no value, among `values` that are distinct and in order.
+
+    Such a number has a typical shape, and lies apart or is far too frequent.
+    """
     is_suspect = np.isin(values.astype(np.float32), SUSPECTS)
     if len(ordinary := values[~is_suspect]) < 2:
         return []

@@ -9,6 +9,7 @@ import polars as pl
 import torch
 
 from clinmm.data.cohort import NO_END
+from clinmm.data.duplicates import RECORDS, duplicate_patients, record_hashes
 from clinmm.data.mapping.findings import Finding, mapping_findings
 from clinmm.data.mapping.mapper import Mapper
 from clinmm.data.mapping.revisions import revision_findings
@@ -18,7 +19,6 @@ from clinmm.data.stays import Stays
 from clinmm.data.store import EVENTS, SiteFolder
 from clinmm.data.task_labels import TaskLabels
 from clinmm.data.tensors import build_inputs
-from clinmm.data.twins import RECORDS, record_hashes, twins
 from clinmm.models.inputs import Inputs
 from clinmm.runtime.errors import MOST_PROBLEMS_SHOWN
 from clinmm.study.features import EMBEDDED, names
@@ -67,13 +67,13 @@ class Cohort:
         }
 
     def summary(self) -> str:
-        """Of a labelled cohort."""
+        """Return a sentence that counts a labelled cohort's stays, and those left out."""
         left_out = "".join(f"; {count:,} left out as they {why}" for why, count in self.flow["excluded"].items())
         found = self.target.counts(self.stays)
         return f"{len(self.stays):,} stays, {', '.join(f'{n:,} {name}' for name, n in found.items())}{left_out}."
 
     def labelled(self) -> Self:
-        """Without the stays whose outcome is not yet known."""
+        """Return the cohort without the stays whose outcome is not yet known."""
         known = self.stays["label"].is_not_null()
         if known.all():
             return self
@@ -85,7 +85,7 @@ class Cohort:
 def load_cohort(
     folder: SiteFolder, study: Study, opted_out: Collection[int] = (), mapper: Mapper | None = None
 ) -> Cohort:
-    """Events take the site's mapping as they are read, and those of patients who have opted out are dropped.
+    """Read a site's stays and inputs for a study, through its mapping and without the patients who opted out.
 
     What patients' records hold never makes this raise, since it also runs after approval.
     """
@@ -140,7 +140,7 @@ def reading_findings(mapper: Mapper) -> list[Finding]:
 def cohort_findings(cohort: Cohort) -> Iterator[Finding]:
     """Yield what looks wrong in a labelled cohort: in its labels, and patients who are there twice."""
     yield from cohort.target.findings(cohort.stays, cohort.excluded, cohort.suspect)
-    if (found := twins(cohort.records)).is_empty():
+    if (found := duplicate_patients(cohort.records)).is_empty():
         return
     second, first = cohort.folder.with_source_ids(pl.DataFrame({"subject_id": found.row(0)}))["subject_id"]
     text = f"{counted(len(found), 'patient')} would count twice: {first} and {second} have exactly the same record."

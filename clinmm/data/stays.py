@@ -10,13 +10,15 @@ from clinmm.study.table import duration
 
 
 class Stays:
+    """Finds the stays of one site in each of its shards."""
+
     def __init__(self, site: SiteFolder, study: Study) -> None:
         self.target = labels_of(study)
         self._listed = None if study.task.labels is None else _listed_stays(site, self.target)
         self._found = 0
 
     def of(self, events: pl.DataFrame) -> pl.DataFrame:
-        """As `find_stays`. With a column `since`, a stay may see nothing from before that time."""
+        """Return a shard's stays, as `find_stays` does. With a column `since`, a stay sees nothing before that time."""
         if self._listed is None:
             stays = self.target.found(events)
         else:

@@ -48,6 +48,8 @@ _REMEDY = "Import or copy the site's data again."
 
 @dataclass(frozen=True)
 class SiteFolder:
+    """One site's MEDS folder, for reading."""
+
     name: str
     path: Path
     origin: Origin
@@ -73,7 +75,7 @@ class SiteFolder:
         return read_parquet(path, IDS, IDS.names(), "a list of ids") if path.exists() else IDS.to_frame()
 
     def with_source_ids(self, table: pl.DataFrame) -> pl.DataFrame:
-        """With `subject_id` as the source had it. It becomes text if any of the site's ids is."""
+        """Return the table with `subject_id` as the source had it. It becomes text if any of the site's ids is."""
         if (ids := self.source_ids()).is_empty():
             return table
         subject = pl.col("subject_id")
@@ -194,7 +196,7 @@ def _is_like(column: pl.Series, wanted: pl.DataType) -> bool:
 
 
 def conform(table: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
-    """Just the schema's columns, in its types. Those that the table lacks are null."""
+    """Return just the schema's columns, in its types. Those that the table lacks are null."""
     absent = [pl.lit(None).alias(name) for name in schema if name not in table]
     return table.with_columns(absent).select(schema.names()).cast(schema)
 
@@ -209,7 +211,7 @@ class SiteWriter:
         self._ids = [IDS.to_frame()]
 
     def add(self, events: pl.DataFrame, ids: pl.DataFrame | None = None) -> int:
-        """`ids` gives the `source_id` of those patients whose own id is not their `subject_id`."""
+        """Write some whole patients' events, and return their number. `ids` gives any `source_id` that is text."""
         events, is_label = conform(events, EVENTS), pl.col("code") == LABEL_CODE
         if len(labels := events.filter(is_label)):
             self._add_labels(labels)
@@ -263,7 +265,7 @@ class SiteWriter:
         rows_apart: bool = False,
         patient_ids: str | None = None,
     ) -> None:
-        """`patient_ids` says where the ids came from, in words that can follow "Patients are told apart by"."""
+        """Write the metadata. `patient_ids` is words that can follow "Patients are told apart by"."""
         (self._path / "metadata").mkdir(exist_ok=True)
         codes = pl.DataFrame({"code": sorted(self._codes)}, {"code": pl.String})
         if descriptions is not None:

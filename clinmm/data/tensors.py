@@ -96,14 +96,17 @@ def _answer(code: str, feature: Feature) -> float | None:
 
 
 def _current(rows: pl.DataFrame) -> pl.DataFrame:
-    """Without the cells that a later row had replaced by the prediction. A series keeps those in its window."""
+    """Drop the cells that a later row had replaced by the prediction. A series keeps those in its window."""
     in_series = (pl.col("modality") != "static") & (pl.col("time") >= pl.col("start"))
     lasts = pl.col("history") | pl.col("hours").is_not_null()
     return rows.filter((pl.col("expires") > pl.col("until")) | in_series | lasts)
 
 
 def _normalised(rows: pl.DataFrame, until: str) -> tuple[pl.DataFrame, Counter[str]]:
-    """Time elapses `until` the window's start, if that is an index event, and otherwise its end."""
+    """Return the rows with each value as `Feature.scaled` gives it, and the count of impossible ones by feature.
+
+    Time elapses `until` the window's start, if that is an index event, and otherwise its end.
+    """
     elapsed = (pl.col(until) - pl.col("time")) / _MICROSECONDS_IN_HOUR / pl.col("hours")
     elapsed = pl.when("log").then(elapsed.clip(pl.col("low"))).otherwise(elapsed)  # "Just now" has no logarithm.
     rows = rows.with_columns(value=pl.coalesce(elapsed, pl.col("value").cast(pl.Float64)))

@@ -8,6 +8,8 @@ TIME = pl.col("time").dt.epoch("us").fill_null(_ALWAYS)
 
 
 class Windows:
+    """The observation window of each stay, cut into steps."""
+
     def __init__(self, stays: pl.DataFrame, steps: int) -> None:
         """With a column `until`, a stay sees nothing after that time."""
         self.steps = steps

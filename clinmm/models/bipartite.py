@@ -67,23 +67,23 @@ class Bipartite:
         self._by_feature = _Bags((begins.cumsum(0) - 1)[order], weight[order], degree.cumsum(0) - degree)
 
     def to_times(self, features: Tensor) -> Tensor:
-        """[B, F, d] to [M, d]: the mean over each time node's edges of weight times sender."""
+        """Return, for features [B, F, d], the mean [M, d] over each time node's edges of weight times sender."""
         return _product(features.flatten(0, 1), self._by_time, self._by_feature) / self._measured_at_once
 
     def to_features(self, times: Tensor) -> Tensor:
-        """[M, d] to [B, F, d], in the same way. Zero for a feature that has no edge."""
+        """Return, for times [M, d], the same mean [B, F, d] at each feature. It is zero for one with no edge."""
         sums = _product(times, self._by_feature, self._by_time).unflatten(0, self.shape)
         return sums / self.degree.clamp(min=1).unsqueeze(-1)
 
     def time_differences(self, width: int) -> Tensor:
-        """[M, width]: from each time node to so many of its stay's, evenly chosen from the first to the last."""
+        """Return the gaps [M, width] from each time node to evenly chosen ones of its stay, first to last."""
         counts = torch.bincount(self._stay_of_moment, minlength=self.shape[0])[:, None]
         ranks = (counts - 1).clamp(min=0) * torch.arange(width, device=counts.device) // (width - 1)
         chosen = F.pad(self._moments, (0, 1))[counts.cumsum(0) - counts + ranks]
         return self._moments[:, None] - chosen.index_select(0, self._stay_of_moment)
 
     def distributions(self) -> Tensor:
-        """[B, F, BINS]: a Gaussian kernel's estimate of the density of each feature's values."""
+        """Return a kernel density estimate [B, F, BINS] of each feature's values."""
         (counts,) = self._binned((self.value + BOUND) * ((BINS - 1) / (2 * BOUND)), BINS, 1.0)
         centres = torch.linspace(-BOUND, BOUND, BINS, device=counts.device)
         kernel = torch.softmax(-0.5 * ((centres[:, None] - centres) / _BANDWIDTH).square(), -1)
@@ -91,11 +91,11 @@ class Bipartite:
         return density / density.sum(-1, keepdim=True)
 
     def on_edges(self, features: Tensor) -> Tensor:
-        """[B, F] to [N]: each edge's own feature's entry."""
+        """Return, for each of the N edges, its own feature's entry of [B, F]."""
         return features.flatten()[self._feature_node]
 
     def over_time(self, steps: int, *amounts: Tensor | float) -> list[Tensor]:
-        """Each [N] as [B, steps, F]: an edge is shared between the two nearest steps' middles, by its own time."""
+        """Return each amount [N] summed to [B, steps, F]. An edge is shared between the two nearest steps' middles."""
         return [sums.mT for sums in self._binned(self.time * steps - 0.5, steps, *amounts)]
 
     def _binned(self, position: Tensor, bins: int, *amounts: Tensor | float) -> list[Tensor]:
@@ -112,7 +112,7 @@ class Bipartite:
 
 
 def _product(x: Tensor, rows: _Bags, columns: _Bags) -> Tensor:
-    """Only an explanation needs the gradient of the edges' weights."""
+    """Return A x. Only an explanation needs the gradient of the edges' weights."""
     if rows.weight.requires_grad:
         return rows.sums(x)
     return _Product.apply(x, rows, columns)  # type: ignore[no-untyped-call]

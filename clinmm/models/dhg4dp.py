@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from clinmm.models.encoder import ALONE, Attended, Encoder, Mode
+from clinmm.models.encoder import ALONE, AttentionShares, Encoder, Mode
 from clinmm.models.inputs import Inputs, Layout
 from clinmm.models.layers import Lookup, dropout, masked, norm, shares, weighted_mean
 from clinmm.models.logistic import Summaries
@@ -50,7 +50,7 @@ class Split(NamedTuple):
 
 
 def split(codes: Tensor, families: Tensor, *, has_graph: bool) -> Split:
-    """All codes of a patient's first visit count as persistent (equation 11)."""
+    """Return each slot's relation to the visit before. All codes of a first visit are persistent (equation 11)."""
     present, was_present = codes > 0, _before(codes) > 0
     both = present.unsqueeze(-1) & was_present.unsqueeze(-2)
     same = both & (codes.unsqueeze(-1) == _before(codes).unsqueeze(-2))
@@ -103,8 +103,10 @@ class Transition(nn.Module):
 
 
 class ModifiedGRU(nn.Module):
-    """A state for each code of a visit. A persistent one updates its own from the visit before (equations 22 to 24),
-    and an emerging one starts from its transition (25 and 26). [B, T, K, inputs] to [B, T, K, width].
+    """A GRU with a state for each code of a visit. [B, T, K, inputs] to [B, T, K, width].
+
+    A persistent code updates its own state from the visit before (equations 22 to 24), and an emerging one starts from
+    its transition (25 and 26).
     """
 
     def __init__(self, inputs: int, width: int) -> None:
@@ -126,7 +128,13 @@ class ModifiedGRU(nn.Module):
 
 
 class DHG4DP(Encoder):
-    """It reads the visits of a next-visit task. Under another task, a time step with coded features is a visit."""
+    """DHG4DP, which follows each code from visit to visit. Without visits, a time step with coded features is one.
+
+    p = GELU(W summaries + b)                                  [B, embedding]
+    d_tk = GELU(W (E_code + E_family + Hypergraph_t + p) + b)  [B, T, K, embedding]
+    v_t = max_k ModifiedGRU(d, Transition(d))_tk               [B, T, width]
+    z = norm(W dropout([sum_t softmax_t(w . v_t) v_t, p]) + b) [B, width]
+    """
 
     families: Tensor
 
@@ -155,11 +163,11 @@ class DHG4DP(Encoder):
     def top(self, trunk: Tensor, keep: DropoutMask | None = None) -> Tensor:
         return norm(self.fuse(dropout(trunk, self.dropout, keep)))
 
-    def attention(self, inputs: Inputs, mode: Mode = ALONE) -> Attended:
+    def attention(self, inputs: Inputs, mode: Mode = ALONE) -> AttentionShares:
         visits = _visits(inputs)
         attention = self._by_visit(visits, self._patient(inputs))[1]
         by_step = torch.zeros_like(attention).scatter(1, visits.steps, attention)
-        return Attended(("codes",), by_step.sum(1, keepdim=True), by_step, None)
+        return AttentionShares(("codes",), by_step.sum(1, keepdim=True), by_step, None)
 
     def _patient(self, inputs: Inputs) -> Tensor | None:
         return self.patient(self.summaries(inputs)) if self.patient else None

@@ -1,4 +1,4 @@
-"""Inputs as they would be had every measurement come out a little differently."""
+"""Gaussian noise on the inputs, to measure how robust a forecast is."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ _PATTERNS = 251
 
 
 def disturbed(inputs: Inputs, noise: float) -> Inputs:
-    """With Gaussian noise on each step's measurements, of this many of each feature's scale.
+    """Return the inputs with Gaussian noise on each step's measurements, of `noise` times each feature's scale.
 
     A stay's own values choose its noise among fixed patterns, so the result repeats and depends on no other stay.
     """

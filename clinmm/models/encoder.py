@@ -1,4 +1,4 @@
-"""The one interface behind which every model stands."""
+"""The base class of every encoder, built in or installed."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class Mode:
     """How to run an encoder. By default there is no dropout, and no patient's output depends on another."""
 
     keep: DropoutMask | None = None
-    """The randomness of training."""
+    """The source of dropout masks in training. With None there is no dropout."""
     linked: bool = False
     """Patients of the batch may be each other's neighbours."""
     buckets: Tensor | None = None
@@ -27,8 +27,8 @@ class Mode:
 ALONE = Mode()
 
 
-class Attended(NamedTuple):
-    """Where an encoder's attention went. Each row sums to 1, or is zero where the stay has nothing to attend to."""
+class AttentionShares(NamedTuple):
+    """An encoder's attention by modality and by step. Each row sums to 1, or is zero for an empty stay."""
 
     modalities: tuple[str, ...]
     by_modality: Tensor  # [B, M]
@@ -51,21 +51,21 @@ class Encoder(nn.Module):
         return self.top(self.trunk(inputs, mode), mode.keep)
 
     def trunk(self, inputs: Inputs, mode: Mode = ALONE) -> Tensor:
-        """[B, any width]."""
+        """Return the part of the encoding that dropout does not touch, [B, any width]."""
         raise NotImplementedError
 
     def top(self, trunk: Tensor, keep: DropoutMask | None = None) -> Tensor:
-        """[B, ..., the trunk's width] to [B, ..., width]. Passes of dropout may lie along an axis in between."""
+        """Return the encoding [B, ..., width] from the trunk. Passes of dropout may lie along an axis in between."""
         return trunk
 
     def each_step(self, inputs: Inputs, mode: Mode = ALONE) -> Tensor:
-        """[B, T, width], each step from the inputs up to it. The last is `forward`'s. Only where `is_causal`."""
+        """Return the encoding [B, T, width] at each step, from the inputs up to it. Only where `is_causal`."""
         raise NotImplementedError
 
-    def attention(self, inputs: Inputs, mode: Mode = ALONE) -> Attended | None:
-        """None if the encoder has no attention."""
+    def attention(self, inputs: Inputs, mode: Mode = ALONE) -> AttentionShares | None:
+        """Return where the attention went, or None if the encoder has none."""
         return None
 
     def neighbours(self, inputs: Inputs) -> Mapping[str, Tensor] | None:
-        """What these patients offer to those who link to them."""
+        """Return these patients' node states, for other patients to link to, or None if the encoder links none."""
         return None

@@ -30,7 +30,7 @@ class Edges(NamedTuple):
 
 
 def directions(domains: Tensor) -> Tensor:
-    """[..., M, d] to unit vectors, whose dot products are cosines. An absent modality stays zero."""
+    """Return [..., M, d] as unit vectors, whose dot products are cosines. An absent modality stays zero."""
     return domains * torch.rsqrt(domains.square().sum(-1, keepdim=True) + 1e-2)
 
 
@@ -92,7 +92,7 @@ def repeated(edges: Edges, steps: int) -> Edges:
 
 
 class Propagate(nn.Module):
-    """sum_j w_ij h_j, as [B, T, d]. It has no weights: PyG's own layers defeat per-patient clipping."""
+    """The weighted sum of neighbours, sum_j w_ij h_j [B, T, d]. It has no weights: PyG's own defeat fast clipping."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -109,7 +109,9 @@ class Propagate(nn.Module):
 
 
 class GatedGraphLayer(nn.Module):
-    """h + sigmoid(W m + b) * tanh(U m), where m = (h + incoming) / (1 + degree).
+    """A gated update of the nodes h [B, T, d].
+
+        m = (h + incoming) / (1 + degree)    h' = h + sigmoid(W m + b) * tanh(U m + c)
 
     Normalising by the receiver's degree alone keeps one patient out of another's edges from a prototype.
     """

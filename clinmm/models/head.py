@@ -1,4 +1,4 @@
-"""What every task head has in common. A head owns its output and its loss for each patient."""
+"""The base class of each task's `Head`: the last layer, and the loss of each stay."""
 
 from typing import Any
 
@@ -10,10 +10,13 @@ from clinmm.study.schema import Study
 
 
 class TaskHead(nn.Module):
-    """[B, ..., width] to outputs [B, ...] or [B, ..., outputs], by one linear layer."""
+    """One linear layer from the encoding [B, ..., width] to outputs [B, ...] or [B, ..., outputs].
+
+    A task's `Head` takes `(width, study)`, passes its number of outputs on to this class, and defines `loss`.
+    """
 
     encoder_gain = 0.4
-    """Beside the direct path the encoder speaks softly, so that its many weights do not take the whole clip norm."""
+    """Scales the encoder's output beside the direct path, so that its many weights do not take the whole clip norm."""
     is_sparse = False
     """Whether training holds its weights on overlapping inputs towards zero. That suits a loss in log-odds."""
     calibration_gain = 1.0
@@ -33,20 +36,20 @@ class TaskHead(nn.Module):
         return None
 
     def shift(self, change: Tensor) -> Tensor:
-        """How the outputs move when the first columns of the input do."""
+        """Return the change in the outputs for this change in the first columns of the encoding."""
         return F.linear(change, self.linear.weight[:, : change.shape[-1]]).squeeze(-1)
 
     def reported(self, outputs: Tensor, inputs: Inputs, change: Tensor) -> tuple[Tensor, Tensor]:
-        """What the task's metrics are given: the outputs, and those after each `change` [B, passes, ...] by dropout."""
+        """Return what the metrics are given: the outputs, and those after each `change` [B, passes, ...] by dropout."""
         return outputs, outputs[:, None] + self.shift(change)
 
     def start_from(self, rates: Any) -> None:
-        """Predict for everyone what the released counts say."""
-        raise NotImplementedError
+        """Set the weights so that everyone is predicted what the released counts say. By default nothing is set."""
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Return each stay's loss [B], from its own outputs and label alone."""
         raise NotImplementedError
 
     def explained(self, outputs: Tensor, real: Tensor) -> Tensor:
-        """What an explanation follows, such as a risk's log-odds, on the way to a stay whose outputs are `real`."""
-        raise NotImplementedError
+        """Return the number [B] that is explained, such as a risk's log-odds, for stays whose outputs are `real`."""
+        return outputs

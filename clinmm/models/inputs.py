@@ -1,4 +1,4 @@
-"""What an encoder reads."""
+"""The tensors that an encoder reads, and their widths."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
@@ -111,7 +111,7 @@ class Inputs:
         return self._picked(rows, rows)
 
     def chunk(self, rows: Tensor, size: int) -> Self:
-        """These stays, `padded` to the size. The filling has no measurements, of which one stay may have very many."""
+        """Return these stays, padded to the size. The padding has no measurements, of which a stay may have many."""
         filled = self._picked(padded(rows, size), rows)
         filled.measurement_counts[len(rows) :] = 0
         return filled

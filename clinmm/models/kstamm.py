@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from clinmm.models import logistic
-from clinmm.models.encoder import ALONE, Attended, Encoder, Mode
+from clinmm.models.encoder import ALONE, AttentionShares, Encoder, Mode
 from clinmm.models.inputs import Inputs, Layout
 from clinmm.models.layers import Attention, CrossModalAttention, Shared, dropout, masked, norm, weighted_mean
 from clinmm.models.modalities import EMBEDDING_SIZE, ModalityEncoder, channel_widths, channels, whole_window
@@ -52,7 +52,9 @@ class FeatureAttention(nn.Module):
 class Timeline(nn.Module):
     """A time-aware LSTM, pooled by attention over its steps. Without attention, its last state stands alone.
 
-    [B, T, inputs] and [B, T] to [B, width], and the weight of each step [B, T].
+        h = LSTM(x)    a_t = softmax_t(w . h_t)    out = W (sum_t a_t h_t + h_T) + b
+
+    x is [B, T, inputs] and `recorded` [B, T]. It returns out [B, width] and a [B, T].
     """
 
     def __init__(self, inputs: int, size: Size, *, attends: bool) -> None:
@@ -73,7 +75,10 @@ class Timeline(nn.Module):
 
 
 class ConceptPool(nn.Module):
-    """Attention over a stay's frozen concept embeddings. [B, K, CONCEPT_WIDTH] and [B, K] to [B, width]."""
+    """Attention over a stay's frozen concept embeddings c [B, K, CONCEPT_WIDTH], to [B, width].
+
+    e_k = GELU(W c_k + b)    out = sum_k softmax_k(w . e_k) e_k
+    """
 
     def __init__(self, size: Size) -> None:
         super().__init__()
@@ -93,7 +98,14 @@ class _Views(NamedTuple):
 
 
 class KSTAMM(Encoder):
-    """Each view of the patient is one token. The tokens attend to each other, and are concatenated and fused."""
+    """K-STAMM, in which each view of a stay is one token, and the tokens attend to each other.
+
+        x_measurements = FeatureAttention(summaries)    x_timeline = Timeline(values and codes)
+        x_m = GELU(W_m modality_m + b_m)                x_concepts = ConceptPool(concepts)
+        z = norm(W dropout(concat(CrossModalAttention(x))) + b)
+
+    The M tokens x are [B, M, width], and z is [B, width].
+    """
 
     def __init__(self, layout: Layout, options: Model) -> None:
         super().__init__()
@@ -118,9 +130,9 @@ class KSTAMM(Encoder):
     def top(self, trunk: Tensor, keep: DropoutMask | None = None) -> Tensor:
         return norm(self.fuse(dropout(trunk, self.dropout, keep)))
 
-    def attention(self, inputs: Inputs, mode: Mode = ALONE) -> Attended:
+    def attention(self, inputs: Inputs, mode: Mode = ALONE) -> AttentionShares:
         views = self._views(inputs)
-        return Attended(views.names, self.cross_modal.received(views.tokens, views.present), views.by_step, None)
+        return AttentionShares(views.names, self.cross_modal.received(views.tokens, views.present), views.by_step, None)
 
     def _views(self, inputs: Inputs) -> _Views:
         given, views = channels(inputs, self.layout), {}

@@ -16,7 +16,7 @@ from clinmm.privacy.layers import Shared as Shared
 
 
 def align(model: nn.Module) -> None:
-    """Have every linear layer read `aligned` inputs."""
+    """Pad the inputs of every linear layer, so that a stay's rounding does not depend on its place in the batch."""
     for layer in model.modules():
         if type(layer) is nn.Linear and layer.in_features % ALIGNMENT:
             vars(layer)["forward"] = MethodType(_aligned_forward, layer)
@@ -32,14 +32,14 @@ def norm(x: Tensor) -> Tensor:
 
 
 def dropout(x: Tensor, rate: float, keep: DropoutMask | None) -> Tensor:
-    """Dropout where there is a source of randomness, which under DP must be as secret as the noise."""
+    """Apply dropout if there is a source of masks, which under DP must be as secret as the noise."""
     if keep is None or rate == 0:
         return x
     return x * keep(x.shape, 1 - rate).to(x.device) / (1 - rate)
 
 
 def masked(present: Tensor) -> Tensor:
-    """The term that, added to scores, takes what is absent out of a softmax. With nothing present it stays finite."""
+    """Return the additive mask that takes what is absent out of a softmax. With nothing present it stays finite."""
     return torch.where(present, 0.0, -1e4)
 
 
@@ -74,7 +74,7 @@ class Attention(nn.Module):
         return out
 
     def weights(self, x: Tensor, bias: Tensor) -> Tensor:
-        """The softmax, averaged over heads: [B, ..., N, N]."""
+        """Return the attention weights [B, ..., N, N], averaged over heads."""
         query, key, _ = self._query_key_value(x)
         return torch.softmax(query @ key.mT / key.shape[-1] ** 0.5 + bias, -1).mean(-3)
 
@@ -85,9 +85,10 @@ class Attention(nn.Module):
 
 
 class CrossModalAttention(nn.Module):
-    """Each modality attends to those that the patient has. [B, ..., M, width] and [B, ..., M] to the former.
+    """Self-attention among the modalities that a stay has: z_m = present_m Attention(x)_m.
 
-    Switched off, it passes each modality on as it is.
+    Tokens are [B, ..., M, width], `present` is [B, ..., M], and the output is like the tokens. Switched off, it passes
+    each modality on as it is.
     """
 
     def __init__(self, width: int, heads: int, *, on: bool) -> None:

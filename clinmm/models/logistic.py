@@ -15,7 +15,7 @@ _TYPICAL_DISTANCE = 0.7
 
 
 def summarise(inputs: Inputs) -> Tensor:
-    """[B, F, WIDTH]: each feature's mean, last value, fall from the first, abnormality, and whether it was measured.
+    """Return each feature's mean, last value, fall, abnormality, and whether it was measured, as [B, F, WIDTH].
 
     Abnormality is the distance from typical in either direction, which a linear head cannot form by itself.
     Each summary is about zero for a typical patient, so that the clip norm is spent on what tells patients apart.
@@ -29,8 +29,8 @@ def _abnormality(distance: Tensor, known: Tensor) -> Tensor:
     return (distance / _TYPICAL_DISTANCE - 1) * known
 
 
-def course(inputs: Inputs, vitals: int) -> Tensor:
-    """[B, F, 4]: how far each feature fell below its mean and rose above it, and how often and how lately it was taken.
+def variation(inputs: Inputs, vitals: int) -> Tensor:
+    """Return each feature's fall below its mean, rise above it, and how often and lately it was taken, as [B, F, 4].
 
     Vital signs are taken far more often than the rest, and so swing further.
     """
@@ -42,19 +42,26 @@ def course(inputs: Inputs, vitals: int) -> Tensor:
 
 
 class Summaries(Encoder):
+    """An encoder with no weights, which is also the direct path of every other one.
+
+        x = [summaries of each measured feature, |static numbers|, any code, static, mean embeddings, concepts]
+
+    The output is [B, width]. Under the binary head, the risk is sigmoid(w . x + b).
+    """
+
     def __init__(self, layout: Layout, options: Model) -> None:
         super().__init__()
         embedded = layout.notes * layout.note_width + layout.images * layout.image_width
-        self.layout, self.has_course, self.has_concepts = layout, layout.steps > 1, layout.concepts > 0
-        self.overlapping = (WIDTH + 4 * self.has_course) * layout.measured + len(layout.static_numbers)
+        self.layout, self.has_variation, self.has_concepts = layout, layout.steps > 1, layout.concepts > 0
+        self.overlapping = (WIDTH + 4 * self.has_variation) * layout.measured + len(layout.static_numbers)
         """The first columns: several summaries of each number, of which few will matter."""
         self.width = self.overlapping + layout.coded + layout.static + embedded + CONCEPT_WIDTH * self.has_concepts
 
     def trunk(self, inputs: Inputs, mode: Mode = ALONE) -> Tensor:
         numbers = list(self.layout.static_numbers)
         parts = [summarise(inputs).flatten(1)]
-        if self.has_course:
-            parts.append(course(inputs, self.layout.vitals).flatten(1))
+        if self.has_variation:
+            parts.append(variation(inputs, self.layout.vitals).flatten(1))
         parts.append(_SIZE * _abnormality(inputs.static[:, numbers].abs(), inputs.known[:, numbers]))
         parts += [inputs.codes.amax(1), inputs.static]
         parts += [over_window(inputs.notes), over_window(inputs.images)]

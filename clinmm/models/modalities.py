@@ -16,6 +16,8 @@ EMBEDDING_SIZE = 4.0
 
 
 class Channel(NamedTuple):
+    """One modality's inputs at each step, and the steps at which it was recorded."""
+
     x: Tensor  # [B, T, width], with T = 1 for a static modality
     recorded: Tensor  # [B, T] bool
 
@@ -36,6 +38,8 @@ def channel_widths(layout: Layout) -> dict[str, int]:
 
 
 def channels(inputs: Inputs, layout: Layout) -> dict[str, Channel]:
+    """Return each modality that the study has. Measured values are followed by a flag for each that was seen."""
+
     def flagged(values: Tensor, seen: Tensor) -> Channel:
         return Channel(torch.cat([values, FLAG * seen], -1), seen.any(-1))
 
@@ -55,24 +59,24 @@ def channels(inputs: Inputs, layout: Layout) -> dict[str, Channel]:
 
 
 def over_window(embeddings: Tensor) -> Tensor:
-    """Notes or images [B, T, N, width] as [B, N width]: each feature's mean over the steps that have one."""
+    """Return the mean embedding [B, N width] of notes or images [B, T, N, width], over the steps that have one."""
     steps = embeddings.any(-1, keepdim=True).sum(1).clamp(min=1)
     return (embeddings.sum(1) * (EMBEDDING_SIZE / steps)).flatten(1)
 
 
 def whole_window(inputs: Inputs, name: str, channel: Channel) -> Tensor:
-    """The channel of this modality as [B, width]."""
+    """Return a modality's mean over the window, [B, width]."""
     return over_window(getattr(inputs, name)) if name in EMBEDDED else channel.x.mean(1)
 
 
 def carried_forward(x: Tensor, recorded: Tensor) -> Tensor:
-    """x [B, T, width] at the latest step so far that is recorded, or else at the first."""
+    """Return x [B, T, width] with each step replaced by the latest recorded one, or else by the first."""
     latest = (recorded * torch.arange(x.shape[1], device=x.device)).cummax(1).values
     return F.one_hot(latest, x.shape[1]).to(x.dtype) @ x
 
 
 class ModalityEncoder(nn.Module):
-    """g(x) = GELU(W x + b), from [B, ..., inputs] to [B, ..., width]."""
+    """One modality's embedding, GELU(W x + b), from [B, ..., inputs] to [B, ..., width]."""
 
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from clinmm.models.encoder import ALONE, Attended, Encoder, Mode
+from clinmm.models.encoder import ALONE, AttentionShares, Encoder, Mode
 from clinmm.models.inputs import Inputs, Layout
 from clinmm.models.layers import Attention, Shared, dropout, masked, norm, shares, weighted_mean
 from clinmm.models.modalities import ModalityEncoder, channel_widths, channels
@@ -27,7 +27,7 @@ SIZES = {"compact": Size(16, 2, 1, 16), "paper": Size(512, 8, 6, 2048)}
 
 
 def kernel_matrix(name: str, x: Tensor, scale: Tensor) -> Tensor:
-    """k(x_s, x_t) [B, T, T] of x [B, T, d], whose rows are no longer than 1, at a length scale [B, 1, 1]."""
+    """Return k(x_s, x_t) [B, T, T] for x [B, T, d], whose rows are no longer than 1, at a length scale [B, 1, 1]."""
     inner = x @ x.mT / scale.square()
     if name == "linear":
         return inner
@@ -42,7 +42,10 @@ def kernel_matrix(name: str, x: Tensor, scale: Tensor) -> Tensor:
 
 
 class MultiScaleKernels(nn.Module):
-    """z_t = W [K_1(t, .), ..., K_N(t, .)]: how like each other step a step is. [B, T, d] and [B, T] to [B, T, d]."""
+    """Each step's likeness to every other step, under N kernels. [B, T, d] and [B, T] to [B, T, d].
+
+    z_t = W [K_1(t, .), ..., K_N(t, .)]
+    """
 
     def __init__(self, names: list[str], steps: int, width: int) -> None:
         super().__init__()
@@ -79,7 +82,12 @@ class _Steps(NamedTuple):
 
 
 class MSKT(Encoder):
-    """E = Transformer(X' + Transform(K(X')) + position), read at the last step and on average."""
+    """MSKT, a Transformer over time steps that are first compared with each other by several kernels.
+
+    x_t = sum_m GELU(W_m modality_tm + b_m)                 [B, T, width]
+    e = Transformer(x + MultiScaleKernels(x) + position)    [B, T, width]
+    z = norm(W dropout([e_T, mean_t e_t]) + b)              [B, width]
+    """
 
     def __init__(self, layout: Layout, options: Model) -> None:
         super().__init__()
@@ -103,13 +111,13 @@ class MSKT(Encoder):
     def top(self, trunk: Tensor, keep: DropoutMask | None = None) -> Tensor:
         return norm(self.output(dropout(trunk, self.dropout, keep)))
 
-    def attention(self, inputs: Inputs, mode: Mode = ALONE) -> Attended:
-        """What the last step attends to in the first layer. Modalities have no attention, and go by their size."""
+    def attention(self, inputs: Inputs, mode: Mode = ALONE) -> AttentionShares:
+        """Return the last step's attention in the first layer. Modalities have none, and go by their size."""
         (x, present, modalities), first = self._steps(inputs), self.layers[0].attention
         by_step = shares(present.to(x.dtype))
         if isinstance(first, Attention):
             by_step = first.weights(x, masked(present)[:, None, None])[:, -1]
-        return Attended(tuple(self.embed), shares(modalities), by_step, None)
+        return AttentionShares(tuple(self.embed), shares(modalities), by_step, None)
 
     def _steps(self, inputs: Inputs) -> _Steps:
         given = channels(inputs, self.layout)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from clinmm.models import graph
-from clinmm.models.encoder import ALONE, Attended, Encoder, Mode
+from clinmm.models.encoder import ALONE, AttentionShares, Encoder, Mode
 from clinmm.models.inputs import Inputs, Layout
 from clinmm.models.layers import Attention, CrossModalAttention, Shared, dropout, masked, norm, weighted_mean
 from clinmm.models.modalities import Channel, ModalityEncoder, carried_forward, channel_widths, channels
@@ -30,7 +30,10 @@ SIZES = {"compact": Size(16, 2, 2, 6), "paper": Size(256, 8, 3, 32)}
 
 
 class TemporalAttention(nn.Module):
-    """Causal attention over steps, with a learned bias for each distance t - t'. [B, T, d] to the same."""
+    """Causal attention over steps, with a learned bias b for each distance. [B, T, d] to the same.
+
+    out_t = h_t + W sum_(s <= t) softmax_s(q_t . k_s / sqrt(d) + b_(t - s)) v_s
+    """
 
     def __init__(self, steps: int, size: Size) -> None:
         super().__init__()
@@ -43,7 +46,7 @@ class TemporalAttention(nn.Module):
         return self.attention(h, self._bias(h))[:, :steps]
 
     def weights(self, h: Tensor) -> Tensor:
-        """[B, T, T]."""
+        """Return the attention weights [B, T, T]."""
         return self.attention.weights(h, self._bias(h))
 
     def _bias(self, h: Tensor) -> Tensor:
@@ -71,7 +74,7 @@ class GraphConvolution(nn.Module):
     def forward(
         self, h: Tensor, domains: Tensor, alpha: Tensor, patient: Tensor, mode: Mode
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The nodes [B, T, d] after the layers, and what they send to their neighbours."""
+        """Return the nodes [B, T, d] after the layers, and what they send to their neighbours."""
         patients, steps = h.shape[:2]
         basis = slice(None) if self.dynamic else slice(1)
         omega = torch.softmax(self.domain_weights(patients), -1)[:, None]
@@ -111,7 +114,15 @@ class _Nodes(NamedTuple):
 
 
 class MSTGCA(Encoder):
-    """norm(Pool(local) + Transform([temporal attention, cross-modal attention])), at any step from those up to it."""
+    """MSTGCA, a causal encoder over a graph of patients or prototypes at each step.
+
+        x_tm = GELU(W_m modality_tm + b_m)          [B, T, M, width]
+        h_t = Graph(norm(sum_m alpha_m x_tm))       [B, T, width], alpha being learned shares of the modalities present
+        c = mean_m CrossModalAttention(mean_t x)    [B, width]
+        z = norm(mean_t h_t + W dropout([TemporalAttention(h)_T, c]) + b)
+
+    z is [B, width]. `each_step` gives it at every step, from the steps up to that one.
+    """
 
     is_causal = True
 
@@ -149,12 +160,12 @@ class MSTGCA(Encoder):
         crossed = self._cross(_mean_so_far(domains, present), present)
         return self.top(torch.cat([pooled, self.temporal(local) if self.temporal else local, crossed], -1), mode.keep)
 
-    def attention(self, inputs: Inputs, mode: Mode = ALONE) -> Attended:
+    def attention(self, inputs: Inputs, mode: Mode = ALONE) -> AttentionShares:
         local, domains, present, _ = self._nodes(inputs, mode)
         received = self.cross_modal.received(_mean_so_far(domains, present), present)
         own_step = torch.eye(self.layout.steps, device=local.device).expand(len(local), -1, -1)
         by_step = (self.temporal.weights(local) if self.temporal else own_step)[:, -1]
-        return Attended(tuple(self.encoders), received[:, -1], by_step, received)
+        return AttentionShares(tuple(self.encoders), received[:, -1], by_step, received)
 
     def neighbours(self, inputs: Inputs) -> Mapping[str, Tensor] | None:
         return self._nodes(inputs, Mode(linked=True)).sent if self.links_patients else None
@@ -179,5 +190,5 @@ class MSTGCA(Encoder):
 
 
 def _mean_so_far(x: Tensor, counted: Tensor) -> Tensor:
-    """Of x [B, T, ..., d], which is zero at the steps that are not counted [B, T, ...]."""
+    """Return the running mean of x [B, T, ..., d], which is zero at the steps that are not counted [B, T, ...]."""
     return x.cumsum(1) / counted.cumsum(1).clamp(min=1).unsqueeze(-1)

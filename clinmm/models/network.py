@@ -11,17 +11,19 @@ from clinmm.models.head import TaskHead
 from clinmm.models.inputs import Inputs, Layout
 from clinmm.models.layers import align
 from clinmm.models.logistic import Summaries
-from clinmm.models.plugins import own_encoder
+from clinmm.models.plugins import installed_encoder
 from clinmm.study.encoders import ENCODERS
 from clinmm.study.registry import TASKS
 from clinmm.study.schema import Study
 
 
 class Network(nn.Module):
+    """A whole model: head([gain * encoder(inputs), direct(inputs)]), where the direct path is `Summaries`."""
+
     def __init__(self, study: Study) -> None:
         super().__init__()
         self.study, layout = study, Layout.of(study)
-        build = own_encoder if study.model.package else resolve_name(ENCODERS[study.model.name].where)
+        build = installed_encoder if study.model.package else resolve_name(ENCODERS[study.model.name].where)
         self.encoder: Encoder = build(layout, study.model)
         has_direct_path = study.model.direct and not isinstance(self.encoder, Summaries)
         self.direct = Summaries(layout, study.model) if has_direct_path else None
@@ -37,7 +39,7 @@ class Network(nn.Module):
         return self.head(self.joined(self.encoder(inputs, mode), inputs), inputs)
 
     def joined(self, encoded: Tensor, inputs: Inputs) -> Tensor:
-        """What the heads read: the encoder's output, and then the direct path."""
+        """Return what the head reads: the encoder's scaled output, and then the direct path."""
         return torch.cat([self.gain * encoded, self.direct(inputs)], -1) if self.direct else encoded
 
     def losses(self, inputs: Inputs, labels: Tensor, mode: Mode = ALONE) -> Tensor:
@@ -53,7 +55,7 @@ class Network(nn.Module):
         return nn.utils.parameters_to_vector(self.parameters()).detach()
 
     def sparse_weights(self) -> Tensor:
-        """Where in `weights` are those that should stay zero unless the data speak for them."""
+        """Return the indices in `weights` of those that the L1 penalty pulls towards zero."""
         summaries = self.encoder if isinstance(self.encoder, Summaries) else self.direct
         if not (summaries and self.head.is_sparse):
             return torch.arange(0)

@@ -14,13 +14,14 @@ _imported: dict[str, str] = {}
 """The version in which this process took each module."""
 
 
-def own_encoder(layout: Layout, options: Model) -> Encoder:
+def installed_encoder(layout: Layout, options: Model) -> Encoder:
+    """Import and build the encoder of the package that the study names."""
     assert options.package
     entry = entry_point(options.name, options.package)
     version = options.package.partition("==")[2]
     if _imported.setdefault(entry.module, version) != version:
         raise ClinmmError(f"{options.package} was installed while clinmm ran with another version. Restart clinmm.")
-    with own_faults(options, "could not be built"):
+    with plugin_errors(options, "could not be built"):
         encoder = entry.load()(layout, options)
     if not isinstance(encoder, Encoder) or not isinstance(getattr(encoder, "width", None), int):
         raise ClinmmError(
@@ -34,7 +35,7 @@ def title_of(options: Model) -> str:
 
 
 @contextmanager
-def own_faults(options: Model, what: str) -> Iterator[None]:
+def plugin_errors(options: Model, what: str) -> Iterator[None]:
     """Turns whatever the package raises into a message for its author, with the last line of it that ran."""
     try:
         yield

@@ -12,7 +12,10 @@ DAMAGE = {"ordinary": None, "extreme": 1e6, "overflowing": 3e38, "infinite": flo
 
 
 def make_awkward(inputs: Inputs, damage: float | None) -> None:
-    """In place. Stays 0 to 3 become twins, a hub of any patient graph. Stay 5, and a part of 6, take the damage."""
+    """Change the inputs in place: stays 0 to 3 become identical, and stay 5 and a part of 6 take the `damage`.
+
+    Identical stays are a hub of any patient graph.
+    """
     for tensor in (inputs.values, inputs.summaries, inputs.static, inputs.notes, inputs.images, inputs.concepts):
         tensor[1:4] = tensor[0]
         if damage is not None:

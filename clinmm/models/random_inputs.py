@@ -15,6 +15,7 @@ from clinmm.study.vocabulary import MOST_EARLIER
 
 
 def random_inputs_for(study: Study, count: int, random: torch.Generator) -> Inputs:
+    """Return the inputs of so many random stays."""
     layout = Layout.of(study)
 
     def normal(*shape: int) -> Tensor:
@@ -59,13 +60,13 @@ def _one_by_one(values: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def emptied(inputs: Inputs) -> Inputs:
-    """As many stays, with nothing in their records."""
+    """Return as many stays, with nothing in their records."""
     zeros = Inputs(*(torch.zeros_like(getattr(inputs, field.name)) for field in fields(inputs)))
     return replace(zeros, measurements=zeros.measurements[:0])
 
 
 def random_network(study: Study, seed: int = 0) -> Network:
-    """With no weight at zero, so that every layer has a gradient."""
+    """Return a network with no weight at zero, so that every layer has a gradient."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         network = Network(study)

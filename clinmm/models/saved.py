@@ -38,7 +38,7 @@ class SavedModel:
 
 
 def weights_hash(weights: NDArray[np.float32]) -> str:
-    """What a follow-up study pins a model by."""
+    """Return the SHA-256 of the weights, by which a later study names the model."""
     return hashlib.sha256(weights.astype("<f4").tobytes()).hexdigest()
 
 
@@ -59,7 +59,7 @@ def write_model(
 
 
 def load_model(folder: Path, settings: Sequence[str] = ()) -> SavedModel:
-    """From a model's folder, or that of its run."""
+    """Read a saved model from its folder, or from that of its run."""
     return model_from_files(model_files(folder), folder, settings)
 
 

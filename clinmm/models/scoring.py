@@ -24,7 +24,7 @@ class Outputs(NamedTuple):
 
 
 def among(network: Network, inputs: Inputs) -> Mode:
-    """The mode in which these stays are the neighbours, for an encoder that has any."""
+    """Return the mode in which these stays are each other's neighbours, for an encoder that links patients."""
     if not (network.encoder.links_patients and len(inputs)):
         return ALONE
     with torch.no_grad():
@@ -32,9 +32,10 @@ def among(network: Network, inputs: Inputs) -> Mode:
 
 
 def run(network: Network, inputs: Inputs, mode: Mode | None, passes: int = 0) -> Outputs:
-    """With no mode, as for a release, not even the rounding of a stay's result depends on who else is there.
+    """Return the network's outputs for every stay, and those of so many passes of Monte Carlo dropout.
 
-    Every stay meets the same masks of Monte Carlo dropout, so that its result is its own, and repeats.
+    With no mode, as for a release, not even the rounding of a stay's result depends on who else is there. Every stay
+    meets the same dropout masks, so that its result is its own, and repeats.
     """
 
     def keep(shape: torch.Size, chance: float) -> Tensor:

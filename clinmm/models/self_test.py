@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from clinmm.models.encoder import ALONE, Encoder, Mode
 from clinmm.models.inputs import Inputs
-from clinmm.models.plugins import own_faults, title_of
+from clinmm.models.plugins import plugin_errors, title_of
 from clinmm.models.probes import DAMAGE, largest_shift, looped_clipped_sum, make_awkward
 from clinmm.models.random_inputs import emptied, random_inputs_for, random_network
 from clinmm.models.scoring import run
@@ -32,21 +32,21 @@ def require_self_test(study: Study) -> None:
     """Raises if the study names an installed encoder that fails. It imports that encoder's package."""
     if not study.model.package:
         return
-    with own_faults(study.model, "failed the sensitivity self-test, on made-up stays"):
+    with plugin_errors(study.model, "failed the sensitivity self-test, on made-up stays"):
         problem = first_problem(study)
     if problem:
         raise ClinmmError(f"{title_of(study.model)} failed the sensitivity self-test. {problem}")
 
 
 def first_problem(study: Study) -> str | None:
-    """What the encoder's author must change, if anything."""
+    """Return the first thing that the encoder's author must change, if there is any."""
     try:
-        return next(_Trial(study).problems(), None)
+        return next(_SelfTest(study).problems(), None)
     except UncoveredLayerError as error:
         return str(error)
 
 
-class _Trial:
+class _SelfTest:
     def __init__(self, study: Study) -> None:
         self.study, self.network = study, random_network(study).to(device())
         self.encoder, self.random = self.network.encoder, torch.Generator().manual_seed(0)
@@ -56,7 +56,7 @@ class _Trial:
         self.clipper = Clipper(self.model, CLIP)
 
     def problems(self) -> Iterator[str]:
-        """Each check takes it that those before it have passed."""
+        """Yield the problems. Each check assumes that those before it have passed."""
         if self.encoder.links_patients:
             yield "It sets links_patients, which only clinmm's own patient graph may."
         if type(self.encoder).forward is not Encoder.forward:
@@ -146,14 +146,14 @@ class _Trial:
             )
 
     def _copies(self) -> Iterator[str]:
-        """Each site builds its own copy, and is sent only the weights."""
+        """Check that two copies agree, since each site builds its own and is sent only the weights."""
         copy, stays = random_network(self.study, seed=1).to(device()), self._stays(PATIENTS)
         copy.set_weights(self.network.weights())
         if not torch.allclose(copy.encoder(stays), self.encoder(stays), rtol=1e-3, atol=1e-4):
             yield "Two copies with the same weights differ, as the sites' would. Draw nothing at random but weights."
 
     def _empty_records(self) -> Iterator[str]:
-        """These raise or pass. After approval, no record and no size of cohort may make a site fail."""
+        """Check empty records and batches, since after approval neither may make a site fail."""
         stays = self._stays(CHUNK)
         blank = emptied(stays)
         run(self.network, blank[:0], None)

@@ -32,7 +32,7 @@ SIZES = {"compact": Size(16, 2, 2, 2), "paper": Size(64, 4, 3, 3)}
 
 
 def divergences_times(p: Tensor, weights: Tensor) -> Tensor:
-    """K W / (1 + mean K), where K[f, g] = KL(p_f || p_g). p [B, F, bins] and W [B, F, d] to [B, F, d].
+    """Return K W / (1 + mean K) as [B, F, d], where K[f, g] = KL(p_f || p_g), p is [B, F, bins] and W [B, F, d].
 
     K[f, g] = sum p_f log p_f - p_f . log p_g, so the product needs no [F, F] matrix.
     """
@@ -43,7 +43,9 @@ def divergences_times(p: Tensor, weights: Tensor) -> Tensor:
 
 
 class GraphLayer(nn.Module):
-    """t' = softsign(t + A f W_1), and then f' = f + GELU(A^T t' W_2), for time nodes [M, d] and features [B, F, d].
+    """One exchange between time nodes t [M, d] and feature nodes f [B, F, d], along the edges A.
+
+        t' = softsign(t + A f W_1)    f' = f + GELU(A^T t' W_2)
 
     Both weights are applied on the features' side, where patients lie along the first axis.
     """
@@ -77,7 +79,7 @@ class Nodes(nn.Module):
 
 
 class Convolution(nn.Module):
-    """GELU of a kernel over each step and those just before it. [B, T, d] to the same."""
+    """A causal convolution with a residual, x_t + GELU(W [x_t-2, x_t-1, x_t] + b). [B, T, d] to the same."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -102,7 +104,7 @@ class EdgeLayer(nn.Module):
 
 
 class Edges(nn.Module):
-    """What a forget gate leaves of the measurements attends to all of them. To [B, width].
+    """The edge branch: what a forget gate leaves of the measurements attends to all of them. It gives [B, width].
 
     The gate keeps (1 + softsign(a_f + b_f t + c_f v)) / 2 of feature f's value v at time t.
     """
@@ -136,7 +138,11 @@ class Edges(nn.Module):
 
 
 class TimeGraph(Encoder):
-    """norm(W sum_k h_k * x_k) over the nodes, the edges and each other modality, with learned weights h [width]."""
+    """The time-feature graph, which fuses its nodes, its edges and each other modality by learned weights h.
+
+    x = [Nodes(graph), Edges(graph), GELU(W_m modality_m + b_m), ...]    [B, K, width]
+    z = norm(W dropout(concat_k((1 + h_k) * x_k)) + b)                   [B, width]
+    """
 
     def __init__(self, layout: Layout, options: Model) -> None:
         super().__init__()

@@ -15,7 +15,7 @@ _INPUTS = (*get_args(Modality), "knowledge")
 
 
 def check_without(study: Study, written: Mapping[str, Any], source: str) -> None:
-    """`written` is the file's content, which still has the inputs that `study` leaves out."""
+    """Raise if `model.without` names what the model lacks. `written` is the file, which still has all inputs."""
     model, inputs = study.model, _inputs(study, written)
     # An installed encoder is handed the list, and only its own code knows what it makes of it.
     own = [part for part in model.without if part not in _INPUTS] if model.package else ENCODERS[model.name].parts

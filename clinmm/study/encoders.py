@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class Entry(NamedTuple):
+    """What is known of a built-in encoder without importing it."""
+
     where: str
     """MODULE:CLASS. It is imported on use: torch-geometric alone takes over a second."""
     about: str
@@ -49,7 +51,7 @@ ENCODERS = {
 
 
 def reads_measurements(name: str) -> bool:
-    """An encoder from another package always gets them, so that reading a site's data never imports its code."""
+    """Whether an encoder gets single measurements. An installed one always does, so its code need not be asked."""
     return name not in ENCODERS or ENCODERS[name].measurements
 
 

@@ -4,7 +4,8 @@ import math
 import tomllib
 from collections.abc import Mapping
 from importlib.resources import files
-from typing import Annotated, Any, Literal, Self
+from types import ModuleType
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, model_validator
 
@@ -14,6 +15,8 @@ Modality = Literal["vitals", "labs", "scales", "codes", "medication", "static", 
 MEASURED: tuple[Modality, ...] = ("vitals", "labs", "scales")
 CODED: tuple[Modality, ...] = ("codes", "medication")
 EMBEDDED: tuple[Modality, ...] = ("notes", "images")
+Number = TypeVar("Number")
+"""A float, or a tensor of them."""
 MOST_EMBEDDED = 8
 BOUND = 4.0
 """No normalised value is further from zero."""
@@ -73,19 +76,29 @@ class Feature(Table):
             raise ValueError('elapsed = true needs modality "static" and a unit of "h", "d" or "a" (years)')
         return self
 
-    def scaled(self, value: float) -> float:
-        """A number's input, before it is held within `BOUND`."""
+    def scaled(self, value: Number, library: ModuleType = math) -> Number:
+        """Return a number's input, before it is held within `BOUND`. For a tensor, `library` is torch."""
         assert self.centre is not None
         assert self.scale
-        distance = (math.log(value / self.centre) if self.log else value - self.centre) / self.scale
-        return math.asinh(distance) if self.long_tail else distance
+        distance: Any = distance_from(self.centre, value, library, log=self.log) / self.scale
+        return library.asinh(distance) if self.long_tail else distance
 
-    def unscaled(self, scaled: float) -> float:
-        """The value that gives this input."""
+    def unscaled(self, scaled: Number, library: ModuleType = math) -> Number:
+        """Return the value that gives this input."""
         assert self.centre is not None
         assert self.scale
-        distance = self.scale * (math.sinh(scaled) if self.long_tail else scaled)
-        return self.centre * math.exp(distance) if self.log else self.centre + distance
+        distance: Any = library.sinh(scaled) if self.long_tail else scaled
+        return value_at(self.centre, self.scale * distance, library, log=self.log)
+
+
+def distance_from(centre: float, value: Any, library: ModuleType, *, log: bool) -> Any:
+    """Return value - centre, or with `log` ln(value / centre). `library` is math, numpy or torch."""
+    return library.log(value / centre) if log else value - centre
+
+
+def value_at(centre: float, distance: Any, library: ModuleType, *, log: bool) -> Any:
+    """Return the value at this distance from the centre: the inverse of `distance_from`."""
+    return centre * library.exp(distance) if log else centre + distance
 
 
 def names(features: Mapping[str, Feature], *modalities: Modality) -> list[str]:

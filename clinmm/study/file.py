@@ -46,7 +46,7 @@ def load_study(source: str | Path, settings: Sequence[str] = ()) -> Study:
 
 
 def parse_study(text: str, source: str, settings: Sequence[str] = ()) -> Study:
-    """A saved model's study. One whose features lack the `READING_KEYS` was trained on all events, and reads them."""
+    """Read a study from text. A saved one whose features lack `READING_KEYS` was trained on all events."""
     content = read_toml(text, source)
     if "format" in content and isinstance(features := content.get("features"), dict):
         for name, keys in features.items():
@@ -112,7 +112,7 @@ def _apply(setting: str, content: dict[str, Any]) -> str:
 
 
 def _typed(text: str) -> Any:
-    """A TOML value where the text is one; a shell has usually taken the quotes off a string."""
+    """Return the TOML value that the text is, or else the text: a shell has usually taken off its quotes."""
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     if re.fullmatch(r"\.\d+", text):

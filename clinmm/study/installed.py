@@ -17,7 +17,7 @@ def installed_encoders() -> dict[str, list[str]]:
 
 
 def entry_point(name: str, package: str) -> EntryPoint:
-    """Raises unless exactly this version is installed, and offers this encoder."""
+    """Return an encoder's entry point. Raises unless exactly this version is installed, and offers it."""
     title, _, version = package.partition("==")
     try:
         found = distribution(title)

@@ -32,7 +32,7 @@ def is_sex(column: str) -> bool:
 
 
 def sex_of(level: str, levels: Collection[str] = ()) -> str | None:
-    """`male` or `female`. The column's other `levels` tell whether M is mujer, and V varón."""
+    """Return `male`, `female` or None. The column's other `levels` tell whether M is mujer, and V varón."""
     word, others = plain(level), set(map(plain, levels))
     if word == "m":
         return "female" if "h" in others else None if "v" in others else "male"

@@ -117,9 +117,8 @@ class TaskConfig(Table):
     @model_validator(mode="after")
     def _has_one_cohort(self) -> Self:
         if self.followed_until and not self.needs_follow_up:
-            raise ValueError(
-                'followed_until needs a horizon such as "30d", and is not for classes or a trajectory. Remove it'
-            )
+            cause = 'needs a horizon such as "30d"' if self.horizon == "discharge" else f"is not for {self.kind} tasks"
+            raise ValueError(f"followed_until {cause}. Remove it")
         self.check_cohort()
         return self
 

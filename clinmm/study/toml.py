@@ -37,7 +37,7 @@ def read_toml(text: str, source: object) -> dict[str, Any]:
 
 
 def explain_problem(problem: ErrorDetails, source: str, root: type[Table], overridden: Sequence[str] = ()) -> str:
-    """`overridden` lists the keys that came from --set, and not from the file."""
+    """Return a validation error as a message with its remedy. `overridden` lists the keys that came from --set."""
     path = [str(part) for part in problem["loc"]]
     tables = _tables_in(root)
     for title, registry in _UNIONS.items():

@@ -29,7 +29,7 @@ _SHAPES = {"9": r"(\d{3}|V\d\d|E\d{3})(\.?\d{1,2})?", "10": r"[A-Z]\d[0-9A-Z](\.
 
 
 class Vocabulary(NamedTuple):
-    """Codes are numbered from 1 in this order, and 0 stands for none."""
+    """The codes to predict, with each one's pattern and family. They are numbered from 1, and 0 stands for none."""
 
     names: tuple[str, ...]
     patterns: tuple[str, ...]
@@ -37,11 +37,13 @@ class Vocabulary(NamedTuple):
 
 
 def vocabulary_of(entries: Sequence[str]) -> Vocabulary:
-    """An entry is a pattern, an ICD code with all of its subdivisions, or a range of ICD's categories."""
+    """Expand entries to codes. Each is a pattern, an ICD code with its subdivisions, or a range of ICD categories."""
     return _vocabulary(tuple(entries))
 
 
 class Visits(Table):
+    """The `[task.visits]` table: the codes that are read and predicted visit by visit."""
+
     codes: list[Code] = Field(
         max_length=MOST_CODES, description='The codes to predict. "ICD10CM/I00-I99" stands for each category in it.'
     )
@@ -86,7 +88,7 @@ def _patterns(entry: str) -> list[str]:
 
 
 def families_of(codes: Sequence[str]) -> tuple[int, ...]:
-    """A number for each code, from 0. Those that share one are neighbours in the disease graph."""
+    """Return each code's family, numbered from 0. Codes that share one are neighbours in the disease graph."""
     numbers: dict[str, int] = {}
     return tuple(numbers.setdefault(_family(code), len(numbers)) for code in codes)
 

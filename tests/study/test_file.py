@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.file import built_in_studies, draft_text, load_study, study_text
 from clinmm.study.roster import FrozenStudy, Member
+from clinmm.study.schema import Study
 
 TASK = 'name = "mine"\n[task]\nindex = "IN"\nobserve = "2d"\noutcome = "OUT"\n'
 
@@ -33,6 +34,15 @@ def test_a_draft_and_a_saved_study_mean_the_same_as_their_source(load, name):
     assert load(draft) == load(uncommented) == load(study_text(load_study(name))) == load_study(name)
 
 
+@pytest.mark.parametrize("name", built_in_studies())
+def test_a_stored_study_may_hold_null_for_the_keys_of_other_kinds(name):
+    stored = load_study(name).model_dump(mode="json")
+    stored["task"] = (
+        dict.fromkeys(["classes", "plan", "visits", "phenotypes", "quantity", "trajectory"]) | stored["task"]
+    )
+    assert Study.model_validate(stored) == load_study(name)
+
+
 def test_a_file_saved_on_windows_reads_the_same(load):
     assert load(b"\xef\xbb\xbf" + TASK.replace("\n", "\r\n").encode()) == load(TASK)
 
@@ -51,6 +61,14 @@ def test_settings_override_the_file(load):
         (TASK + "epsilon = 3", [], r"unknown key task.epsilon. Did you mean privacy.epsilon\?"),
         (TASK + "seed = 3", [], "unknown key task.seed"),
         (TASK, ["privcy.epsilon=3"], r"--set: unknown key privcy. Did you mean privacy\?"),
+        (TASK, ["privacy.sampling_rate=1"], r"Did you mean training.sampling_rate\?"),
+        (TASK, ["model.horizon=1d"], r"Did you mean task.horizon\?"),
+        (TASK, ["evaluation.classes=2"], r"Did you mean task.classes\?"),
+        (TASK, ["task.horizn=1d"], r"--set: unknown key task.horizn. Did you mean horizon\?"),
+        (TASK, ["task.kind=binry"], "kind is 'binry', but should be one of binary, multiclass"),
+        (TASK, ["task.kind=[1]"], "should be one of binary"),
+        (TASK, ["task=binary"], "task is a table"),
+        (TASK, ["task.quantity.centre=1"], 'unknown key task.quantity. It needs kind = "regression"'),
         (TASK, ["privacy.epsilon=0"], "--set: privacy.epsilon is 0, but should be greater than 0"),
         (TASK, ["privacy.epsilon=nan"], "finite"),
         (TASK, ["privacy.epsilon=true"], "valid number"),

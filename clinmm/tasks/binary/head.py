@@ -22,6 +22,3 @@ class Head(TaskHead):
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return F.binary_cross_entropy_with_logits(outputs, labels, reduction="none")
-
-    def explained(self, outputs: Tensor, real: Tensor) -> Tensor:
-        return outputs

@@ -20,7 +20,7 @@ def one_of(names: Sequence[str], *texts: pl.Expr) -> pl.Expr:
 
 
 def named_events(events: pl.DataFrame, code: str, names: Sequence[str]) -> pl.DataFrame:
-    """`subject_id`, `time` and `name` of each event CODE//NAME, or CODE with the name as its value."""
+    """Return `subject_id`, `time` and `name` of each event CODE//NAME, or CODE with the name as its value."""
     nested = pl.col("code").str.strip_prefix(f"{code}//")
     number = pl.col("numeric_value").cast(pl.String).str.strip_suffix(".0")
     name = one_of(names, nested, nested.str.split("//").list.first(), pl.col("text_value"), number)
@@ -37,7 +37,7 @@ def unnamed_events(events: pl.DataFrame, code: str, names: Sequence[str]) -> dic
 
 
 def with_plans(stays: pl.DataFrame, events: pl.DataFrame, rules: Interventions) -> pl.DataFrame:
-    """With `plan`: the numbers, from 1, of the actions that follow each prediction, and then zeros.
+    """Add `plan`: the numbers, from 1, of the actions that follow each prediction, and then zeros.
 
     An action counts once. Those at one moment are in the study's order.
     """

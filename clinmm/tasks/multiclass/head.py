@@ -13,7 +13,7 @@ from clinmm.tasks.multiclass.planner import Planner
 
 
 class Head(TaskHead):
-    """Logits [B, classes]."""
+    """The logits [B, classes], trained by cross-entropy."""
 
     encoder_gain, is_sparse, calibration_gain = 0.25, True, 0.5**0.5
 
@@ -34,4 +34,5 @@ class Head(TaskHead):
         return F.cross_entropy(outputs, labels.long(), reduction="none")
 
     def explained(self, outputs: Tensor, real: Tensor) -> Tensor:
+        """Return the log-odds of the last class."""
         return outputs[..., -1] - outputs[..., :-1].logsumexp(-1)

@@ -49,7 +49,7 @@ class Labels(TaskLabels):
         return with_plans(stays, events, self.task.plan) if self.task.plan else stays
 
     def tensor(self, stays: pl.DataFrame) -> torch.Tensor:
-        """[B], or with plans [B, 1 + length]."""
+        """Return the classes [B], or with plans [B, 1 + length]."""
         label = super().tensor(stays)
         return torch.column_stack([label, torch.tensor(stays["plan"].to_numpy())]) if self.task.plan else label
 

@@ -13,7 +13,7 @@ HISTORY_SIZE = 2.0
 
 
 def conflicts(rules: Interventions) -> Tensor:
-    """[1 + actions, 1 + actions]: true where two may not stand in one plan. An action may not stand twice."""
+    """Return which actions may not stand in one plan, [1 + actions, 1 + actions]. None may stand twice."""
     number = {name: place for place, name in enumerate(rules.actions, 1)}
     table = torch.eye(1 + len(number), dtype=torch.bool)
     for group in rules.incompatible:
@@ -24,9 +24,11 @@ def conflicts(rules: Interventions) -> Tensor:
 
 
 class Planner(nn.Module):
-    """p(i_t | i_<t, h, y) = softmax(W [h, y] + U [i_t-1, sum of i_<t]), over the actions that fit those so far.
+    """A decoder of plans, which chooses among the actions that fit those so far.
 
-    h is the patient's encoding and y the distribution over the classes. With `hidden`, a layer over both is added.
+        p(i_t | i_<t, h, y) = softmax(W [h, y] + U [i_t-1, sum of i_<t])
+
+    h [B, width] is the encoding and y [B, classes] the class probabilities. `hidden` adds a layer over both.
     """
 
     conflicts: Tensor
@@ -75,12 +77,12 @@ class Planner(nn.Module):
         return [[self.actions[number - 1] for number in plan if number] for plan in plans.tolist()]
 
     def is_valid(self, plans: Tensor) -> Tensor:
-        """[B]: whether no two of a plan's actions conflict."""
+        """Return whether each plan [B] is free of conflicts."""
         pairs = self.conflicts.to(plans.device)[plans[:, :, None], plans[:, None, :]]
         return ~pairs.triu(1).flatten(1).any(1)
 
     def agreement(self, plans: Tensor, real: Tensor) -> Tensor:
-        """[B]: Dice's overlap of the two sets of actions. Two empty plans agree."""
+        """Return the Dice overlap [B] of the two sets of actions. Two empty plans agree."""
         ours, theirs = (F.one_hot(each, self.choices)[..., 1:].any(1) for each in (plans, real))
         sizes = ours.sum(1) + theirs.sum(1)
         return torch.where(sizes > 0, 2 * (ours & theirs).sum(1) / sizes, 1.0)

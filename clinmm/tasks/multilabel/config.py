@@ -12,6 +12,8 @@ MOST_PHENOTYPES = 50
 
 
 class Phenotypes(Table):
+    """The `[task.phenotypes]` table."""
+
     coded: list[Code] = Field(
         [], max_length=100, description="A stay with none of these codes was never coded, and so has no labels."
     )
@@ -58,9 +60,7 @@ class Config(TaskConfig):
 
     def check_cohort(self) -> None:
         if self.outcome or self.labels or not self.index:
-            raise ValueError(
-                "phenotypes are the codes after an index event, so give index, and no outcome or labels"
-            )
+            raise ValueError("phenotypes are the codes after an index event, so give index, and no outcome or labels")
 
 
 def _stem(pattern: str) -> str:

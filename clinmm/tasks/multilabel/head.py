@@ -23,9 +23,9 @@ class Head(TaskHead):
             self.linear.bias.copy_(torch.tensor(rates).logit())
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """Scaled so that its gradient is about as long as one label's, and the same clip norm suits it."""
+        """Return the summed cross-entropy over the root of the number of labels, so that one clip norm suits any."""
         return F.binary_cross_entropy_with_logits(outputs, labels, reduction="none").sum(-1) / labels.shape[-1] ** 0.5
 
     def explained(self, outputs: Tensor, real: Tensor) -> Tensor:
-        """The stay's likeliest label."""
+        """Return the log-odds of the stay's likeliest label."""
         return outputs.gather(-1, real.argmax(-1, keepdim=True)).squeeze(-1)

@@ -27,7 +27,7 @@ class Labels(TaskLabels):
             self.keys = "task.observe, task.discharge and task.phenotypes.coded"
 
     def found(self, events: pl.DataFrame) -> pl.DataFrame:
-        """A code counts from the index event to the horizon, both included."""
+        """Return the stays with their phenotypes. A code counts from the index event to the horizon, both included."""
         stays = follow_stays(events, self.task)
         if self.task.horizon == "discharge":  # After a death, the stay is still coded at its discharge.
             stays = stays.with_columns(end=pl.coalesce("discharge", "end"))
@@ -38,7 +38,7 @@ class Labels(TaskLabels):
         return stays.select(*STAY, label=pl.when(pl.col("label").is_not_null() & is_coded).then(label))
 
     def tensor(self, stays: pl.DataFrame) -> torch.Tensor:
-        """[B, phenotypes]."""
+        """Return 1 or 0 for each phenotype, [B, phenotypes]."""
         return torch.tensor(stays["label"].to_numpy().astype(np.float32))
 
     def contrast(self) -> pl.Expr:

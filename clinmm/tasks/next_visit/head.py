@@ -21,7 +21,7 @@ _LEVEL = 0.3
 
 
 class Head(TaskHead):
-    """Log-odds [B, codes]. To the linear layer it adds terms for the patient's own codes, and for their neighbours.
+    """The log-odds [B, codes]: a linear layer, plus terms for the patient's own codes and for their neighbours.
 
     A few weights then say "what a patient had comes back", which the linear layer would have to learn code by code.
     """
@@ -66,7 +66,7 @@ class Head(TaskHead):
         return F.softplus(outputs).sum(1) - (outputs.gather(1, (codes - 1).clamp(min=0)) * (codes > 0)).sum(1)
 
     def reported(self, outputs: Tensor, inputs: Inputs, change: Tensor) -> tuple[Tensor, Tensor]:
-        """[B, 3, R]: the likeliest codes, negative where new to the patient; their log-odds; and the baseline's codes.
+        """Return [B, 3, R]: the likeliest codes, negative where new; their log-odds; and the baseline's codes.
 
         Under dropout, [B, passes]: the log-odds of the likeliest.
         """
@@ -81,5 +81,5 @@ class Head(TaskHead):
         return found, log_odds[:, :1] + (change * slopes.unsqueeze(1)).sum(-1)
 
     def _log_odds(self) -> Tensor:
-        """Of each code at the training sites, by its number. They are not trained."""
+        """Return each code's log-odds at the training sites, by its number. They are not trained."""
         return F.pad(self.released.weight.detach() / _STRETCH, (1, 0))

@@ -26,7 +26,7 @@ class Labels(TaskLabels):
         return find_visits(events, self.study)
 
     def tensor(self, stays: pl.DataFrame) -> torch.Tensor:
-        """[B, MOST_NEXT + MOST_EARLIER]: `label` and then `earlier`."""
+        """Return `label` and then `earlier`, as [B, MOST_NEXT + MOST_EARLIER]."""
         return torch.tensor(np.hstack([stays[name].to_numpy() for name in ("label", "earlier")]), dtype=torch.float32)
 
     def contrast(self) -> pl.Expr:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import Field, model_validator
 
-from clinmm.study.features import HOURS_IN
+from clinmm.study.features import HOURS_IN, distance_from, value_at
 from clinmm.study.table import Table
 from clinmm.study.task import KINDS, TaskConfig
 
@@ -39,14 +39,13 @@ class Quantity(Table):
     def position(self, values: ArrayLike) -> NDArray[np.float64]:
         """Return the values on the scale that the head learns: clipped to the range, normalised, and times `GAIN`."""
         inside = np.clip(np.asarray(values, np.float64), self.range[0], self.range[1])
-        return GAIN * (np.log(inside / self.centre) if self.log else inside - self.centre) / self.scale
+        return GAIN * distance_from(self.centre, inside, np, log=self.log) / self.scale
 
     def value(self, positions: ArrayLike) -> NDArray[np.float64]:
         """Return the values at these positions, within the range. A NaN counts as the highest."""
         lowest, highest = self.position(self.range)
         distance = np.fmin(np.asarray(positions, np.float64), highest).clip(lowest) * self.scale / GAIN
-        values = self.centre * np.exp(distance) if self.log else self.centre + distance
-        return np.clip(values, self.range[0], self.range[1])
+        return np.clip(value_at(self.centre, distance, np, log=self.log), self.range[0], self.range[1])
 
     def marks(self, scales: ArrayLike) -> NDArray[np.float64]:
         """The range's ends and, between them in order, the values so many scales from the centre.

@@ -18,9 +18,9 @@ class Head(TaskHead):
         nn.init.constant_(self.linear.bias, rates)
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """An outlier's gradient is no longer than any other, so clipping takes no side."""
+        """Return the Huber loss. An outlier's gradient is no longer than any other, so clipping adds no bias."""
         return F.smooth_l1_loss(outputs, labels, reduction="none", beta=0.2) / 2
 
     def explained(self, outputs: Tensor, real: Tensor) -> Tensor:
-        """In scales from the centre."""
+        """Return the prediction in scales from the centre."""
         return outputs / GAIN

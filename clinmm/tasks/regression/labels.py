@@ -29,7 +29,7 @@ class Labels(TaskLabels):
             self.unknown = "have no number as their label"
 
     def found(self, events: pl.DataFrame) -> pl.DataFrame:
-        """The time runs from the prediction to the outcome, death or the horizon, whichever comes first."""
+        """Return the stays with the time from the prediction to the first of the outcome, death and the horizon."""
         left = pl.min_horizontal("outcome", "death", "end") - pl.col("prediction_time")
         time = left.dt.total_microseconds() / (3600e6 * HOURS_IN[str(self.quantity.unit)])
         is_timed = ~pl.col("untimed") | (pl.min_horizontal("outcome", "end") < pl.col("discharge"))

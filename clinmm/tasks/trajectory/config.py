@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from clinmm.study.features import BOUND, MEASURED, Feature
+from clinmm.study.features import BOUND, MEASURED, Feature, distance_from
 from clinmm.study.table import Duration, Table, duration
 from clinmm.study.task import KINDS, TaskConfig
 
@@ -13,6 +13,8 @@ MOST_TIMES = 16
 
 
 class Course(Table):
+    """The `[task.trajectory]` table."""
+
     feature: str = Field(min_length=1, max_length=200, description="The name of the feature to forecast.")
     at: list[Duration] = Field(
         min_length=1,
@@ -73,8 +75,7 @@ class Config(TaskConfig):
         assert feature.scale
         if self.trajectory.relative_rise and feature.range[0] <= 0:
             raise ValueError(f"task.trajectory.relative_rise needs {name} to have a range above zero")
-        centre = feature.centre
-        widest = max(abs(math.log(end / centre) if feature.log else end - centre) for end in feature.range)
+        widest = max(abs(distance_from(feature.centre, end, math, log=feature.log)) for end in feature.range)
         scale = max(feature.scale, float(f"{1.01 * widest / BOUND:.3g}"))  # Rounded, so that every site agrees.
         return features | {name: feature.model_copy(update={"scale": scale})}
 

@@ -36,17 +36,18 @@ class FollowUp(NamedTuple):
 
 class Forecast:
     def __init__(self, course: Course, horizon: str, feature: Feature) -> None:
-        assert feature.centre is not None
         assert feature.scale
-        self.course, self.log, self.centre, self.scale = course, feature.log, feature.centre, feature.scale
+        self.course = course
+        self.feature = feature
+        self.scale = feature.scale
         self.times = torch.tensor([duration(time) / duration(horizon) for time in course.at], dtype=torch.float64)
 
     def normalised(self, value: Tensor) -> Tensor:
-        return ((value / self.centre).log() if self.log else value - self.centre) / self.scale
+        return self.feature.scaled(value, torch)
 
     def value(self, normalised: Tensor) -> Tensor:
-        """In the feature's unit."""
-        return self.centre * (self.scale * normalised).exp() if self.log else self.centre + self.scale * normalised
+        """Return normalised values in the feature's unit."""
+        return self.feature.unscaled(normalised, torch)
 
     def threshold(self, latest: Tensor) -> Tensor:
         """Either rise is an expansion, so it is the smaller of the two. Both values are normalised."""

@@ -61,7 +61,10 @@ class Head(TaskHead):
         nn.init.zeros_(self.history.weight)
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """The process learns from the measurements alone, so that missed ones cannot bend the forecasts."""
+        """Return the process's negative log-likelihood, plus the calibrated risk's cross-entropy.
+
+        The process learns from the measurements alone, so that missed ones cannot bend the forecasts.
+        """
         expanded, times, values = FollowUp.of(labels)
         loss = LOSS_SCALE * process.negative_log_likelihood(outputs[:, PROCESS], times, values - outputs[:, :1])
         if self.forecast.course.calibrated:
@@ -70,7 +73,7 @@ class Head(TaskHead):
         return loss.to(outputs.dtype)
 
     def _shrinkage(self, loss: Tensor, outputs: Tensor) -> Tensor | float:
-        """[B]: about how many times clipping will shrink each stay's gradient, from the weights that take most of it.
+        """Return about how many times clipping will shrink each stay's gradient [B], from its largest part.
 
         Stays that expand have the largest errors. Unless the risk's loss makes up for it, they count for too little.
         """

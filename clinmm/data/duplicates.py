@@ -8,7 +8,7 @@ RECORDS = pl.Schema({"subject_id": pl.Int64(), "record": pl.UInt64()})
 
 
 def record_hashes(events: pl.DataFrame) -> pl.DataFrame:
-    """`subject_id` and a hash of the whole `record`, for each patient whose record is long enough to tell."""
+    """Return `subject_id` and a hash of the whole `record`, for each patient whose record is long enough to tell."""
     value = pl.col("numeric_value")
     rows = events.select("subject_id", value, row=pl.struct("time", "code", value).hash())
     found = rows.group_by("subject_id").agg(
@@ -17,7 +17,7 @@ def record_hashes(events: pl.DataFrame) -> pl.DataFrame:
     return found.filter(pl.col("values") >= LEAST_VALUES).drop("values")
 
 
-def twins(records: pl.DataFrame) -> pl.DataFrame:
+def duplicate_patients(records: pl.DataFrame) -> pl.DataFrame:
     """Each `subject_id` whose record is that of an earlier one, which is its `first`."""
     earliest = records.with_columns(first=pl.col("subject_id").min().over("record"))
     return earliest.filter(pl.col("subject_id") != pl.col("first")).sort("first", "subject_id").drop("record")
