@@ -11,9 +11,10 @@ from clinmm.check.survey import Survey
 from clinmm.check.zeros import zero_findings, zeros_between
 from clinmm.data.codes import canonical
 from clinmm.data.mapping.file import NAME, PENDING, MappingFile, quoted
-from clinmm.data.mapping.findings import Finding, listed
+from clinmm.data.mapping.findings import Finding
 from clinmm.data.mapping.mismatch import LEAST_VALUES, sites_apart
 from clinmm.data.mapping.suggest import Suggestion
+from clinmm.study.words import listed
 
 LEAST_SNOMED_CODES = 20
 MOST_REPEATED = 0.05

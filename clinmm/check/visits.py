@@ -7,8 +7,9 @@ import meds
 
 from clinmm.data.codes import DISCHARGED_TO, UNIT, VISIT, end_code
 from clinmm.data.mapping.file import IGNORE, NAME, Rule, entry_line
-from clinmm.data.mapping.findings import Finding, listed
+from clinmm.data.mapping.findings import Finding
 from clinmm.data.mapping.mapper import Mapper
+from clinmm.study.words import listed
 
 
 def unknown_kinds(mapper: Mapper) -> Iterator[Finding]:

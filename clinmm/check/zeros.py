@@ -6,8 +6,9 @@ from typing import Any
 
 from clinmm.check.survey import Survey
 from clinmm.data.mapping.file import IGNORE, NAME
-from clinmm.data.mapping.findings import Finding, listed
+from clinmm.data.mapping.findings import Finding
 from clinmm.data.mapping.mismatch import LEAST_VALUES
+from clinmm.study.words import listed
 
 _CHANCE = 1e-4
 _FAR = 1.5

@@ -6,7 +6,6 @@ from typing import Any
 
 import tomli_w
 
-from clinmm.data.mapping.findings import listed
 from clinmm.data.stay_cap import fitting_cap
 from clinmm.data.store import find_sites
 from clinmm.drafting.features import MOST_FLAGS, MOST_NUMBERS, choose_features
@@ -15,6 +14,7 @@ from clinmm.drafting.sample import take_sample
 from clinmm.drafting.task import check_follow_up, choose_task, with_window
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.file import commented_tables, load_study, parse_study
+from clinmm.study.words import listed
 
 _TOP = """\
 # Drafted from patients' data, which its ranges and categories reveal something of. No epsilon covers them.

@@ -12,7 +12,7 @@ import polars as pl
 
 from clinmm.data.mapping.findings import MOST_REFUSED
 from clinmm.data.mapping.mismatch import LEAST_VALUES, sites_apart
-from clinmm.data.mapping.units import UnitError, conversion
+from clinmm.data.mapping.units import find_conversion
 from clinmm.data.missing_codes import missing_codes
 from clinmm.drafting import leaks
 from clinmm.drafting.candidate import NAMES_THE_SITE, Candidate
@@ -115,12 +115,8 @@ def _listed(codes: list[float]) -> str:
 
 def _other_units(name: str, unit: str, sample: Sample) -> str:
     """Why the column is left out, if some site has too many values that cannot be converted to its commonest unit."""
-    own, refused = sample.units.filter(code=name), []
-    for other in own["unit"].unique().sort():
-        try:
-            conversion(other, unit)
-        except UnitError:
-            refused.append(other)
+    own = sample.units.filter(code=name)
+    refused = [other for other in own["unit"].unique().sort() if not find_conversion(other, unit)]
     count = pl.col("count")
     shares = own.group_by("site").agg(count.filter(pl.col("unit").is_in(refused)).sum() / count.sum())["count"]
     return f"it comes in several units ({', '.join([unit, *refused[:3]])})" if (shares > MOST_REFUSED).any() else ""

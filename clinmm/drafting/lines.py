@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import meds
 import polars as pl
-import tomli_w
 
+from clinmm.data.mapping.file import quoted
 from clinmm.drafting.candidate import Candidate
 from clinmm.study.features import built_in_dictionary
 
@@ -24,7 +24,7 @@ def feature_lines(candidates: Sequence[Candidate], codes: pl.DataFrame, *, by_de
             described = "" if keys == built_in.get(text) else descriptions.get(code, "")
             title = text.replace(code, described, 1) if by_description and described else text
             title = "age" if code == meds.birth_code else title
-            pairs = ", ".join(f"{key} = {_toml(value)}" for key, value in keys.items())
+            pairs = ", ".join(f"{key} = {quoted(value)}" for key, value in keys.items())
             note = each.doubt or ("" if described.lower() == code else described)
             line = f"{_fresh_name(title, taken)} = {{ {pairs} }}  {_comment(note) if note else ''}".rstrip()
             yield f"{'# ' * bool(each.left_out)}{line}\n"
@@ -32,12 +32,6 @@ def feature_lines(candidates: Sequence[Candidate], codes: pl.DataFrame, *, by_de
 
 def _comment(text: str) -> str:
     return "# " + "".join(c if c.isprintable() else " " for c in text)[:200]
-
-
-def _toml(value: object) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_toml, value))}]"
-    return tomli_w.dumps({"v": value}).removeprefix("v = ").strip()
 
 
 def _fresh_name(text: str, taken: set[str]) -> str:

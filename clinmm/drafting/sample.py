@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import meds
 import polars as pl
 
+from clinmm.data.mapping.mapper import read_codes
 from clinmm.data.stays import Stays
-from clinmm.data.store import CODES, SiteFolder, read_parquet
+from clinmm.data.store import SiteFolder
 from clinmm.data.table_rows import COLUMN, IS_ROW, with_rows
 from clinmm.study.features import HOURS_IN
 from clinmm.study.schema import Study
@@ -70,12 +71,9 @@ def take_sample(sites: Sequence[SiteFolder], task: TaskConfig) -> Sample:
             if events.select(IS_ROW.any()).item():
                 columns.update(events.filter(~IS_ROW).select("code").unique().select(COLUMN).to_series().drop_nulls())
         labels += [pl.concat(own)] if own else []
-    paths = [path for site in sites if (path := site.path / meds.code_metadata_filepath).exists()]
-    codes = pl.concat([CODES.to_frame(), *(read_parquet(path, CODES, ["code"], "a list of codes") for path in paths)])
+    codes = pl.concat(read_codes(site.path) for site in sites).unique("code", keep="first")
     everyone, all_facts, all_units = (pl.concat(parts or [pl.DataFrame()]) for parts in (stays, facts, units))
-    return Sample(
-        everyone, all_facts, codes.unique("code", keep="first"), columns, all_units, labels, finder.target.is_number
-    )
+    return Sample(everyone, all_facts, codes, columns, all_units, labels, finder.target.is_number)
 
 
 def _known(events: pl.DataFrame, stays: pl.DataFrame) -> pl.DataFrame:

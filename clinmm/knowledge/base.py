@@ -44,9 +44,9 @@ class KnowledgeBase:
                 return link[0], link[1] * _PER_CHARACTER_CUT ** (len(key) - length)
         return None
 
-    def link_text(self, text: str, *, described_findings: bool = True) -> Iterator[Link]:
+    def link_text(self, text: str) -> Iterator[Link]:
         """The longest terms, from left to right. A denied mention has no confidence, and a hedged one half."""
-        for words, certainty in clauses(text[:MOST_CHARACTERS], described_findings=described_findings):
+        for words, certainty in clauses(text[:MOST_CHARACTERS], described_findings=True):
             at = 0
             while at < len(words):
                 end = min(len(words), at + self._longest_from.get(words[at], 0))

@@ -24,9 +24,8 @@ _LEARNING_RATE = 0.5
 
 def train(triples: NDArray[np.int64], concepts: int, progress: Callable[[int, int], None]) -> NDArray[np.int8]:
     """[concepts, CONCEPT_WIDTH], from rows of head, relation and tail. Only each row's direction has a meaning."""
-    torch.set_num_threads(
-        1
-    )  # The steps are small. On a busy machine, threads that wait for each other take far longer.
+    # The steps are small. On a busy machine, threads that wait for each other take far longer.
+    torch.set_num_threads(1)
     bits = np.random.PCG64(0)
 
     def whole_numbers(below: int, *shape: int) -> torch.Tensor:

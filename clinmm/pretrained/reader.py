@@ -16,9 +16,9 @@ class UnreadableError(Exception):
     """One note or image cannot be read. It counts as missing, and the others go on."""
 
 
-def require_extra(extra: str, *modules: str) -> None:
-    if missing := [module for module in modules if not find_spec(module)]:
+def require_extra(extra: str, module: str) -> None:
+    if not find_spec(module):
         raise ClinmmError(
-            f"This needs clinmm's {extra} extra, and {missing[0]} is not installed. "
+            f"This needs clinmm's {extra} extra, and {module} is not installed. "
             f'In clinmm\'s source folder, run: pip install --constraint constraints.txt ".[{extra}]"'
         )

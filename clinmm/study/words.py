@@ -1,7 +1,7 @@
 """A study's codes, lengths of time and units, as a reader who has never seen a study file would say them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 _PERIODS = {"m": "minute", "h": "hour", "d": "day"}
@@ -11,6 +11,12 @@ _UNIT_PARTS = {"[Hg]": "Hg", "10*3": "thousand", "10*6": "million", "/uL": "/µL
 
 def counted(count: int, thing: str) -> str:
     return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+def listed(items: Iterable[str], most: int = 8) -> str:
+    """The first `most` items, with commas between, and how many more there are."""
+    texts = list(items)
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
 
 
 def task_in_words(task: Mapping[str, Any]) -> dict[str, Any]:

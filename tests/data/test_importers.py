@@ -6,7 +6,8 @@ import polars as pl
 import pyarrow.parquet as pq
 import pytest
 
-from clinmm.data.importers import import_sites, physionet2012, physionet2019
+from clinmm.data.importers import import_sites, physionet2019
+from clinmm.data.importers.crosswalk import PHYSIONET_2012, PHYSIONET_2019
 from clinmm.data.site import load_cohort
 from clinmm.data.store import find_sites
 from clinmm.runtime.errors import ClinmmError
@@ -172,7 +173,7 @@ def test_a_truncated_2019_record_is_named(tmp_path):
         import_sites("physionet2019", [tmp_path / "source"], tmp_path / "out")
 
 
-@pytest.mark.parametrize("importer", [physionet2012, physionet2019])
-def test_every_imported_variable_is_in_the_dictionary_in_its_unit(importer):
+@pytest.mark.parametrize("variables", [PHYSIONET_2012, PHYSIONET_2019])
+def test_every_imported_variable_is_in_the_dictionary_in_its_unit(variables):
     units = {code: feature.unit for feature in load_study("demo").features.values() for code in feature.codes}
-    assert all(units[f"LOINC/{code}"] == unit for code, unit in importer.VARIABLES.values())
+    assert all(units[code] == unit for code, unit in variables.values())

@@ -33,17 +33,17 @@ def plain_number(cells: pl.Expr) -> pl.Expr:
     return pl.when(value.is_finite()).then(value)
 
 
-def optional(read: Column) -> Column:
-    """For a column that is null if the file lacks it."""
-    return _Optional(read)
-
-
 @dataclass(frozen=True)
 class _Optional:
     read: Column
 
     def __call__(self, rows: Rows, column: str) -> pl.Series:
         return self.read(rows, column)
+
+
+def optional(read: Column) -> Column:
+    """Mark a column as one that the file may lack, in which case it is null."""
+    return _Optional(read)
 
 
 def find_files(paths: Sequence[Path], suffixes: tuple[str, ...], job: Job) -> list[Path]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import polars as pl
 
+from clinmm.data.importers.meanings import Meaning
 from clinmm.data.importers.source import ADMISSION
 from clinmm.data.store import EVENTS
 from clinmm.study.features import HOURS_IN
@@ -28,10 +29,10 @@ def events(
     return columns.select("site", *EVENTS).cast(dict(EVENTS))  # type: ignore[arg-type]
 
 
-def measurements(rows: pl.DataFrame, variables: Mapping[str, tuple[str, str]], hours: pl.Expr) -> pl.DataFrame:
+def measurements(rows: pl.DataFrame, variables: Mapping[str, Meaning], hours: pl.Expr) -> pl.DataFrame:
     """Events for rows of `variable` and `value`, given each variable's LOINC code and unit."""
     variable = pl.col("variable")
-    code = variable.replace_strict({name: f"LOINC/{loinc}" for name, (loinc, _) in variables.items()})
+    code = variable.replace_strict({name: standard for name, (standard, _) in variables.items()})
     unit = variable.replace_strict({name: unit for name, (_, unit) in variables.items()})
     return events(rows.filter(variable.is_in(list(variables))), code, hours, pl.col("value"), unit)
 

@@ -16,6 +16,7 @@ from clinmm.data.importers.rows import Rows
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.spellings import NO, YES, plain
 from clinmm.study.task import MOST_CLASSES
+from clinmm.study.words import listed
 
 _MOST_REMEMBERED = 1000
 _YES = {"1", "TRUE", "T", "YES", "Y", "POSITIVE"}
@@ -183,7 +184,7 @@ class Outcomes:
 
     def _listed(self, values: Collection[str]) -> str:
         common = [f"{value} ({count:,})" for value, count in self._seen.most_common() if value in values]
-        return ", ".join(common[:12]) + (f" and {len(common) - 12:,} more" if len(common) > 12 else "") or "none"
+        return listed(common, 12) or "none"
 
 
 def _is_no_answer(value: str) -> bool:

@@ -8,6 +8,7 @@ import polars as pl
 
 from clinmm.data.codes import matches
 from clinmm.data.cohort import UNTIMED
+from clinmm.data.importers.crosswalk import PHYSIONET_2012
 from clinmm.data.importers.job import Job
 from clinmm.data.importers.offsets import demographics, events, measurements
 from clinmm.data.importers.records import Records, find_records, numbered_batches
@@ -15,45 +16,6 @@ from clinmm.data.importers.source import Source
 from clinmm.runtime.errors import ClinmmError, raise_problems
 
 SITES = {1: "icu1-coronary", 2: "icu2-cardiac-surgery", 3: "icu3-medical", 4: "icu4-surgical"}
-VARIABLES = {
-    "Albumin": ("1751-7", "g/dL"),
-    "ALP": ("6768-6", "U/L"),
-    "ALT": ("1742-6", "U/L"),
-    "AST": ("1920-8", "U/L"),
-    "Bilirubin": ("1975-2", "mg/dL"),
-    "BUN": ("3094-0", "mg/dL"),
-    "Cholesterol": ("2093-3", "mg/dL"),
-    "Creatinine": ("2160-0", "mg/dL"),
-    "DiasABP": ("76213-8", "mm[Hg]"),
-    "FiO2": ("3150-0", "1"),
-    "GCS": ("9269-2", "{score}"),
-    "Glucose": ("2345-7", "mg/dL"),
-    "HCO3": ("1963-8", "mmol/L"),
-    "HCT": ("4544-3", "%"),
-    "Height": ("8302-2", "cm"),
-    "HR": ("8867-4", "/min"),
-    "K": ("2823-3", "mmol/L"),
-    "Lactate": ("2524-7", "mmol/L"),
-    "MAP": ("76214-6", "mm[Hg]"),
-    "Mg": ("19123-9", "mg/dL"),  # A median of 2.0 is normal in mg/dL, and would be toxic in mmol/L.
-    "Na": ("2951-2", "mmol/L"),
-    "NIDiasABP": ("76535-4", "mm[Hg]"),
-    "NIMAP": ("76536-2", "mm[Hg]"),
-    "NISysABP": ("76534-7", "mm[Hg]"),
-    "PaCO2": ("2019-8", "mm[Hg]"),
-    "PaO2": ("2703-7", "mm[Hg]"),
-    "pH": ("2744-1", "[pH]"),
-    "Platelets": ("777-3", "10*3/uL"),
-    "RespRate": ("9279-1", "/min"),
-    "SaO2": ("2708-6", "%"),
-    "SysABP": ("76215-3", "mm[Hg]"),
-    "Temp": ("8310-5", "Cel"),
-    "TroponinI": ("10839-9", "ng/mL"),
-    "TroponinT": ("6598-7", "ng/mL"),
-    "Urine": ("9187-6", "mL"),
-    "WBC": ("6690-2", "10*3/uL"),
-    "Weight": ("29463-7", "kg"),
-}
 _OTHERS = ("RecordID", "Age", "Gender", "ICUType", "MechVent")
 _OUTCOME_COLUMNS = ("RecordID", "SAPS-I", "SOFA", "Length_of_stay", "Survival", "In-hospital_death")
 _RECORD_HOURS = 48
@@ -104,7 +66,7 @@ def _read_stays(paths: list[Path], subjects: pl.Series, outcomes: pl.DataFrame, 
     records = Records(paths, ("Time", "Parameter", "Value"), ",", ends_with_break=True)
     records.parse_numbers(["Value"])
     time, variable, value = pl.col("Time"), pl.col("variable"), pl.col("value")
-    spelling = {name.lower(): name for name in (*VARIABLES, *_OTHERS)} | {"": ""}
+    spelling = {name.lower(): name for name in (*PHYSIONET_2012, *_OTHERS)} | {"": ""}
     records.table = records.table.with_columns(
         subject_id=subjects.gather(records.table["file"]),
         variable=pl.col("Parameter").str.to_lowercase().replace_strict(spelling, default=None),
@@ -137,7 +99,7 @@ def _read_stays(paths: list[Path], subjects: pl.Series, outcomes: pl.DataFrame, 
         [
             *demographics(stays),
             events(stays, "ICU_ADMISSION", 0),
-            measurements(rows, VARIABLES, hours),
+            measurements(rows, PHYSIONET_2012, hours),
             events(rows.filter(variable == "MechVent", value == 1), "SNOMED/40617009", hours),
             events(stays, pl.col("leaving"), pl.col("discharge")),
             events(stays.drop_nulls("death"), "MEDS_DEATH", pl.col("death")),

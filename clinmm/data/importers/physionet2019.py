@@ -6,51 +6,19 @@ from pathlib import Path
 import polars as pl
 
 from clinmm.data.cohort import PERIOD_END, UNTIMED
+from clinmm.data.importers.crosswalk import PHYSIONET_2019
 from clinmm.data.importers.job import Job
 from clinmm.data.importers.offsets import demographics, events, measurements
 from clinmm.data.importers.records import Records, find_records, numbered_batches
 from clinmm.data.importers.source import Source
 from clinmm.runtime.errors import ClinmmError
 
-# In the order of the files' columns. FiO2, lactate and magnesium have the units that their values show
-# (medians 0.5, 1.8 and 2.0), which are not those of the challenge's table.
-VARIABLES = {
-    "HR": ("8867-4", "/min"),
-    "O2Sat": ("59408-5", "%"),
-    "Temp": ("8310-5", "Cel"),
-    "SBP": ("8480-6", "mm[Hg]"),
-    "MAP": ("8478-0", "mm[Hg]"),
-    "DBP": ("8462-4", "mm[Hg]"),
-    "Resp": ("9279-1", "/min"),
-    "EtCO2": ("19891-1", "mm[Hg]"),
-    "BaseExcess": ("1925-7", "mmol/L"),
-    "HCO3": ("1963-8", "mmol/L"),
-    "FiO2": ("3150-0", "1"),
-    "pH": ("2744-1", "[pH]"),
-    "PaCO2": ("2019-8", "mm[Hg]"),
-    "SaO2": ("2708-6", "%"),
-    "AST": ("1920-8", "U/L"),
-    "BUN": ("3094-0", "mg/dL"),
-    "Alkalinephos": ("6768-6", "U/L"),
-    "Calcium": ("17861-6", "mg/dL"),
-    "Chloride": ("2075-0", "mmol/L"),
-    "Creatinine": ("2160-0", "mg/dL"),
-    "Bilirubin_direct": ("1968-7", "mg/dL"),
-    "Glucose": ("2345-7", "mg/dL"),
-    "Lactate": ("2524-7", "mmol/L"),
-    "Magnesium": ("19123-9", "mg/dL"),
-    "Phosphate": ("2777-1", "mg/dL"),
-    "Potassium": ("2823-3", "mmol/L"),
-    "Bilirubin_total": ("1975-2", "mg/dL"),
-    "TroponinI": ("10839-9", "ng/mL"),
-    "Hct": ("4544-3", "%"),
-    "Hgb": ("718-7", "g/dL"),
-    "PTT": ("14979-9", "s"),
-    "WBC": ("6690-2", "10*3/uL"),
-    "Fibrinogen": ("3255-7", "mg/dL"),
-    "Platelets": ("777-3", "10*3/uL"),
-}
-COLUMNS = (*VARIABLES, "Age", "Gender", "Unit1", "Unit2", "HospAdmTime", "ICULOS", "SepsisLabel")
+_HEADER = (
+    "HR O2Sat Temp SBP MAP DBP Resp EtCO2 BaseExcess HCO3 FiO2 pH PaCO2 SaO2 AST BUN Alkalinephos Calcium Chloride "
+    "Creatinine Bilirubin_direct Glucose Lactate Magnesium Phosphate Potassium Bilirubin_total TroponinI Hct Hgb PTT "
+    "WBC Fibrinogen Platelets Age Gender Unit1 Unit2 HospAdmTime ICULOS SepsisLabel"
+)
+COLUMNS = _HEADER.split()
 _MOST_HOURS = 336
 """A record stops here, or soon after the onset of sepsis, though its stay went on."""
 _FIRST_OF_HOSPITAL_B = 100_000  # The publisher's folder names vary between downloads; the numbers do not.
@@ -86,7 +54,7 @@ def _read_stays(paths: list[Path], subjects: pl.Series) -> pl.DataFrame:
     )
     is_cut = pl.col("onset").is_not_null() | (pl.col("end") >= _MOST_HOURS)
     leaving = pl.when(is_cut).then(pl.lit(f"ICU_DISCHARGE//{UNTIMED}")).otherwise(pl.lit("ICU_DISCHARGE"))
-    long = rows.unpivot(list(VARIABLES), index=["site", "subject_id", "ICULOS"]).drop_nulls("value")
+    long = rows.unpivot(list(PHYSIONET_2019), index=["site", "subject_id", "ICULOS"]).drop_nulls("value")
     return pl.concat(
         [
             *demographics(stays),
@@ -94,7 +62,7 @@ def _read_stays(paths: list[Path], subjects: pl.Series) -> pl.DataFrame:
             events(stays, "ICU_ADMISSION", 0),
             events(stays.filter(Unit1=1), "ICU_TYPE//MEDICAL", 0),
             events(stays.filter(Unit2=1), "ICU_TYPE//SURGICAL", 0),
-            measurements(long, VARIABLES, hour),
+            measurements(long, PHYSIONET_2019, hour),
             events(stays.drop_nulls("onset"), "SEPSIS_LABEL", pl.col("onset")),
             events(stays, leaving, pl.col("end")),
             events(stays, PERIOD_END, pl.col("end")),

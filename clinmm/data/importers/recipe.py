@@ -18,6 +18,7 @@ from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError, field_
 from clinmm.data.importers.header import column_name
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.files import FORMAT, read_text
+from clinmm.study.words import listed
 
 RECIPE = Path("metadata", "recipe.toml")
 AFRESH = "To make its choices afresh, add --new-recipe and give every option again."
@@ -150,7 +151,7 @@ class FileFormat(_Part):
             ("Categories, not rows of totals", self.not_totals),
         ):
             if names:
-                yield f"{text}: {_listed(names)}."
+                yield f"{text}: {listed(names, _MOST_SHOWN)}."
 
 
 class Label(_Part):
@@ -257,11 +258,13 @@ class Recipe(_Part):
             yield f"Options: {' '.join(options)}"
         for format in self.formats:
             sentences = format.sentences(self.options)
-            yield from [f"In {_listed(format.files)}: {' '.join(sentences)}"] if format.files else sentences
+            yield from [f"In {listed(format.files, _MOST_SHOWN)}: {' '.join(sentences)}"] if format.files else sentences
         by_kind = defaultdict(list)
         for name, kind in self.columns.items():
             by_kind[kind].append(name)
-        yield from (f"{title}: {_listed(by_kind.pop(kind))}." for kind, title in KINDS.items() if kind in by_kind)
+        yield from (
+            f"{title}: {listed(by_kind.pop(kind), _MOST_SHOWN)}." for kind, title in KINDS.items() if kind in by_kind
+        )
         for reason, names in by_kind.items():
             yield f"Not read ({reason.removeprefix(NOT_READ)}): {', '.join(names)}."
         if self.label:
@@ -274,9 +277,9 @@ class Recipe(_Part):
         if self.codes:
             yield f"Codes whose spelling is fixed: {len(self.codes):,}."
         if self.sites:
-            yield f"The sites' names: {_listed(self.sites)}."
+            yield f"The sites' names: {listed(self.sites, _MOST_SHOWN)}."
         if self.stand_ins:
-            yield f"Another table stands in for: {_listed(self.stand_ins)}."
+            yield f"Another table stands in for: {listed(self.stand_ins, _MOST_SHOWN)}."
 
 
 def earlier_recipe(place: Path) -> Recipe | None:
@@ -285,8 +288,3 @@ def earlier_recipe(place: Path) -> Recipe | None:
     if other := next((path for path in paths[1:] if path.read_bytes() != paths[0].read_bytes()), None):
         raise ClinmmError(f"{paths[0]} and {other} differ. Name the one to follow with --recipe.")
     return Recipe.read(paths[0]) if paths else None
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_SHOWN:,} more" if len(names) > _MOST_SHOWN else ""
-    return ", ".join(names[:_MOST_SHOWN]) + more

@@ -14,10 +14,10 @@ order: the engine brings each patient's events together on disk, and makes the s
 
 Other columns are ignored. The engine counts events with no id or no code as left out. A reader counts whatever else it
 drops with `job.keep` or `job.left_out`, and names its codes with `job.describe`. How one patient is read must not
-depend on another, except through `job.recipe`. `tables.read_table` reads its files:
+depend on another, except through `job.recipe`. A `TableFile` reads each of its files:
 
     def read(paths: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
-        for rows in read_table(paths[0], job, ["person", "taken", "test", "result"], optional=["ward"]):
+        for rows in TableFile(paths[0], job).batches(["person", "taken", "test", "result"], optional=["ward"]):
             events = rows.table.select(
                 subject_id=rows.text("person"), time=rows.time("taken"), code="LAB//" + pl.col("test"),
                 numeric_value=rows.number("result"), site=rows.text("ward"),

@@ -30,11 +30,6 @@ MOST_COLUMNS = 5000
 BATCH_BYTES = 48 << 20
 
 
-def read_table(path: Path, job: Job, columns: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Rows]:
-    """Batches of these columns. An `optional` column that the file lacks is all null."""
-    return TableFile(path, job, columns).batches(columns, optional)
-
-
 def table_name(path: Path) -> str:
     """`Labs` for `Labs.csv.gz`."""
     return re.sub(r"(?i)\.[a-z]{2,7}(\.gz)?$", "", path.name)

@@ -68,9 +68,8 @@ class Rule(Table):
     def covers(self, value: float | None) -> bool:
         if value is None:
             return not self.bounds
-        return (self.if_below is None or value < self.if_below) and (
-            self.if_at_least is None or value >= self.if_at_least
-        )
+        is_low_enough = self.if_below is None or value < self.if_below
+        return is_low_enough and (self.if_at_least is None or value >= self.if_at_least)
 
 
 @dataclass(frozen=True)
@@ -158,9 +157,11 @@ def carry_mappings(earlier: Path, draft: Path) -> None:
         shutil.copy2(path, site / NAME, follow_symlinks=False)
 
 
-def quoted(text: str) -> str:
-    """As a TOML string on one line."""
-    return tomli_w.dumps({"key": text}).removeprefix("key = ").rstrip("\n")
+def quoted(value: object) -> str:
+    """A text, a number or a list of them, as TOML on one line."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(quoted, value))}]"
+    return tomli_w.dumps({"key": value}).removeprefix("key = ").rstrip("\n")
 
 
 def entry_line(code: str, *rules: Rule) -> str:

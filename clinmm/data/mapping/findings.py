@@ -2,7 +2,7 @@
 
 import difflib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from clinmm.data.codes import is_standard
@@ -12,7 +12,8 @@ from clinmm.data.mapping.mapper import Mapper, Traffic
 from clinmm.data.mapping.mismatch import Mismatch, find_mismatches
 from clinmm.data.mapping.routes import ICD_TARGETS, written_unit
 from clinmm.data.mapping.suggest import likely_unit
-from clinmm.data.mapping.units import Conversion, UnitError, conversion, is_unit
+from clinmm.data.mapping.units import Conversion, find_conversion, is_unit
+from clinmm.study.words import listed
 
 MOST_REFUSED = 0.01
 """Up to this share of a code's values may be left out for their unit without stopping a study."""
@@ -49,11 +50,6 @@ def mapping_findings(mapper: Mapper) -> list[Finding]:
         for finding in test(mapper, name, group)
     ]
     return [*found, *_mixed_units(mapper), *_zeros_as_presence(mapper), *_unknown_targets(mapper), *_absent(mapper)]
-
-
-def listed(items: Iterable[str], most: int = 8) -> str:
-    texts = list(items)
-    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
 
 
 def with_rules(mapper: Mapper, code: str, *rules: Rule) -> str:
@@ -122,16 +118,9 @@ def _mixed_units(mapper: Mapper) -> Iterator[Finding]:
         if route.number and route.unit and not mapper.router.study.features[route.number].unit:
             units[route.number][route.unit] = None
     for name, (first, *rest) in units.items():
-        if other := next((unit for unit in rest if not _same_size(unit, first)), None):
+        if other := next((unit for unit in rest if find_conversion(unit, first) != Conversion()), None):
             text = f"{name}: its values come in both {first} and {other}, and the study gives it no unit."
             yield Finding("mixed units", text, f"Give features.{name} a unit in the study.", None, True, name)
-
-
-def _same_size(first: str, second: str) -> bool:
-    try:
-        return conversion(first, second) == Conversion()
-    except UnitError:
-        return False
 
 
 def _mismatches(mapper: Mapper, name: str, group: list[Traffic]) -> Iterator[Finding]:

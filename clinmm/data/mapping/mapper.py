@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from clinmm.data.mapping.file import read_mapping
 from clinmm.data.mapping.routes import Route, Router
 from clinmm.data.missing_codes import SUSPECTS
-from clinmm.data.store import CODES, conform
-from clinmm.runtime.errors import ClinmmError
+from clinmm.data.store import CODES, read_parquet
 from clinmm.study.schema import Study
 
 _PAIR = ["code", "unit"]
@@ -60,7 +59,7 @@ class Mapper:
     keeps_all_values = False
 
     def __init__(self, site: Path, study: Study) -> None:
-        codes = _read_codes(site / meds.code_metadata_filepath)
+        codes = read_codes(site)
         described = codes.filter(pl.col("description") != "").unique("code", keep="first")
         self.descriptions: dict[str, str] = dict(described.select("code", "description").iter_rows())
         self.router = Router(study, read_mapping(site), codes)
@@ -146,12 +145,8 @@ class Mapper:
         self._histogram = pl.concat([self._histogram, rounded], how="vertical_relaxed").group_by("route", "value").sum()
 
 
-def _read_codes(path: Path) -> pl.DataFrame:
-    """Each code's description and standard codes, where MEDS's list of codes gives them."""
-    if not path.exists():
-        return CODES.to_frame()
-    try:
-        table = pl.read_parquet(path, glob=False)
-        return conform(table.filter(pl.col("code").is_not_null()), CODES)
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException):
-        raise ClinmmError(f"{path}: not a readable list of MEDS codes. Import or copy the site's data again.") from None
+def read_codes(site: Path) -> pl.DataFrame:
+    """Each code's description and standard codes, where the site has MEDS's list of codes."""
+    path = site / meds.code_metadata_filepath
+    codes = read_parquet(path, CODES, ["code"], "a list of codes") if path.exists() else CODES.to_frame()
+    return codes.drop_nulls("code")

@@ -6,7 +6,6 @@ tries the units in common use on those that do not fit.
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from statistics import median as middle_of
 
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 
 from clinmm.data.mapping.concepts import concept_of
 from clinmm.data.mapping.mapper import Traffic
-from clinmm.data.mapping.units import Conversion, UnitError, conversion, spelling
+from clinmm.data.mapping.units import Conversion, find_conversion, spelling
 from clinmm.study.features import Feature
 
 LEAST_VALUES = 20
@@ -85,8 +84,8 @@ def better_unit(median: float, now: Conversion, name: str, feature: Feature) -> 
     """The unit in common use that makes this median typical, if it is clearly not so as it is read now."""
     concept, distances = concept_of(name, feature), {}
     for unit in (concept.units if concept else _EVERYDAY_UNITS) if spelling(feature.unit) else ():
-        with suppress(UnitError):
-            distances[unit] = _distance(feature, conversion(unit, feature.unit, concept)(median))
+        if convert := find_conversion(unit, feature.unit or "", concept):
+            distances[unit] = _distance(feature, convert(median))
     best = min(distances, key=distances.__getitem__, default=None)
     near = _NEAR if is_possible(feature, now(median)) else _VERY_FAR
     limit = min(near, _distance(feature, now(median)) - _BETTER_BY)

@@ -4,17 +4,18 @@ from collections.abc import Iterable, Iterator
 
 from clinmm.data.codes import canonical
 from clinmm.data.mapping.file import NAME, quoted
-from clinmm.data.mapping.findings import MOST_WRONG, Finding, listed
+from clinmm.data.mapping.findings import MOST_WRONG, Finding
 from clinmm.data.mapping.mapper import Mapper, Traffic
+from clinmm.data.mapping.routes import DIAGNOSES
+from clinmm.study.words import listed
 
 MOST_MISLABELLED = 0.1
 """Where a larger share of a site's diagnoses cannot give the outcome, the study stops."""
 MOST_OUTSIDE = 0.2
-_ICD = ("ICD9CM/", "ICD10CM/")
 
 
 def revision_findings(mapper: Mapper) -> list[Finding]:
-    coded = [each for each in mapper.traffic if str(each.route.to).startswith(_ICD)]
+    coded = [each for each in mapper.traffic if str(each.route.to).startswith(DIAGNOSES)]
     found = [each for revision in ("9", "10") for each in _missed(mapper, coded, revision)]
     return found + list(_outside_vocabulary(mapper, coded))
 

@@ -20,7 +20,7 @@ from clinmm.study.schema import Study
 
 ICD_TARGETS = {"icd": None, "icd9cm": "9", "icd10cm": "10"}
 """Targets that read the last part of a code as a diagnosis, and the revision that each means."""
-_DIAGNOSES = ("ICD9CM/", "ICD10CM/")
+DIAGNOSES = ("ICD9CM/", "ICD10CM/")
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Router:
         useful = [
             code
             for code, standard in spelled.items()
-            if self.reads(standard) or self._labelling.find(standard) or standard.startswith(_DIAGNOSES)
+            if self.reads(standard) or self._labelling.find(standard) or standard.startswith(DIAGNOSES)
         ]
         pairs = pairs.filter(parents.is_in(useful))
         return dict(pairs.group_by("code").agg(parents.unique().sort()).collect().iter_rows())
@@ -152,7 +152,7 @@ class Router:
                 chosen.append(route)
                 served |= readers
         # Diagnoses that no feature reads still link to concepts.
-        diagnosed = {route.to: route for route in candidates if str(route.to).startswith(_DIAGNOSES)}
+        diagnosed = {route.to: route for route in candidates if str(route.to).startswith(DIAGNOSES)}
         taken = {canonical(route.to or "") for route in chosen}
         chosen += [route for code, route in diagnosed.items() if code == canonical(str(code)) and code not in taken]
         if len(rivals := sorted({route.number for route in chosen if route.by == "parent" and route.number})) > 1:

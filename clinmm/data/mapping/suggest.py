@@ -15,7 +15,7 @@ from clinmm.data.mapping.file import Rule
 from clinmm.data.mapping.mapper import Mapper, Traffic
 from clinmm.data.mapping.mismatch import FAR, better_unit, quantile, remoteness
 from clinmm.data.mapping.routes import written_unit
-from clinmm.data.mapping.units import Conversion, UnitError, conversion, is_plain, is_unit
+from clinmm.data.mapping.units import Conversion, find_conversion, is_plain, is_unit
 from clinmm.study.features import Feature
 
 # Words that do not change what is measured. Any other extra word, such as "urine" or "alarm", rules a name out.
@@ -164,12 +164,11 @@ def _number(name: str, feature: Feature, group: list[Traffic], hint: str | None)
     )
     needs_unit = bare and feature.unit and not is_plain(feature.unit)
     default = (hint or likely_unit(bare, name, feature)) if bare and needs_unit else None
-    unit, convert = written_unit(most.route.code, most.route.recorded) or default, Conversion()
-    if unit and feature.unit and is_unit(unit):
-        try:
-            convert = conversion(unit, feature.unit, concept_of(name, feature))
-        except UnitError:
-            return None
+    unit = written_unit(most.route.code, most.route.recorded) or default
+    concept = concept_of(name, feature)
+    convert = find_conversion(unit, feature.unit, concept) if unit and feature.unit and is_unit(unit) else Conversion()
+    if not convert:
+        return None
     median = quantile(most.values, most.counts)
     fits = remoteness(feature, convert(median)) < FAR or better_unit(median, convert, name, feature)
     return Rule(to=[name], default_unit=default) if fits else None

@@ -6,6 +6,7 @@ refusal. pint supplies the sizes and the dimensions.
 
 import re
 import unicodedata
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import product
@@ -149,6 +150,13 @@ def conversion(source: str, target: str, concept: Concept | None = None) -> Conv
     if any((ratio * bridge).dimensionless for ratio in ratios for bridge in _bridges(_ANY_ION)) and comparable:
         raise UnitError(f"going from {source} to {target} needs a molar mass or a charge that clinmm does not know")
     raise UnitError(f"{source} cannot be converted to {target}")
+
+
+def find_conversion(source: str, target: str, concept: Concept | None = None) -> Conversion | None:
+    """The conversion between two units, or None if there is not exactly one."""
+    with suppress(UnitError):
+        return conversion(source, target, concept)
+    return None
 
 
 _ANY_ION = Concept("", grams_per_mole=1.0, charge=1)

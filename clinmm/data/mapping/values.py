@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from clinmm.data.codes import Patterns
 from clinmm.data.mapping.file import IGNORE, NAME, Rule
-from clinmm.data.mapping.findings import MOST_WRONG, Finding, listed, values_of, with_rules
+from clinmm.data.mapping.findings import MOST_WRONG, Finding, values_of, with_rules
 from clinmm.data.mapping.mapper import Mapper, Traffic
 from clinmm.data.mapping.mismatch import LEAST_VALUES, is_possible
 from clinmm.data.missing_codes import SUSPECTS, MissingCode, missing_codes
-from clinmm.study.words import counted
+from clinmm.study.words import counted, listed
 
 MOST_IMPLAUSIBLE = 0.05
 _LEAST_SHARE = 0.01

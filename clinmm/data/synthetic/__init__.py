@@ -1,23 +1,16 @@
 """Seeded synthetic hospitals, which differ in case mix, in how often the outcome comes, and in what they record."""
 
 from collections.abc import Iterator
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 from clinmm.data.store import write_sites
-from clinmm.data.synthetic import hematoma, icu, pneumonia, rehabilitation, visits
 from clinmm.data.synthetic.chart import Chart
 from clinmm.study.schema import Synthetic
 
-_SCENARIOS = {
-    "icu": icu,
-    "pneumonia": pneumonia,
-    "rehabilitation": rehabilitation,
-    "visits": visits,
-    "hematoma": hematoma,
-}
 _PATIENTS_IN_A_SHARD = 2000
 
 
@@ -26,7 +19,7 @@ def write_synthetic_sites(folder: Path, options: Synthetic, seed: int = 0) -> No
 
 
 def _shards(folder: Path, options: Synthetic, seed: int) -> Iterator[tuple[str, pl.DataFrame]]:
-    scenario = _SCENARIOS[options.scenario]
+    scenario = import_module(f"{__name__}.{options.scenario}")
     for number in range(options.sites):
         repeat, index = divmod(number, len(scenario.HOSPITALS))
         hospital, random = scenario.HOSPITALS[index], np.random.default_rng([seed, number])

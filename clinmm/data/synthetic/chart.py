@@ -1,6 +1,6 @@
 """Writing what a synthetic hospital records about its patients' hidden states."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,11 +40,12 @@ class Chart:
     def __len__(self) -> int:
         return len(self.patients)
 
-    def people(self) -> tuple[np.ndarray, list[pl.DataFrame]]:
-        """Their ages, and the events of birth and sex."""
+    def people(self) -> Generator[pl.DataFrame, None, np.ndarray]:
+        """Yield the events of birth and sex, and return the ages."""
         age = self.random.normal(self.hospital.age, 14, len(self)).clip(18, 99).round()
         gender = self.random.binomial(1, 0.55, len(self)).astype(float)
-        return age, demographics(self.patients.with_columns(age=age, gender=gender))
+        yield from demographics(self.patients.with_columns(age=age, gender=gender))
+        return age
 
     def coded(self, modality: str, has: np.ndarray, code: str | np.ndarray, hour: float) -> Iterator[pl.DataFrame]:
         if modality not in self.hospital.lacks:

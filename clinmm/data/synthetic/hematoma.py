@@ -38,8 +38,7 @@ _LOADINGS = {
 
 def records(chart: Chart) -> Iterator[pl.DataFrame]:
     random, count, dictionary = chart.random, len(chart), built_in_dictionary("hematoma")
-    _, people = chart.people()
-    yield from people
+    yield from chart.people()
     yield events(chart.patients, "STROKE_ADMISSION", 0)
     size, onset = random.normal(chart.hospital.severity, 1, count), np.exp(random.normal(1.2, 0.7, count))
     anticoagulated = random.random(count) < 0.15

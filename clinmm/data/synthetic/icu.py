@@ -60,8 +60,8 @@ HOSPITALS = (
 
 def records(chart: Chart) -> Iterator[pl.DataFrame]:
     hospital, random, dictionary = chart.hospital, chart.random, built_in_dictionary("icu")
-    (age, people), coder = chart.people(), random.spawn(1)[0]
-    yield from people
+    age = yield from chart.people()
+    coder = random.spawn(1)[0]
     log_odds = hospital.log_odds + 0.035 * (age - 65)
     for code, (share, effect) in _DIAGNOSES.items():
         has = random.random(len(chart)) < share * age / 65

@@ -48,8 +48,7 @@ _OTHER_DISEASES = ["I10", "I48.0", "I50.9", "E11.9", "E78.5", "E03.9", "K21.9", 
 
 def records(chart: Chart) -> Iterator[pl.DataFrame]:
     random, count = chart.random, len(chart)
-    age, people = chart.people()
-    yield from people
+    age = yield from chart.people()
     yield events(chart.patients, "HOSPITAL_ADMISSION", 0)
     lung_disease, steroids = random.random(count) < 0.25, random.random(count) < 0.1
     for has, codes in ((lung_disease, _LUNG_DISEASES), (random.random(count) < 0.7, _OTHER_DISEASES)):

@@ -54,8 +54,7 @@ _DISEASES = {
 
 def records(chart: Chart) -> Iterator[pl.DataFrame]:
     random, count = chart.random, len(chart)
-    age, people = chart.people()
-    yield from people
+    age = yield from chart.people()
     yield events(chart.patients, "REHABILITATION_ADMISSION", 0)
     shares, effects = np.array(list(_DISEASES.values())).T
     disease = random.choice(len(_DISEASES), count, p=shares)

@@ -40,8 +40,7 @@ _LOADINGS = {"creatinine": (0, 0, 1.5), "glucose": (1.5, 0, 0), "haemoglobin": (
 
 def records(chart: Chart) -> Iterator[pl.DataFrame]:
     random, count, stages = chart.random, len(chart), _CHRONIC.shape[1]
-    age, people = chart.people()
-    yield from people
+    age = yield from chart.people()
     prone = logit(_PREVALENCE) + chart.hospital.severity + (age[:, None] - 65) * _BY_AGE
     has = np.zeros((count, *_CHRONIC.shape), bool)
     has[..., 0] = random.random(prone.shape) < expit(prone)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from clinmm.data.importers import Job, delimited
 from clinmm.data.importers.rows import Rows
-from clinmm.data.importers.tables import read_table
+from clinmm.data.importers.tables import TableFile
 from clinmm.runtime.errors import ClinmmError
 
 CLEAN = "id,day,value,note\n007,2024-01-31,1.25,fine\n8,2024-02-01,1234.5,\n9,2024-02-02,,Ödem\n"
@@ -25,7 +25,8 @@ CONTENT = [
 
 
 def content(path, job=None):
-    batches = read_table(path, job or Job(), ["id", "day", "value", "note"])
+    columns = ["id", "day", "value", "note"]
+    batches = TableFile(path, job or Job(), columns).batches(columns)
     return [
         row
         for rows in batches
@@ -105,9 +106,10 @@ def test_blocks_of_any_size_read_as_the_csv_module_wrote_them(tmp_path_factory, 
     path = tmp_path_factory.mktemp("blocks") / "t.csv"
     with path.open("w", newline="") as file:
         csv.writer(file, lineterminator="\r\n" if crlf else "\n").writerows([("p", "q", "r"), *rows])
+    file = TableFile(path, Job(), ["p", "r", "q"])  # With the usual limit on a cell, which trying each separator needs.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(delimited, "BLOCK_BYTES", 32)
-        read = [row for batch in read_table(path, Job(), ["p", "r", "q"]) for row in batch.table.rows()]
+        read = [row for batch in file.batches(["p", "r", "q"]) for row in batch.table.rows()]
     assert read == [(p, r.strip() or None, q.strip() or None) for p, q, r in rows]
 
 

@@ -3,6 +3,7 @@
 import re
 from functools import lru_cache
 
+from clinmm.data.importers.crosswalk import EICU_LABS
 from clinmm.data.importers.meanings import GLASGOW_TOTAL, VENTILATION, Meaning, loinc
 
 GLASGOW_PARTS = tuple(f"EICU//physicalexam//Neurologic//GCS//{part} Score" for part in ("Eyes", "Verbal", "Motor"))
@@ -14,59 +15,24 @@ _CELSIUS, _OXYGEN, _WEIGHT = loinc("8310-5", "Cel"), loinc("3150-0", "%"), loinc
 _GLASGOW = Meaning(GLASGOW_TOTAL, "{score}")
 _EXAMINED = "Constitutional//Vital Sign and Physiological Data"
 
-_LABS = {
-    "albumin": loinc("1751-7", "g/dL"),
-    "alkaline phos.": loinc("6768-6", "U/L"),
-    "ALT (SGPT)": loinc("1742-6", "U/L"),
-    "AST (SGOT)": loinc("1920-8", "U/L"),
-    "Base Excess": loinc("1925-7", "mmol/L"),
-    "bicarbonate": loinc("1963-8", "mmol/L"),
-    "BUN": loinc("3094-0", "mg/dL"),
-    "calcium": loinc("17861-6", "mg/dL"),
-    "chloride": loinc("2075-0", "mmol/L"),
-    "creatinine": loinc("2160-0", "mg/dL"),
-    "direct bilirubin": loinc("1968-7", "mg/dL"),
-    "fibrinogen": loinc("3255-7", "mg/dL"),
-    "FiO2": _OXYGEN,
-    "glucose": loinc("2345-7", "mg/dL"),
-    "Hct": loinc("4544-3", "%"),
-    "Hgb": loinc("718-7", "g/dL"),
-    "lactate": loinc("2524-7", "mmol/L"),
-    "magnesium": loinc("19123-9", "mg/dL"),
-    "O2 Sat (%)": loinc("2708-6", "%"),
-    "paCO2": loinc("2019-8", "mm[Hg]"),
-    "paO2": loinc("2703-7", "mm[Hg]"),
-    "pH": loinc("2744-1", "[pH]"),
-    "phosphate": loinc("2777-1", "mg/dL"),
-    "platelets x 1000": loinc("777-3", "10*3/uL"),
-    "potassium": loinc("2823-3", "mmol/L"),
-    "PT - INR": loinc("6301-6", "{INR}"),
-    "PTT": loinc("14979-9", "s"),
-    "sodium": loinc("2951-2", "mmol/L"),
-    "total bilirubin": loinc("1975-2", "mg/dL"),
-    "total cholesterol": loinc("2093-3", "mg/dL"),
-    "troponin - I": loinc("10839-9", "ng/mL"),
-    "troponin - T": loinc("6598-7", "ng/mL"),
-    "WBC x 1000": loinc("6690-2", "10*3/uL"),
-}
 APACHE_VITALS = {"heartrate": _PULSE, "respiratoryrate": _BREATHING, "temperature": _CELSIUS, "meanbp": _MEAN}
 APACHE_LABS = {
-    "albumin": _LABS["albumin"],
-    "bilirubin": _LABS["total bilirubin"],
-    "bun": _LABS["BUN"],
-    "creatinine": _LABS["creatinine"],
+    "albumin": EICU_LABS["albumin"],
+    "bilirubin": EICU_LABS["total bilirubin"],
+    "bun": EICU_LABS["BUN"],
+    "creatinine": EICU_LABS["creatinine"],
     "fio2": _OXYGEN,
-    "glucose": _LABS["glucose"],
-    "hematocrit": _LABS["Hct"],
-    "pao2": _LABS["paO2"],
-    "pco2": _LABS["paCO2"],
-    "ph": _LABS["pH"],
-    "sodium": _LABS["sodium"],
-    "wbc": _LABS["WBC x 1000"],
+    "glucose": EICU_LABS["glucose"],
+    "hematocrit": EICU_LABS["Hct"],
+    "pao2": EICU_LABS["paO2"],
+    "pco2": EICU_LABS["paCO2"],
+    "ph": EICU_LABS["pH"],
+    "sodium": EICU_LABS["sodium"],
+    "wbc": EICU_LABS["WBC x 1000"],
 }
 _BY_TABLE = {
     "patient": {"admissionheight": loinc("8302-2", "cm"), "admissionweight": _WEIGHT, "dischargeweight": _WEIGHT},
-    "lab": _LABS,
+    "lab": EICU_LABS,
     "vitalperiodic": {
         "heartrate": _PULSE,
         "respiration": _BREATHING,

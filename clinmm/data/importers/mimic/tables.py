@@ -62,7 +62,7 @@ class Mimic:
             yield self._discharged(rows).select("subject_id", time="discharge", code=code)
 
     def labs(self, name: str) -> Events:
-        is_gas = pl.col("itemid").is_in(list(BLOOD_GASES))
+        is_gas = pl.col("itemid").is_in(BLOOD_GASES)
         is_arterial = is_gas & _SPECIMEN.is_in(self._arterial(name))
         code = pl.when(is_arterial).then(_ITEM + ARTERIAL).otherwise(_ITEM)
         yield from self._charted(name, code, specimen_id=key, comments=optional(text))

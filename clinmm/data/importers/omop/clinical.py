@@ -68,9 +68,8 @@ class Clinical:
                 icd=pl.when(source["code"].str.contains(ICD)).then(source["code"]),
                 icd_name=source["name"],
             )
-            rows = self.export.usable(
-                table, self._with_values(rows) if "value_as_number" in rows else rows, self.listed
-            )
+            rows = self._with_values(rows) if "value_as_number" in rows else rows
+            rows = self.export.usable(table, rows, self.listed)
             # Codes such as "do not resuscitate" are filed as observations, but are discharge diagnoses all the same.
             billed = pl.col("icd").is_not_null() | pl.col("code").str.contains(ICD) | (stem == "condition")
             listed_problem = pl.col(f"{stem}_type_concept_id").is_in(_PROBLEM_LIST).fill_null(False)
@@ -104,12 +103,10 @@ class Clinical:
         """Most exports date a discharge diagnosis to the day of admission."""
         if not rows.select(which.any()).item():
             return rows
-        rows = at_discharge(rows, self.visits.hospital, which).join(
-            self.visits.ends, on=["subject_id", "visit_occurrence_id"], how="left"
-        )
-        return rows.with_columns(time=pl.when(which).then(pl.max_horizontal("time", "end")).otherwise("time")).drop(
-            "end"
-        )
+        rows = at_discharge(rows, self.visits.timeline.hospital, which)
+        rows = rows.join(self.visits.ends, on=["subject_id", "visit_occurrence_id"], how="left")
+        time = pl.when(which).then(pl.max_horizontal("time", "end")).otherwise("time")
+        return rows.with_columns(time=time).drop("end")
 
     def _notes(self) -> Events:
         columns = {"note_class_concept_id": CONCEPT, "note_title": optional(text), "note_text": text}

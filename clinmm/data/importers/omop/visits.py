@@ -42,17 +42,13 @@ _setting = pl.col("setting")
 
 
 class Visits:
-    """Once `read` is spent: the `hospital` stays, and the `ends` of visits that are stays or last days."""
+    """Once `read` is spent: the stays in `timeline.hospital`, and the `ends` of visits that are stays or last days."""
 
     def __init__(self, export: Export, concepts: Concepts, listed: pl.Expr) -> None:
         self._export, self._concepts, self._listed = export, concepts, listed
         self._care_sites = self._read_care_sites()
-        self._timeline = Timeline(export.job)
+        self.timeline = Timeline(export.job)
         self.ends = pl.Schema({**dict.fromkeys(_VISIT, pl.String()), "end": pl.Datetime("us")}).to_frame()
-
-    @property
-    def hospital(self) -> pl.DataFrame:
-        return self._timeline.hospital
 
     def with_sites(self, rows: pl.DataFrame) -> pl.DataFrame:
         """Add `site`, and the name and `place_of_service` of the row's `care_site`."""
@@ -67,16 +63,16 @@ class Visits:
             details = self._placed(details)
             is_ward = (_setting == Setting.HOSPITAL) | pl.col("care_site").str.contains(r"(?i)\bobservation\b")
             admitted.append(details.filter((_setting == Setting.ICU) | (is_ward & OVERNIGHT)).select(*_VISIT, "start"))
-            yield from self._timeline.add(self._units(details))
+            yield from self.timeline.add(self._units(details))
         inpatients = pl.concat(admitted).group_by(_VISIT).agg(inpatient=pl.col("start").min())
         for visits in self._visits("visit_occurrence", "visit"):
             visits = visits.join(inpatients, on=_VISIT, how="left")
             visits = visits.with_columns(admitted=pl.col("inpatient") <= pl.coalesce("end", "inpatient"))
             is_stay = _setting.is_in([Setting.HOSPITAL, Setting.ICU, Setting.EMERGENCY]) | pl.col("admitted")
             ends.append(visits.filter(is_stay | OVERNIGHT).select(self.ends.columns))
-            yield from self._timeline.add(visits.filter(_setting == Setting.ICU))
-            yield from self._timeline.add(visits.with_columns(_setting.replace(Setting.ICU, Setting.HOSPITAL)))
-        yield from self._timeline.close(deaths)
+            yield from self.timeline.add(visits.filter(_setting == Setting.ICU))
+            yield from self.timeline.add(visits.with_columns(_setting.replace(Setting.ICU, Setting.HOSPITAL)))
+        yield from self.timeline.close(deaths)
         self.ends = pl.concat(ends).group_by(_VISIT).max()
 
     def _placed(self, details: pl.DataFrame) -> pl.DataFrame:
