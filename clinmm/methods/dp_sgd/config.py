@@ -1,0 +1,42 @@
+"""The keys of `[training]` for DP-SGD."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from clinmm.study.model import Model
+from clinmm.study.schema import MethodConfig, Privacy, Study
+from clinmm.study.words import counted
+
+
+class Config(MethodConfig):
+    method: Literal["dp-sgd"] = Field("dp-sgd", description="dp-sgd: noised gradient steps, summed over the sites.")
+    strategy: Literal["fedadam", "fedavg", "fedprox"] = Field("fedadam", description="fedadam, fedavg or fedprox.")
+    local_steps: Annotated[int, Field(ge=1, le=1000)] | None = Field(
+        None, description="Gradient steps at a site in a round: by default 1 for fedadam, and 3 otherwise."
+    )
+    sampling_rate: float = Field(0.25, ge=1e-4, le=1, description="Each patient's chance of being in a step.")
+    learning_rate: float = Field(0.2, ge=1e-6, le=100, description="The step size at a site.")
+    server_learning_rate: float = Field(0.025, gt=0, le=10, description="fedadam's step size at the coordinator.")
+    sparsity: float = Field(1.0, ge=0, le=100, description="Scales the pull to zero on summaries of features.")
+    proximal: float = Field(0.1, ge=0, le=100, description="fedprox's pull towards the round's starting model.")
+
+    @model_validator(mode="after")
+    def _choose_local_steps(self) -> Self:
+        vars(self)["local_steps"] = self.local_steps or (1 if self.strategy == "fedadam" else 3)
+        return self
+
+    def check(self, study: Study) -> None:
+        sound = study.aggregation.secure and self.local_steps == 1 and study.model.graph != "patients"
+        if study.privacy.enabled and study.privacy.noise == "shared" and not sound:
+            raise ValueError('privacy.noise = "shared" needs secure aggregation, one local step, and no patients graph')
+
+    def describe(self, privacy: Privacy, model: Model, max_stays: int) -> str:
+        stays = "one stay" if max_stays == 1 else f"up to {max_stays} stays"
+        clip = privacy.clip * (1 if model.graph == "patients" else max_stays**0.5)
+        noise = f", with each gradient clipped to a norm of {clip:.3g} and Gaussian noise added" * privacy.enabled
+        return (
+            f"Each training used {self.strategy} for {self.rounds} rounds. In a round each site took "
+            f"{counted(self.local_steps or 1, 'gradient step')} of size {self.learning_rate:g} on a Poisson sample of "
+            f"{100 * self.sampling_rate:g}% of its patients ({stays} of each){noise}."
+        )
