@@ -44,7 +44,7 @@ def run_parts(description: str | None, parts: Mapping[str, Callable[[Path], None
 
 def real_data() -> Path:
     if "CLINMM_REAL_DATA" not in os.environ:
-        sys.exit("Set CLINMM_REAL_DATA to a folder that holds physionet2012/ and physionet2019/. See docs/data.md.")
+        sys.exit("Set CLINMM_REAL_DATA to the folder of real data that docs/benchmarks.md describes.")
     return Path(os.environ["CLINMM_REAL_DATA"])
 
 

@@ -18,7 +18,7 @@ from peers.hosting import DEFAULT_CACHE
 
 SITES = 3
 WARM_UP = 2
-RATIOS = [("secure", "flower", "20"), ("plain", "flare", "2"), ("secure", "flare", "1")]
+RATIOS = [("secure", "flower"), ("plain", "flare"), ("secure", "flare")]
 TITLES = {
     "plain": "clinmm, plain",
     "secure": "clinmm, secure",
@@ -72,7 +72,7 @@ if __name__ == "__main__":
                 times = parts[part](Path(scratch), given.peers, weights)
             medians[part, weights] = median(times)
             row(TITLES[part], f"{weights:,}", len(times), f"{median(times):.3f}", f"{max(times):.3f}")
-    header("Times faster", "round", "against", "target", *(f"{weights:,} weights" for weights in sizes))
-    for own, peer, target in RATIOS:
+    header("Times faster", "round", "against", *(f"{weights:,} weights" for weights in sizes))
+    for own, peer in RATIOS:
         if {own, peer} <= set(given.parts):
-            row(TITLES[own], TITLES[peer], target, *(f"{medians[peer, n] / medians[own, n]:.1f}" for n in sizes))
+            row(TITLES[own], TITLES[peer], *(f"{medians[peer, n] / medians[own, n]:.1f}" for n in sizes))

@@ -33,7 +33,7 @@ def sites(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_data():
     if "CLINMM_REAL_DATA" not in os.environ:
-        pytest.skip("needs real data: set CLINMM_REAL_DATA as docs/data.md describes")
+        pytest.skip("needs real data: set CLINMM_REAL_DATA as docs/benchmarks.md describes")
     return Path(os.environ["CLINMM_REAL_DATA"])
 
 
