@@ -8,12 +8,13 @@ from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 from numpy.typing import NDArray
 
+from clinmm.methods.method import Weights
 from clinmm.privacy.ledger import Ledger
 from clinmm.runtime.codes import Code, RefusalError
-from clinmm.secagg.messages import ProtocolError, Wire
-from clinmm.transport.protocol import Answer, Refused, Reply, Request, Step
+from clinmm.transport.protocol import Answer, Refused, Reply, Request, Step, Upload
 from clinmm.transport.records import MESSAGE_TYPE, pack, unpack
-from clinmm_client.participant import Participant, Weights
+from clinmm.transport.wire import Wire
+from clinmm_client.participant import Participant
 
 
 def client_app(
@@ -26,8 +27,6 @@ def client_app(
             return find_study(study).answer(step, weights)
         except RefusalError as refusal:
             return Refused(code=refusal.code), None
-        except ProtocolError:
-            return Refused(code=Code.PROTOCOL), None
         except Exception as fault:
             on_fault(study, fault)
             return Refused(code=Code.SITE_FAULT), None
@@ -42,21 +41,21 @@ def client_app(
         return reply
 
     def refuse(message: Message) -> Message:
-        return logged(message, Message(Error(Code.MALFORMED), reply_to=message), "", answers=[Code.MALFORMED.name])
+        return logged(message, Message(Error(Code.MALFORMED), reply_to=message), "", answer=Code.MALFORMED.name)
 
     def handle(message: Message, context: Context) -> Message:
         try:
             request, weights = unpack(message.content, Request, "float32")
         except ValueError:
             return refuse(message)
-        answers, vectors = zip(*(answer(request.study, step, weights) for step in request.steps), strict=True)
-        body, vector = Reply(answers=list(answers)), next((each for each in vectors if each is not None), None)
+        given, vector = answer(request.study, request.step, weights)
+        body = Reply(answer=given)
         return logged(
             message,
             Message(pack(body, vector), reply_to=message),
             request.study,
-            steps=[_name(step) for step in request.steps],
-            answers=[each.code.name if isinstance(each, Refused) else "sent" for each in answers],
+            step=_name(request.step),
+            answer=given.code.name if isinstance(given, Refused) else "sent",
             reply_sha256=_digest(body, vector),
         )
 
@@ -72,8 +71,7 @@ def client_app(
 
 
 def _name(step: Step) -> str:
-    round = getattr(step, "round", None)
-    return f"{step.step} {round.training}.{round.round}" if round else step.step
+    return f"upload {step.training}.{step.round}" if isinstance(step, Upload) else step.step
 
 
 def _digest(body: Wire, vector: NDArray[np.uint32] | None) -> str:

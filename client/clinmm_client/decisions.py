@@ -1,15 +1,19 @@
 """Approving a study, withdrawing from one, and telling a person what either would mean."""
 
+import math
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from clinmm.evaluation.metrics import describe_task, metrics_of
-from clinmm.evaluation.releases import evaluation_releases
-from clinmm.methods.dp_sgd import CALIBRATION_ROUNDS, CALIBRATION_TEXT
-from clinmm.planning.plan import plan_of, shares, trainings_of
+from clinmm.evaluation.metrics import describe_task
+from clinmm.evaluation.queries import evaluation_queries
+from clinmm.planning.plan import plan_of, training_queries
+from clinmm.planning.trainings import colluders_of, trainings_of
+from clinmm.privacy.accounting import quick_epsilon_of
+from clinmm.privacy.query import Training
 from clinmm.runtime.codes import RefusalError
 from clinmm.runtime.errors import ClinmmError
-from clinmm.study.roster import FrozenStudy
+from clinmm.study.roster import FORMAT, FrozenStudy
 from clinmm.study.schema import Study
 from clinmm.transport.control import ACTIVE, stance_text
 from clinmm_client.enrol import one_site
@@ -33,11 +37,11 @@ def approve(offers: Offers, study: str) -> "Cohort":
         raise ClinmmError(f"No study with the hash {study} is on offer. `clinmm-client studies` lists those that are.")
     try:
         frozen = offers.require_allowed(study)
-        plan_of(frozen)
+        queries = plan_of(frozen).queries_at(home.site).values()
         cohort = own_cohort(home, frozen).labelled()
         if problem := outcome_problem(cohort, frozen.study):
             raise ClinmmError(problem)
-        home.ledger.reserve(study, frozen.study.name, cost_of(frozen), home.policy.lifetime)
+        home.ledger.reserve(study, frozen.study.name, cost_of(frozen), home.policy.lifetime, queries)
     except RefusalError as refusal:
         home.ledger.note("refused", study=study, code=refusal.code.name)
         raise
@@ -112,25 +116,39 @@ def _what_is_read(study: Study) -> dict[str, list[str]]:
 
 
 def _what_leaves(frozen: FrozenStudy, site: str) -> list[str]:
+    if frozen.format != FORMAT:
+        return ["An earlier version of clinmm planned this study. `clinmm-client audit` lists what it released."]
     study = frozen.study
-    noise = "with noise" if study.privacy.enabled else "EXACT, WITH NO NOISE"
-    summaries = [f"Once, {noise}: {release.text}." for release in evaluation_releases(study).values()]
-    if (cap := study.task.max_stays) > 1:
-        summaries.append(f"Counts and results take up to {cap} stays of each patient, and any noise covers them all.")
-    if site not in frozen.sites:
-        model = f"the saved model {frozen.model_hash}" if frozen.model_hash else "the final model"
-        return [*summaries, f"Any scores are those of {model}."]
     joined = [training for training in trainings_of(study, frozen.sites) if site in training.sites]
-    masking = "masked so that the coordinator sees only sums of at least {} sites"
+    noise = "with noise" if study.privacy.enabled else "EXACT, WITH NO NOISE"
+    least = min((training.threshold if training.masked else 0 for training in joined), default=0)
     hidden = (
-        masking.format(min(t.threshold for t in joined)) if all(t.masked for t in joined) else "SOME OR ALL UNMASKED"
+        f"masked so that the coordinator sees only sums of at least {least} sites" if least else "SOME OR ALL UNMASKED"
     )
-    calibrates = frozen.format > 1 and "calibration" in shares(study)
-    shared = " that the sites share" * any(training.noise_sharers > 1 for training in joined)
-    return [
-        f"Once, {noise}: {metrics_of(study).count_text}.",
-        f"Up to {len(joined) * study.training.rounds:,} updates of the model's weights, {noise}{shared}, {hidden}.",
-        *[f"{CALIBRATION_ROUNDS} times after each training, {noise}, {hidden}: {CALIBRATION_TEXT}."] * calibrates,
-        *summaries,
-        "Any scores are those of a model that never saw this site.",
+    lines = [
+        f"{query.text.capitalize()}, {noise}, {hidden}." if query.rounds else f"Once, {noise}: {query.text}."
+        for query in (training_queries(study, len(joined)) if joined else evaluation_queries(study))
     ]
+    if (cap := study.task.max_stays) > 1:
+        lines.append(f"Counts and results take up to {cap} stays of each patient, and any noise covers them all.")
+    if least and not study.privacy.enabled:
+        lines.append("With no noise, the masks hide nothing from a dishonest coordinator.")
+    if any(training.noise_sharers > 1 for training in joined):
+        lines.append(_shared_noise_text(frozen, joined))
+    if joined:
+        return [*lines, "Any scores are those of a model that never saw this site."]
+    model = f"the saved model {frozen.model_hash}" if frozen.model_hash else "the final model"
+    return [*lines, f"Any scores are those of {model}."]
+
+
+def _shared_noise_text(frozen: FrozenStudy, joined: list[Training]) -> str:
+    """If every other site colludes, only this site's own part of the noise is left."""
+    mechanisms = []
+    for query in plan_of(frozen).queries.values():
+        parts = [training.sharers(query, len(training.sites)) for training in joined] if query.rounds else [1]
+        mechanisms += [replace(query.repeated(query.rounds or 1), sigma=query.sigma / part**0.5) for part in parts]
+    return (
+        f"The sites share the noise on the updates. The stated epsilon holds if at most "
+        f"{colluders_of(frozen.study, len(frozen.sites))} of the others collude with the coordinator. "
+        f"If all do, epsilon is at most {math.ceil(quick_epsilon_of(mechanisms, frozen.study.privacy.delta)):,}."
+    )

@@ -7,6 +7,7 @@ from typing import Any
 import safetensors.numpy
 import torch
 
+from clinmm.methods.method import Weights
 from clinmm.models.network import Network
 from clinmm.models.saved import FILES, STUDY, load_model, model_from_files
 from clinmm.runtime.errors import ClinmmError
@@ -21,7 +22,6 @@ from clinmm.transport.connection import Connection
 from clinmm_client.decisions import own_cohort
 from clinmm_client.home import Home
 from clinmm_client.offers import Offers, require_package
-from clinmm_client.participant import Weights
 
 SCORED = "scored.safetensors"
 """The model that this site scored: one that never saw it."""

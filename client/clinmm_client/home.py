@@ -13,9 +13,9 @@ from clinmm.privacy.ledger import Ledger
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.files import json_text, read_json, read_text
 from clinmm.runtime.service import write_private
-from clinmm.secagg.messages import Wire
 from clinmm.transport.connection import Connection
 from clinmm.transport.tls import Credentials, load_key
+from clinmm.transport.wire import Wire
 from clinmm_client.policy import Policy, read_opt_outs, read_policy
 
 ENROLMENT, SIGNING_KEY, LEDGER = "enrolment.json", "signing.key", "ledger.sqlite"

@@ -70,8 +70,8 @@ class Offers:
     def study(self, study: str) -> FrozenStudy:
         """The study of this hash. Raises `RefusalError` unless its text really has that hash and names this site."""
         frozen = _parsed(self.home.folder(study) / _STUDY, study) if re.fullmatch("[0-9a-f]{64}", study) else None
-        own = {self.home.site: self.home.signing_key.public_key().public_bytes_raw()}
-        if frozen is None or frozen.signing_keys((self.home.site,)) != own:
+        own = self.home.signing_key.public_key().public_bytes_raw()
+        if frozen is None or frozen.signing_keys.get(self.home.site) != own:
             raise RefusalError(
                 Code.ALTERED,
                 f"Study {study[:8]} does not match its hash, does not hold this site's key, or is from a later "

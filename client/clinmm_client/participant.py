@@ -1,162 +1,114 @@
-"""A site's part in one approved study: which steps it answers, and how each passes the ledger."""
+"""A site's part in one approved study. Whatever it answers from its patients comes out of the gate."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from functools import partial
 
 import numpy as np
+import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from numpy.typing import NDArray
 
+from clinmm.evaluation.contributions import contributions
 from clinmm.evaluation.metrics import metrics_of
-from clinmm.evaluation.releases import Name
+from clinmm.methods.method import Weights, method_of
+from clinmm.models.inputs import Inputs
+from clinmm.models.network import Network
 from clinmm.models.saved import weights_hash
-from clinmm.planning.plan import Plan, Training
-from clinmm.privacy.accounting import Mechanism
+from clinmm.planning.plan import Plan
+from clinmm.privacy.gate import Gate, Round
 from clinmm.privacy.ledger import Ledger
-from clinmm.privacy.randomness import Randomness
+from clinmm.privacy.masking import Masks, digest
+from clinmm.privacy.query import Query
+from clinmm.privacy.sampling import Patients
+from clinmm.privacy.sums import OnFailure
 from clinmm.runtime.codes import Code, RefusalError
-from clinmm.secagg.contributor import Contributor
+from clinmm.runtime.compute import device
 from clinmm.study.roster import FrozenStudy
 from clinmm.transport import protocol
-from clinmm.transport.protocol import Answer, RoundId, SignedCount, Step, Summary
-from clinmm_client.learner import Learner
-
-Value = TypeVar("Value")
-Weights = NDArray[np.float32]
-_OPEN_SUMS = 2  # This round's, and the next one's key exchange.
-
-
-def round_name(training: int, round: int) -> str:
-    """An update's name in the ledger. It leaves out the attempt, so that one round's update never enters two sums."""
-    return f"training {training} round {round}"
-
-
-def randomness_of(seed: int | None, site: str, release: str) -> Randomness:
-    return Randomness() if seed is None else Randomness.seeded(seed, f"{site}/{release}")
+from clinmm.transport.protocol import Answer, SignedCount, Step, Summary
 
 
 class Participant:
+    """Give it the site's cohort with `load` before it answers."""
+
     def __init__(
         self,
         site: str,
         frozen: FrozenStudy,
         plan: Plan,
-        learner: Learner,
         ledger: Ledger,
         signing_key: Ed25519PrivateKey,
         keep_scored: Callable[[Weights], object],
+        on_failure: OnFailure,
         seed: int | None = None,
     ) -> None:
-        """`keep_scored` is given the model that this site scores. Only a simulation passes a seed."""
-        self.site, self.frozen, self.plan, self.learner = site, frozen, plan, learner
-        self._ledger, self._signing_key, self._seed = ledger, signing_key, seed
-        self._sums: dict[RoundId, Contributor] = {}
+        """`keep_scored` is given the model that this site scores. `on_failure` and `seed` are the gate's."""
+        self.site, self.frozen, self.plan = site, frozen, plan
+        self._signing_key, self._keep_scored = signing_key, keep_scored
+        self.network = Network(plan.study).to(device())
+        self.size = len(self.network.weights())
+        self._method = method_of(plan.study, plan.queries)
+        self._classes = len(metrics_of(plan.study).classes)
         self._verified: dict[str, SignedCount] = {}
-        self._keep_scored = keep_scored
+        masks = Masks(frozen.hash, site, signing_key, frozen.signing_keys)
+        self._gate_for = partial(Gate, ledger, frozen.hash, masks=masks, on_failure=on_failure, seed=seed)
+
+    def load(self, inputs: Inputs, labels: torch.Tensor) -> None:
+        """Take the labelled stays, at first or after a patient has opted out."""
+        self.inputs, self.labels = inputs, labels
+        self.gate = self._gate_for(Patients(inputs.patient.numpy()))
 
     def answer(self, step: Step, weights: Weights | None) -> tuple[Answer, NDArray[np.uint32] | None]:
-        """Raises `RefusalError` or `ProtocolError`, on grounds that are all public."""
+        """Raises `RefusalError`, on grounds that are all public."""
+        if self.site not in self.plan.sites and not isinstance(step, protocol.Evaluate):
+            raise RefusalError(Code.NOT_IN_PLAN)
         match step:
             case protocol.Count():
-                if self.site not in self.plan.sites:
-                    raise RefusalError(Code.NOT_IN_PLAN)
-                sums = self._release("count", self.plan.count, lambda r: self.learner.count(r).tolist(), keep=True)
-                classes = len(metrics_of(self.plan.study).classes)
-                counts, tallies = sums[:classes], sums[classes:]
-                signature = self._signing_key.sign(protocol.count_statement(self.frozen, self.site, counts))
-                return SignedCount(counts=counts, tallies=tallies, signature=signature), None
+                return self._count(), None
             case protocol.Advertise():
-                return self._begin_sum(step.round).advert, None
-            case protocol.Share():
-                return self._sum(step.round).share(step.adverts), None
+                return protocol.Advert(key=self.gate.masks.key), None
             case protocol.Upload():
                 return protocol.Uploaded(uploaded=True), self._upload(step, self._checked(weights))
-            case protocol.Confirm():
-                return self._sum(step.round).confirm(step.survivors), None
-            case protocol.Open():
-                opened = self._sum(step.round).open(step.confirmations)
-                del self._sums[step.round]
-                return opened, None
             case protocol.Evaluate():
                 return self._evaluate(self._checked(weights)), None
 
+    def _count(self) -> SignedCount:
+        sums = self._release(self.plan.queries["count"])
+        counts = sums[: self._classes]
+        signature = self._signing_key.sign(digest(*protocol.count_statement(self.frozen, self.site, counts)))
+        return SignedCount(counts=counts, tallies=sums[self._classes :], signature=signature)
+
     def _upload(self, step: protocol.Upload, weights: Weights) -> NDArray[np.uint32]:
-        training = self._training(step.round)
+        trainings = self.plan.trainings
+        in_plan = step.training < len(trainings) and step.round < self.plan.rounds
+        if not in_plan or self.site not in trainings[step.training].sites:
+            raise RefusalError(Code.NOT_IN_PLAN)
+        training = trainings[step.training]
         if self.site not in step.counts or not step.counts.keys() <= set(training.sites):
             raise RefusalError(Code.PROTOCOL)
-        for site, count in step.counts.items():
-            if self._verified.get(site) != count:
-                count.verify(self.frozen, site)
-                self._verified[site] = count
-        patients, total = step.counts[self.site].patients, protocol.total_patients(step.counts)
-        if (step.sealed is not None) != training.masked:
-            raise RefusalError(Code.PROTOCOL)
-        if step.sealed:
-            self._sum(step.round).receive(step.sealed, protocol.model_hash(weights, total))
-        # A colluder can sign any count, and a huge one would shrink every honest site's weight to nothing.
-        if not self.plan.keeps_noise(training, total):
-            raise RefusalError(Code.PROTOCOL)
-
-        calibrates = self.plan.is_calibration(step.round.round)
-
-        def compute(randomness: Randomness) -> NDArray[np.uint32]:
-            if calibrates:
-                sums = self.learner.calibrate(weights, randomness)
-                words = self.plan.calibration_fixed_point(training, total).encode(sums)
-            else:
-                update = self.learner.update(weights, patients, randomness, training.noise_sharers)
-                words = self.plan.fixed_point(training, total).encode(update, patients / total)
-            return self._sum(step.round).mask(words) if training.masked else words
-
-        mechanism = self.plan.calibration if calibrates else self.plan.update
-        return self._release(round_name(step.round.training, step.round.round), mechanism, compute)
+        if step.counts != self._verified:
+            if not all(count.is_genuine(self.frozen, site, self._classes) for site, count in step.counts.items()):
+                raise RefusalError(Code.PROTOCOL)
+            self._verified = step.counts
+        name = f"training {step.training} round {step.round}"
+        counts = step.counts[self.site].stays, protocol.total_stays(step.counts)
+        query = self.plan.query_of(step.round)
+        own = self._method.contributions(query, weights, self.network, self.inputs, self.labels)
+        return self.gate.upload(query, Round(name, training, step.keys, weights, *counts), own)
 
     def _evaluate(self, weights: Weights) -> Summary:
         if self.frozen.model_hash not in (None, weights_hash(weights)):
             raise RefusalError(Code.NOT_IN_PLAN)
+        if self.gate.ledger.value(self.frozen.hash, "evaluation") is None:
+            self._keep_scored(weights)
+        self.network.set_weights(torch.tensor(weights))
+        queries = self.plan.evaluations_at(self.site)
+        return Summary(releases={name: self._release(query) for name, query in queries.items()})
 
-        def release(name: Name, mechanism: Mechanism) -> protocol.Counts:
-            def compute(randomness: Randomness) -> protocol.Counts:
-                if name == "evaluation":
-                    self._keep_scored(weights)
-                return self.learner.evaluate(name, weights, mechanism, randomness).tolist()
-
-            return self._release(name, mechanism, compute, keep=True)
-
-        return Summary(
-            releases={name: release(name, each) for name, each in self.plan.evaluations_at(self.site).items()}
-        )
-
-    def _release(
-        self, name: str, mechanism: Mechanism, compute: Callable[[Randomness], Value], keep: bool = False
-    ) -> Value:
-        randomness = randomness_of(self._seed, self.site, name)
-        return self._ledger.release(self.frozen.hash, name, mechanism, lambda: compute(randomness), keep=keep)
+    def _release(self, query: Query) -> list[float]:
+        return self.gate.release(query, contributions(query, self.network, self.inputs, self.labels))
 
     def _checked(self, weights: Weights | None) -> Weights:
-        if weights is None or len(weights) != self.learner.size or not np.isfinite(weights).all():
+        if weights is None or len(weights) != self.size or not np.isfinite(weights).all():
             raise RefusalError(Code.MALFORMED)
         return weights
-
-    def _training(self, round: RoundId) -> Training:
-        rounds = self.plan.study.training.rounds + self.plan.calibration_rounds
-        if round.training >= len(self.plan.trainings) or round.round >= rounds:
-            raise RefusalError(Code.NOT_IN_PLAN)
-        training = self.plan.trainings[round.training]
-        if self.site not in training.sites:
-            raise RefusalError(Code.NOT_IN_PLAN)
-        return training
-
-    def _begin_sum(self, round: RoundId) -> Contributor:
-        if not self._training(round).masked:
-            raise RefusalError(Code.NOT_IN_PLAN)
-        self._sums.pop(round, None)
-        while len(self._sums) >= _OPEN_SUMS:
-            del self._sums[next(iter(self._sums))]
-        self._sums[round] = Contributor(round.setting(self.frozen, self.plan), self.site, self._signing_key)
-        return self._sums[round]
-
-    def _sum(self, round: RoundId) -> Contributor:
-        if round not in self._sums:
-            raise RefusalError(Code.PROTOCOL)
-        return self._sums[round]

@@ -10,7 +10,7 @@ import tomli_w
 from pydantic import Field, ValidationError
 
 from clinmm.data.ids import hashed_id
-from clinmm.planning.plan import trainings_of
+from clinmm.planning.trainings import colluders_of, trainings_of, usual_colluders
 from clinmm.privacy.ledger import Budget
 from clinmm.runtime.errors import ClinmmError, raise_problems
 from clinmm.runtime.files import read_text
@@ -37,6 +37,9 @@ class Policy(Table):
         [], description="Encoders from packages that this site has installed. Their code runs here, on patients' data."
     )
     allow_shared_noise: bool = Field(False, description="Rely on other sites to add their part of the noise.")
+    min_colluders: int | None = Field(
+        None, ge=1, description="Shared noise must allow for so many colluding sites: by default a third of the others."
+    )
     allow_drafted: bool = Field(
         False, description="Allow features drafted from patients' data, and not declared public."
     )
@@ -66,8 +69,15 @@ class Policy(Table):
         if least is not None and least < getattr(self, key):
             cause = "would send updates unmasked" if least == 1 else f"allows sums of {least} sites"
             found.append(f"It {cause} ({key}). It needs more sites, or a higher aggregation.min_sites.")
-        if not self.allow_shared_noise and any(training.noise_sharers > 1 for training in joined):
-            found.append("It relies on other sites for part of the noise (allow_shared_noise).")
+        if any(training.noise_sharers > 1 for training in joined):
+            if not self.allow_shared_noise:
+                found.append("It relies on other sites for part of the noise (allow_shared_noise).")
+            wanted = self.min_colluders or usual_colluders(len(frozen.sites))
+            if colluders_of(study, len(frozen.sites)) < wanted:
+                found.append(
+                    "Its shared noise allows for too few colluding sites (min_colluders). "
+                    f"It needs aggregation.colluders = {wanted}."
+                )
         return found
 
     def objections_to_model(self, model: Model) -> list[str]:
@@ -81,7 +91,8 @@ class Policy(Table):
 def policy_template() -> str:
     lines = ["# What this site allows. It is enforced at every request, whatever the coordinator sends."]
     for key, value in Policy().model_dump().items():
-        lines += ["", f"# {Policy.model_fields[key].description}", tomli_w.dumps({key: value}).strip()]
+        setting = f"# {key} = ..." if value is None else tomli_w.dumps({key: value}).strip()
+        lines += ["", f"# {Policy.model_fields[key].description}", setting]
     return "\n".join(lines) + "\n"
 
 

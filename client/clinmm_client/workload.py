@@ -5,15 +5,15 @@ from functools import partial
 
 import safetensors.numpy
 
+from clinmm.methods.method import Weights
 from clinmm.planning.plan import plan_of
 from clinmm.runtime.codes import Code, RefusalError
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.service import log, write_private
 from clinmm_client.decisions import own_cohort
 from clinmm_client.export import SCORED
-from clinmm_client.learner import Learner
 from clinmm_client.offers import Offers
-from clinmm_client.participant import Participant, Weights
+from clinmm_client.participant import Participant
 
 _RETRY_SECONDS = 5.0
 
@@ -36,12 +36,11 @@ class Workload:
         participant, left_out = self._loaded.get(study, (None, None))
         if participant is None or left_out is not opt_outs:
             plan, cohort = plan_of(frozen), own_cohort(home, frozen).labelled()
-            learner = Learner(plan, cohort.inputs, cohort.labels)
-            keep = partial(self._keep_scored, study)
+            keep, on_failure = partial(self._keep_scored, study), partial(_on_failure, study, plan.private)
             participant = participant or Participant(
-                home.site, frozen, plan, learner, home.ledger, home.signing_key, keep, self._seed
+                home.site, frozen, plan, home.ledger, home.signing_key, keep, on_failure, self._seed
             )
-            participant.learner = learner
+            participant.load(cohort.inputs, cohort.labels)
             self._loaded[study] = participant, opt_outs
         return participant
 
@@ -70,3 +69,10 @@ class Workload:
 
     def _keep_scored(self, study: str, weights: Weights) -> None:
         write_private(self._home.folder(study) / SCORED, safetensors.numpy.save({"weights": weights}))
+
+
+def _on_failure(study: str, is_private: bool, failure: Exception) -> None:
+    """Under DP the reply must not show that a patient's contribution failed, so only the site's log does."""
+    if not is_private:
+        raise failure
+    log.error("Study %s: one patient's contribution failed, and counted as zero: %r", study[:8], failure)

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from clinmm.models.network import Network
-from clinmm.planning.plan import Plan, shares
+from clinmm.planning.plan import Plan
 from clinmm.privacy.accounting import epsilon_of
 
 
@@ -16,7 +16,7 @@ def explain(plan: Plan) -> dict[str, Any]:
         "model": study.model.name,
         "weights": len(Network(study).weights()),
         "rounds": study.training.rounds,
-        "local_steps": plan.update.steps,
+        "local_steps": plan.query_of(0).mechanism.steps,
         "trainings": [asdict(training) for training in plan.trainings],
         "privacy": _privacy(plan) if plan.private else None,
     }
@@ -24,10 +24,14 @@ def explain(plan: Plan) -> dict[str, Any]:
 
 def _privacy(plan: Plan) -> dict[str, Any]:
     privacy = plan.study.privacy
-    parts = shares(plan.study)
+    mechanisms = {name: query.repeated() for name, query in plan.queries.items()}
     releases = {
-        name: {**asdict(mechanism), "share": parts[name], "epsilon_alone": epsilon_of([mechanism], privacy.delta)}
-        for name, mechanism in plan.mechanisms().items()
+        name: {
+            **asdict(mechanism),
+            "share": plan.queries[name].share,
+            "epsilon_alone": epsilon_of([mechanism], privacy.delta),
+        }
+        for name, mechanism in mechanisms.items()
     }
-    total = epsilon_of(plan.mechanisms().values(), privacy.delta)
+    total = epsilon_of(mechanisms.values(), privacy.delta)
     return {"epsilon": privacy.epsilon, "delta": privacy.delta, "total": total, "releases": releases}

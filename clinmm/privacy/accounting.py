@@ -34,6 +34,16 @@ def epsilon_of(mechanisms: Iterable[Mechanism], delta: float) -> float:
     return _prv_epsilon(history, delta) if history else 0.0
 
 
+def quick_epsilon_of(mechanisms: Iterable[Mechanism], delta: float) -> float:
+    """A looser upper bound, by Renyi DP. Unlike `epsilon_of`, it stays quick however large epsilon is."""
+    from opacus.accountants import RDPAccountant
+
+    accountant = RDPAccountant()
+    accountant.history = list(_merged(mechanisms))
+    with warnings.catch_warnings(action="ignore"):
+        return float(accountant.get_epsilon(delta))
+
+
 def _merged(mechanisms: Iterable[Mechanism]) -> tuple[tuple[float, float, int], ...]:
     """Each entry costs the accountant time. Unsampled releases are exactly one, whose precision is their sum."""
     steps: Counter[tuple[float, float]] = Counter()

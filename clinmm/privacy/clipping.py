@@ -136,6 +136,7 @@ class Clipper:
     def __init__(self, model: nn.Module, clip: float) -> None:
         self.clip = clip
         self._parameters = list(model.parameters())
+        self.size = sum(map(torch.numel, self._parameters))
         for layer in _covered_layers(model):
             if _record not in layer._forward_hooks.values():
                 layer.register_forward_hook(_record)
@@ -150,7 +151,7 @@ class Clipper:
         gradients = self._per_patient(losses, patients, together)
         squares = torch.stack([part.squared_norms() for part in gradients.values()]).sum(0)
         finite = squares.isfinite()
-        factors = torch.where(finite, self._factor(squares.sqrt()), 0.0)
+        factors = torch.where(finite, _factor(squares.sqrt(), self.clip), 0.0)
         among = None if finite.is_cpu and finite.all() else finite  # On a GPU, asking would wait for the device.
         return torch.cat(
             [
@@ -167,14 +168,6 @@ class Clipper:
         """The plain gradient of the summed losses, as one vector."""
         parts = torch.autograd.grad(losses().sum(), self._parameters, materialize_grads=True)
         return torch.cat([part.flatten() for part in parts])
-
-    def clipped(self, gradient: Tensor) -> Tensor:
-        """One gradient, clipped as a whole."""
-        length = torch.linalg.vector_norm(gradient, dtype=torch.float64)
-        return torch.where(length.isfinite(), gradient * self._factor(length), 0.0).to(gradient.dtype)
-
-    def _factor(self, norms: Tensor) -> Tensor:
-        return (self.clip * (1 - MARGIN) / norms).clamp(max=1.0)
 
     def _per_patient(self, losses: Callable[[], Tensor], patients: int, together: int = 1) -> dict[Tensor, _Gradients]:
         tape: _Tape = {}
@@ -208,6 +201,16 @@ class Clipper:
             if layer.bias is not None:
                 gradients[layer.bias] = _Written(g.sum(1))
         return gradients
+
+
+def clipped(gradient: Tensor, clip: float) -> Tensor:
+    """Return one gradient, clipped as a whole."""
+    length = torch.linalg.vector_norm(gradient, dtype=torch.float64)
+    return torch.where(length.isfinite(), gradient * _factor(length, clip), 0.0).to(gradient.dtype)
+
+
+def _factor(norms: Tensor, clip: float) -> Tensor:
+    return (clip * (1 - MARGIN) / norms).clamp(max=1.0)
 
 
 def _along_time(uses: Sequence[Tensor], units: int) -> Tensor:

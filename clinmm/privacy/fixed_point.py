@@ -1,10 +1,14 @@
-"""Updates as integers modulo 2^32, on a scale at which the sum over all sites cannot wrap."""
+"""Uploads as integers modulo 2^32, on a scale at which the sum over all sites cannot wrap."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from clinmm.privacy.query import Query, Training
+
+LEAST_NOISE_UNITS = 100
 _BLOCK = 1 << 15  # Values at a time, so that every pass over them stays in the cache.
 
 
@@ -14,6 +18,14 @@ class FixedPoint:
 
     bound: float
     sites: int
+
+    @classmethod
+    def of(cls, query: Query, training: Training, stays: float) -> Self:
+        """Return a scale that no entry of a site's upload should reach, given the training's released count."""
+        if not query.descent:
+            return cls(8 * 1.21 * stays + 9 * query.noise, len(training.sites))
+        per_step = 8 * query.bound + 9 * query.noise / query.divisor(stays)
+        return cls(query.descent.learning_rate * query.descent.steps * per_step, len(training.sites))
 
     @property
     def limit(self) -> int:
@@ -34,3 +46,12 @@ class FixedPoint:
         """`weight` times the sum of the values, and how many sites reached the bound."""
         unit = weight * self.bound / self.limit
         return np.multiply(total[:-1].view(np.int32), unit, dtype=np.float64), int(total[-1])
+
+
+def keeps_noise(query: Query, training: Training, stays: float, sharers: int) -> bool:
+    """Return whether a site's part of a shared noise outlasts rounding. Local noise is whole before it is rounded."""
+    if sharers == 1 or not query.descent:
+        return True
+    code = FixedPoint.of(query, training, stays)
+    own_part = query.descent.learning_rate * query.noise / query.divisor(stays) / sharers**0.5
+    return own_part * code.limit / code.bound >= LEAST_NOISE_UNITS

@@ -1,14 +1,19 @@
-"""The site's record of privacy reserved and spent, and the one way out for anything computed from patients."""
+"""The site's record of the privacy that it has reserved and spent. It allows only the releases that were reserved."""
 
 import json
-from collections.abc import Callable
-from dataclasses import asdict, astuple, dataclass
+import zlib
+from collections.abc import Iterable
+from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 from sqlite3 import Row
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 from clinmm.privacy import audit
 from clinmm.privacy.accounting import Mechanism, epsilon_of
+from clinmm.privacy.query import Query
 from clinmm.runtime.codes import Code, RefusalError
 from clinmm.runtime.database import Database
 
@@ -21,7 +26,14 @@ CREATE TABLE releases (
     sampling_rate REAL NOT NULL, steps INTEGER NOT NULL, value TEXT, PRIMARY KEY (study, name)
 );
 """
-Value = TypeVar("Value")
+_FORMAT_2 = """
+CREATE TABLE IF NOT EXISTS queries (
+    study TEXT NOT NULL, name TEXT NOT NULL, terms TEXT NOT NULL, runs_left INTEGER NOT NULL, PRIMARY KEY (study, name)
+);
+CREATE TABLE IF NOT EXISTS states (
+    study TEXT NOT NULL, state BLOB NOT NULL, sites BLOB NOT NULL, PRIMARY KEY (study, state)
+);
+"""
 State = Literal["approved", "withdrawn", "ended", "carried over"]
 
 
@@ -38,7 +50,7 @@ class Ledger:
     """A SQLite file, which holds the audit log too. A study without DP has no epsilon, and is recorded with none."""
 
     def __init__(self, path: Path) -> None:
-        self.database = Database(path, _SCHEMA + audit.SCHEMA)
+        self.database = Database(path, _SCHEMA + audit.SCHEMA, _FORMAT_2)
 
     def close(self) -> None:
         self.database.close()
@@ -64,14 +76,23 @@ class Ledger:
                 f"{left.epsilon:g} and {left.delta:g} left. Ask the coordinator for a cheaper study.",
             )
 
-    def reserve(self, study: str, name: str, cost: Budget | None, lifetime: Budget | None) -> None:
-        """Approve a study and set its whole cost aside."""
+    def reserve(
+        self, study: str, name: str, cost: Budget | None, lifetime: Budget | None, queries: Iterable[Query]
+    ) -> None:
+        """Approve a study: set its whole cost aside, and store the queries that this cost pays for."""
+        queries = list(queries)
+        if cost and not (all(query.sigma > 0 for query in queries) and _cost(queries, cost.delta) <= cost.epsilon):
+            raise RefusalError(Code.BUDGET, "The study's queries cost more than it states. Please report this fault.")
         with self.database.transaction():
             if (state := self.state(study)) not in (None, "approved"):
                 raise RefusalError(Code.NOT_APPROVED, f"The study is {state} here, which is final. Ask for a new one.")
             if lifetime:
                 self.require_budget(study, cost, lifetime)
-            self._add(study, name, cost, "approved")
+            if state is None:
+                self._add(study, name, cost, "approved")
+                for query in queries:
+                    row = (study, query.name, _terms(query), query.runs)
+                    self.database.change("INSERT INTO queries VALUES (?, ?, ?, ?)", *row)
 
     def carry_over(self, study: str, name: str, epsilon: float | None, delta: float | None) -> None:
         """Count and close a study that this site released to under another ledger, or before this one was restored
@@ -91,6 +112,7 @@ class Ledger:
             if self.database.change("UPDATE studies SET state = ? WHERE hash = ? AND state = 'approved'", state, study):
                 audit.append(self.database, state, study=study)
             self._add(study, name, None, state)
+        self._upload_path(study).unlink(missing_ok=True)
 
     def _add(self, study: str, name: str, cost: Budget | None, state: State) -> None:
         epsilon, delta = astuple(cost) if cost else (None, None)
@@ -102,33 +124,76 @@ class Ledger:
         with self.database.transaction():
             audit.append(self.database, event, **details)
 
-    def release(
-        self, study: str, name: str, mechanism: Mechanism, compute: Callable[[], Value], *, keep: bool = False
-    ) -> Value:
-        """Compute a value, and return it once it is on record. No name is released with two values.
-
-        With `keep` the value is stored as JSON and a repeated request gets it again. Otherwise that is refused.
-        """
-        if kept := self._released(study, name):
-            return json.loads(kept)
-        value = compute()
-        with self.database.transaction():
-            if kept := self._released(study, name):  # The study may have been withdrawn meanwhile, too.
-                return json.loads(kept)
-            row = (study, name, *astuple(mechanism), json.dumps(value) if keep else None)
-            self.database.change("INSERT INTO releases VALUES (?, ?, ?, ?, ?, ?, ?)", *row)
-            self.database.change("UPDATE studies SET charged = 1 WHERE hash = ?", study)
-            audit.append(self.database, "release", study=study, name=name, **asdict(mechanism))
-        return value
-
-    def _released(self, study: str, name: str) -> str | None:
-        """The value kept under this name, or None if it is still to be released."""
+    def require_approved(self, study: str) -> None:
         if self.state(study) != "approved":
             raise RefusalError(Code.NOT_APPROVED)
-        row = self.database.row("SELECT value FROM releases WHERE study = ? AND name = ?", study, name)
-        if row and row["value"] is None:
+
+    def record(self, study: str, query: Query, name: str) -> None:
+        """Charge one run of a reserved query under this name, before it is computed.
+
+        A round's name is refused the second time. Any other is then passed over, since its `value` is kept.
+        """
+        with self.database.transaction():
+            self.require_approved(study)
+            if not self.database.row("SELECT 1 FROM queries WHERE study = ? AND terms = ?", study, _terms(query)):
+                raise RefusalError(Code.NOT_IN_PLAN)
+            row = (study, name, *astuple(query.mechanism))
+            if not self.database.change("INSERT OR IGNORE INTO releases VALUES (?, ?, ?, ?, ?, ?, NULL)", *row):
+                if query.rounds:
+                    raise RefusalError(Code.ALREADY_RELEASED)
+                return
+            spend = "UPDATE queries SET runs_left = runs_left - 1 WHERE study = ? AND name = ? AND runs_left > 0"
+            if not self.database.change(spend, study, query.name):
+                raise RefusalError(Code.NOT_IN_PLAN)
+            self.database.change("UPDATE studies SET charged = 1 WHERE hash = ?", study)
+            audit.append(self.database, "release", study=study, name=name, **asdict(query.mechanism))
+
+    def value(self, study: str, name: str) -> list[float] | None:
+        """Return what was released under this name. None means that nothing has left yet."""
+        self.require_approved(study)
+        row = self.database.row(
+            "SELECT value FROM releases WHERE study = ? AND name = ? AND value NOTNULL", study, name
+        )
+        return json.loads(row["value"]) if row else None
+
+    def keep_value(self, study: str, name: str, value: list[float]) -> list[float]:
+        """Store a recorded release's value unless it has one by now, and return the value that stands."""
+        keep = "UPDATE releases SET value = ? WHERE study = ? AND name = ? AND value ISNULL"
+        self.database.change(keep, json.dumps(value), study, name)
+        kept = self.value(study, name)
+        assert kept is not None
+        return kept
+
+    def bind_state(self, study: str, state: bytes, sites: bytes) -> None:
+        """Refuse a state that was answered for other sites: without noise, the two sums could be subtracted."""
+        self.database.change("INSERT OR IGNORE INTO states VALUES (?, ?, ?)", study, state, sites)
+        if not self.database.row(
+            "SELECT 1 FROM states WHERE study = ? AND state = ? AND sites = ?", study, state, sites
+        ):
             raise RefusalError(Code.ALREADY_RELEASED)
-        return row["value"] if row else None
+
+    def store_upload(self, study: str, request: bytes, words: NDArray[np.uint32]) -> None:
+        """Keep the latest masked upload. It is not synced, since losing it costs only a round."""
+        path = self._upload_path(study)
+        path.touch(0o600)
+        with path.open("r+b") as file:  # Writing over the last one is far quicker than making a new file.
+            file.write(request + zlib.crc32(words.data).to_bytes(4))
+            file.write(words.data)
+            file.truncate()
+
+    def stored_upload(self, study: str, request: bytes) -> NDArray[np.uint32] | None:
+        """Return the upload that answered this very request, if it is still stored and whole."""
+        self.require_approved(study)
+        if not (path := self._upload_path(study)).exists():
+            return None
+        with path.open("rb") as file:
+            if file.read(len(request)) != request:
+                return None
+            checksum, words = file.read(4), file.read()
+        return np.frombuffer(words, np.uint32) if words and checksum == zlib.crc32(words).to_bytes(4) else None
+
+    def _upload_path(self, study: str) -> Path:
+        return self.database.path.with_suffix(f".upload-{study[:16]}")
 
     def releases(self, study: str) -> dict[str, Mechanism]:
         query = "SELECT name, sigma, sensitivity, sampling_rate, steps FROM releases WHERE study = ? ORDER BY rowid"
@@ -142,3 +207,12 @@ class Ledger:
         if row["delta"] is None or row["state"] == "carried over":
             return row["epsilon"]
         return epsilon_of(self.releases(study).values(), row["delta"])
+
+
+def _cost(queries: list[Query], delta: float) -> float:
+    return epsilon_of([query.repeated() for query in queries], delta)
+
+
+def _terms(query: Query) -> str:
+    """Return all of a query that bears on privacy. Its wording may change between versions."""
+    return json.dumps(asdict(replace(query, text="", share=0.0)))

@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from clinmm.privacy.randomness import Randomness
 
+Sample = NDArray[np.int64]
+"""[patients, places]: the positions of each patient's stays in the cohort, and then -1. A row may also be a bucket."""
 _LEAST_PACKED = 4
 """With fewer buckets in a batch, the empty places cost more than packing saves."""
 
@@ -21,8 +23,8 @@ class Patients:
     def __len__(self) -> int:
         return len(self._first)
 
-    def sample(self, rate: float, most: int, randomness: Randomness) -> NDArray[np.int64]:
-        """Take each patient independently with this probability. Returns [taken, most]: their stays' rows, then -1.
+    def sample(self, rate: float, most: int, randomness: Randomness) -> Sample:
+        """Take each patient independently with this probability, with at most `most` of their stays.
 
         A patient with more stays gives a run of `most` from a random start, in which each stay is equally likely.
         """
@@ -32,7 +34,7 @@ class Patients:
         return np.where(places < stays[:, None], rows, -1)
 
 
-def stays_in(sample: NDArray[np.int64]) -> NDArray[np.int64]:
+def stays_in(sample: Sample) -> NDArray[np.int64]:
     """The rows of a sample, without its empty places."""
     return sample[sample >= 0]
 
@@ -42,14 +44,14 @@ def widths_for(most: int) -> list[int]:
     return [2**power for power in range((most - 1).bit_length() + 1)]
 
 
-def by_width(sample: NDArray[np.int64]) -> Iterator[NDArray[np.int64]]:
+def by_width(sample: Sample) -> Iterator[Sample]:
     """The sample in parts [patients, width]. Each patient is in the narrowest that holds their own stays."""
     widths, stays = widths_for(sample.shape[1]), (sample >= 0).sum(1)
     filled = np.pad(sample, ((0, 0), (0, widths[-1] - sample.shape[1])), constant_values=-1)
     return (filled[(stays > width // 2) & (stays <= width), :width] for width in widths)
 
 
-def deal(sample: NDArray[np.int64], buckets: int, randomness: Randomness) -> list[NDArray[np.int64]]:
+def deal(sample: Sample, buckets: int, randomness: Randomness) -> list[NDArray[np.int64]]:
     """Put each patient independently into one of a fixed number of buckets, and return the rows of all, empty or not.
 
     One patient more or fewer then changes one bucket. Cutting consecutive chunks would change them all.
@@ -59,11 +61,11 @@ def deal(sample: NDArray[np.int64], buckets: int, randomness: Randomness) -> lis
     return list(map(stays_in, np.split(sample[order], np.searchsorted(bucket[order], np.arange(1, buckets)))))
 
 
-def packed(buckets: Sequence[NDArray[np.int64]], length: int, most: int) -> Iterator[NDArray[np.int64]]:
+def packed(buckets: Sequence[NDArray[np.int64]], length: int, most: int) -> Iterator[Sample]:
     """Batches [buckets, places] of at most `most` places, where -1 marks a place that is not taken.
 
-    The shape of a bucket's batch and its place there are public, or else it is alone. So not even its rounding
-    depends on another bucket. One that is longer than `length` goes alone, and leaves its place empty.
+    Each bucket is padded to a fixed length, at a fixed offset, so that not even its rounding depends on another
+    bucket. One that is longer than `length` gets a batch of its own, and leaves its place empty.
     """
     if most // length >= _LEAST_PACKED:
         table = np.full((len(buckets), length), -1)

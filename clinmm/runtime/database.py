@@ -9,7 +9,6 @@ from threading import RLock
 from typing import Any
 
 from clinmm.runtime.errors import ClinmmError
-from clinmm.runtime.files import FORMAT
 
 
 class StorageError(ClinmmError):
@@ -19,19 +18,22 @@ class StorageError(ClinmmError):
 class Database:
     """A transaction is on disk when it returns."""
 
-    def __init__(self, path: Path, schema: str) -> None:
+    def __init__(self, path: Path, *schemas: str) -> None:
+        """Each schema is the SQL that takes a file to the next format, the first from nothing."""
         self.path, self._lock = path, RLock()
         with self._explained():
             self._connection = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
             self._connection.row_factory = sqlite3.Row
             (version,) = self._connection.execute("PRAGMA user_version").fetchone()
-            if version > FORMAT:
+            if version > len(schemas):
                 raise ClinmmError(
                     f"{path}: written in format {version}, which this clinmm cannot read. Upgrade clinmm."
                 )
             self._connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
-            if version == 0:
-                self._connection.executescript(f"BEGIN IMMEDIATE; {schema} PRAGMA user_version = {FORMAT}; COMMIT;")
+            if steps := " ".join(schemas[version:]):
+                self._connection.executescript(
+                    f"BEGIN IMMEDIATE; {steps} PRAGMA user_version = {len(schemas)}; COMMIT;"
+                )
 
     def close(self) -> None:
         with self._lock:

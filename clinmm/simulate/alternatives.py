@@ -13,18 +13,18 @@ import torch
 
 from clinmm.data.site import Cohort
 from clinmm.evaluation.metrics import Scored, TaskMetrics, metrics_of
+from clinmm.methods.method import Weights
 from clinmm.models.network import Network
 from clinmm.models.saved import SavedModel
 from clinmm.planning.plan import Plan, make_plan
 from clinmm.report.comparison import COMPARISON, STUDY, comparison_report
 from clinmm.runtime.files import write_json
-from clinmm.simulate.arithmetic import pooled_learner, trained
+from clinmm.simulate.in_process import train_one
 from clinmm.simulate.stages import Report
 from clinmm.site_results import scored_cohort
 from clinmm.site_results.paired import mean_over_sites, paired_differences
 from clinmm.statistics.estimates import Estimates
 from clinmm.study.schema import Study
-from clinmm_client.participant import Weights
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,10 @@ def write_comparison(
     """`scored` has, for each site, the study's model that never saw it."""
     kind, others = metrics_of(plan.study), alternatives(plan.study)
     labelled = {site: cohorts[site].labelled() for site in plan.sites}
-    total, done = len(others) * (len(plan.trainings) - 1) * plan.study.training.rounds, 0
+    each = (len(plan.trainings) - 1) * plan.study.training.rounds
 
-    def advance(title: str) -> None:
-        nonlocal done
-        report(f"Comparing: {title.lower()}", done := done + 1, total)
+    def advance(name: str, done: int) -> None:
+        report(f"Comparing: {others[name].title.lower()}", list(others).index(name) * each + done, len(others) * each)
 
     def outputs(study: Study, weights: Mapping[str, Weights]) -> dict[str, Scored]:
         network, found = Network(study), {}
@@ -79,7 +78,7 @@ def write_comparison(
     models = {STUDY: {"title": "The study", **_summed_up(kind, {s: kind.exact(own[s], patients[s]) for s in own})}}
     for name, other in others.items():
         begun = start if other.study.model.name == plan.study.model.name else None
-        found = outputs(other.study, held_out_models(other, labelled, seed, partial(advance, other.title), begun))
+        found = outputs(other.study, held_out_models(other, labelled, seed, partial(advance, name), begun))
         exact = {site: kind.exact(found[site], patients[site]) for site in own}
         gains = {site: paired_differences(kind, found[site], own[site], patients[site]) for site in own}
         models[name] = {"title": other.title, **_summed_up(kind, exact), "difference": _summed_up(kind, gains)}
@@ -93,15 +92,15 @@ def held_out_models(
     alternative: Alternative,
     cohorts: Mapping[str, Cohort],
     seed: int | None,
-    on_round: Callable[[], None],
+    on_round: Callable[[int], None],
     start: SavedModel | None = None,
 ) -> dict[str, Weights]:
     """For each site, the model of the fold that leaves it out."""
     plan, models = make_plan(alternative.study, list(cohorts)), dict[str, Weights]()
     for index, training in enumerate(plan.trainings[:-1]):
         groups = [training.sites] if alternative.pooled else [(site,) for site in training.sites]
-        learners = {group[0]: pooled_learner(plan, [cohorts[site] for site in group]) for group in groups}
-        models |= dict.fromkeys(training.held_out, trained(plan, index, training, learners, seed, on_round, start))
+        sites = {group[0]: [cohorts[site] for site in group] for group in groups}
+        models |= dict.fromkeys(training.held_out, train_one(plan, index, sites, seed, start, on_round))
     return models
 
 

@@ -1,7 +1,9 @@
 """A study whose sites are threads of this process."""
 
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -10,19 +12,21 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from clinmm.data.site import Cohort
-from clinmm.methods.dp_sgd.optimiser import Optimiser
-from clinmm.models.saved import load_model
+from clinmm.methods.method import State, Weights
+from clinmm.models.inputs import Inputs
+from clinmm.models.network import Network
+from clinmm.models.saved import SavedModel, load_model
 from clinmm.planning.plan import Plan
 from clinmm.privacy.ledger import Ledger
+from clinmm.privacy.query import Training
 from clinmm.simulate.stages import Report, report_round
 from clinmm.site_results import write_site_results
 from clinmm.study.roster import Member, freeze
 from clinmm.transport.local_grid import LocalGrid
 from clinmm_client.app import client_app
 from clinmm_client.home import LEDGER
-from clinmm_client.learner import Learner
 from clinmm_client.offers import cost_of
-from clinmm_client.participant import Participant, Weights
+from clinmm_client.participant import Participant
 from clinmm_server.app import server_app
 from clinmm_server.coordinator import Coordinator, Host
 from clinmm_server.progress import Progress
@@ -34,43 +38,86 @@ _FIRST_NODE = 100
 def run_in_process(
     plan: Plan, cohorts: Mapping[str, Cohort], folder: Path, seed: int | None, report: Report, start: Path | None = None
 ) -> dict[str, Weights]:
-    """Returns the model that each site scored."""
-    keys = {site: Ed25519PrivateKey.generate() for site in plan.sites}
-    roster = [
-        Member(name=site, origin=cohorts[site].folder.origin, signing_key=key.public_key().public_bytes_raw().hex())
-        for site, key in keys.items()
-    ]
-    frozen = freeze(plan.study, roster)
-    nodes = {site: node for node, site in enumerate(plan.sites, _FIRST_NODE)}
-    scored: dict[str, Weights] = {}
-
-    class Reporting(Host):
-        def save(self, progress: Progress, optimiser: Optimiser | None) -> None:
-            report_round(report, plan, progress.rounds_done(plan)[0])
-
-    with ExitStack() as stack:
-        apps, learners = {}, {}
-        for site, key in keys.items():
-            (folder / "sites" / site).mkdir(parents=True)
-            ledger = stack.enter_context(closing(Ledger(folder / "sites" / site / LEDGER)))
-            ledger.reserve(frozen.hash, plan.study.name, cost_of(frozen), lifetime=None)
-            labelled = cohorts[site].labelled()
-            learners[site] = Learner(plan, labelled.inputs, labelled.labels)
-            keep = partial(scored.__setitem__, site)
-            participant = Participant(site, frozen, plan, learners[site], ledger, key, keep, seed)
-            apps[nodes[site]] = client_app({frozen.hash: participant}.__getitem__, ledger, _raise)
-        coordinator = Coordinator(frozen, plan, Reporting(), seed=seed, start=load_model(start) if start else None)
-        grid = stack.enter_context(LocalGrid(apps))
-        server_app(coordinator, nodes)(grid, grid.context)
+    """Run a whole study and write its results. Returns the model that each site scored."""
+    sites = {site: [cohorts[site]] for site in plan.sites}
+    saved = load_model(start) if start else None
+    coordinator, scored = _federate(plan, sites, folder / "sites", seed, saved, partial(report_round, report, plan))
     report("Writing the reports", 0, 0)
     write_results(folder, coordinator, seeded=seed is not None)
     final = load_model(folder)
-    for site, learner in learners.items():
-        learner.network.set_weights(torch.tensor(scored[site]))
-        write_site_results(folder / "sites" / site, site, frozen, cohorts[site], learner.network, final)
+    unseen = Network(plan.study)
+    for site in plan.sites:
+        unseen.set_weights(torch.tensor(scored[site]))
+        write_site_results(folder / "sites" / site, site, coordinator.frozen, cohorts[site], unseen, final)
     return scored
 
 
-def _raise(study: str, fault: Exception) -> NoReturn:
+def train_one(
+    plan: Plan,
+    index: int,
+    sites: Mapping[str, Sequence[Cohort]],
+    seed: int | None,
+    start: SavedModel | None,
+    on_round: Callable[[int], None],
+) -> Weights:
+    """Return the model of one of the plan's trainings, with no evaluation. Each site holds its cohorts pooled."""
+    names = tuple(sites)
+    training = replace(plan.trainings[index], held_out=()) if len(names) > 1 else Training((), names, 1, False, 1)
+    only = replace(plan, sites=names, trainings=(*plan.trainings[:index], training))
+    with tempfile.TemporaryDirectory() as folder:
+        return _federate(only, sites, Path(folder), seed, start, on_round, first=index)[0].model
+
+
+def _federate(
+    plan: Plan,
+    sites: Mapping[str, Sequence[Cohort]],
+    folder: Path,
+    seed: int | None,
+    start: SavedModel | None,
+    on_round: Callable[[int], None],
+    first: int = 0,
+) -> tuple[Coordinator, dict[str, Weights]]:
+    """Run the real coordinator and sites, from the training `first` on. `on_round` is told the rounds done so far."""
+    keys = {site: Ed25519PrivateKey.generate() for site in sites}
+    roster = [
+        Member(name=site, origin=sites[site][0].folder.origin, signing_key=key.public_key().public_bytes_raw().hex())
+        for site, key in keys.items()
+    ]
+    frozen = freeze(plan.study, roster)
+    nodes = {site: node for node, site in enumerate(sites, _FIRST_NODE)}
+    scored: dict[str, Weights] = {}
+
+    class Reporting(Host):
+        def save(self, progress: Progress, state: State | None) -> None:
+            on_round(progress.rounds_done(plan)[0])
+
+    with ExitStack() as stack:
+        apps = {}
+        for site, key in keys.items():
+            (folder / site).mkdir(parents=True)
+            ledger = stack.enter_context(closing(Ledger(folder / site / LEDGER)))
+            ledger.reserve(frozen.hash, plan.study.name, cost_of(frozen), None, plan.queries.values())
+            stack.callback(ledger.end, frozen.hash, plan.study.name, "ended")
+            participant = Participant(site, frozen, plan, ledger, key, partial(scored.__setitem__, site), _raise, seed)
+            participant.load(*_pooled([cohort.labelled() for cohort in sites[site]]))
+            apps[nodes[site]] = client_app({frozen.hash: participant}.__getitem__, ledger, lambda _, e: _raise(e))
+        coordinator = Coordinator(frozen, plan, Reporting(), Progress(training=first), seed=seed, start=start)
+        grid = stack.enter_context(LocalGrid(apps))
+        server_app(coordinator, nodes)(grid, grid.context)
+    return coordinator, scored
+
+
+def _pooled(cohorts: Sequence[Cohort]) -> tuple[Inputs, torch.Tensor]:
+    """Two sites may use one number for different patients, so each patient gets a new one."""
+    if len(cohorts) == 1:
+        return cohorts[0].inputs, cohorts[0].labels
+    parts = [
+        replace(each.inputs, patient=each.inputs.patient.unique(return_inverse=True)[1] * len(cohorts) + number)
+        for number, each in enumerate(cohorts)
+    ]
+    return Inputs.join(parts), torch.cat([each.labels for each in cohorts])
+
+
+def _raise(fault: Exception) -> NoReturn:
     """Every site is on this machine, so its error may be shown."""
     raise fault

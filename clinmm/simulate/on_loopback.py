@@ -13,6 +13,7 @@ from pathlib import Path
 import tomli_w
 
 from clinmm.data.site import Cohort
+from clinmm.methods.method import Weights
 from clinmm.planning.plan import Plan
 from clinmm.runtime.errors import ClinmmError
 from clinmm.simulate.stages import Report, report_round
@@ -21,7 +22,6 @@ from clinmm_client.decisions import approve
 from clinmm_client.enrol import enrol
 from clinmm_client.export import export, scored_weights
 from clinmm_client.offers import Offers
-from clinmm_client.participant import Weights
 from clinmm_server import home as server
 from clinmm_server.enrolment import invite
 from clinmm_server.status import status
@@ -35,6 +35,7 @@ _POLICY = {
     "min_sites": 1,
     "min_sites_without_dp": 1,
     "allow_shared_noise": True,
+    "min_colluders": 1,
     "allow_drafted": True,
 }
 

@@ -1,8 +1,6 @@
 """Training on open data, on one machine and with no privacy, to give a private study a better start."""
 
-from dataclasses import replace
 from importlib.metadata import version
-from itertools import count
 from pathlib import Path
 
 from clinmm.data.store import find_sites
@@ -13,10 +11,10 @@ from clinmm.planning.plan import make_plan
 from clinmm.pretrained.store import with_encoders
 from clinmm.report.statements import DISCLAIMER, SYNTHETIC
 from clinmm.runtime.files import new_folder
-from clinmm.simulate.arithmetic import pooled_learner, trained
 from clinmm.simulate.cohorts import checked_cohorts
+from clinmm.simulate.in_process import train_one
 from clinmm.simulate.stages import Report
-from clinmm.study.schema import Aggregation, Study
+from clinmm.study.schema import Study
 
 NO_PRIVACY = "It was trained with no privacy, and can reveal individual patients. Share it only if its data are open."
 
@@ -36,12 +34,9 @@ def pretrain(
         study = with_start(with_encoders(study), None, ()).model_copy(update={"privacy": exact})
         progress("Reading the sites", 0, 0)
         cohorts = checked_cohorts(find_sites(data), study)
-        plan, done = make_plan(study.model_copy(update={"aggregation": Aggregation()}), ("one", "other")), count(1)
-        learner = pooled_learner(plan, [cohort.labelled() for cohort in cohorts.values()])
-        alone = replace(plan.trainings[-1], sites=("one",))
-        weights = trained(
-            plan, 0, alone, {"one": learner}, seed, lambda: progress("Training", next(done), study.training.rounds)
-        )
+        plan = make_plan(study, ("one", "other"))
+        pooled = {"one": list(cohorts.values())}
+        weights = train_one(plan, 0, pooled, seed, None, lambda done: progress("Training", done, study.training.rounds))
         synthetic = any(cohort.folder.origin == "synthetic" for cohort in cohorts.values())
         facts = {"clinmm": version("clinmm"), "synthetic": synthetic, "seeded": seed is not None, "privacy": None}
         card = [describe_task(study.model_dump()), f"Pretrained at {', '.join(cohorts)}, and not validated."]

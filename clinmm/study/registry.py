@@ -55,4 +55,4 @@ TASKS = Registry(
 )
 """By `task.kind`. Each has the classes `Config`, `Labels`, `Head` and `Metrics`, and the function `sections`."""
 METHODS = Registry("method", {"dp-sgd": "clinmm.methods.dp_sgd"})
-"""By `training.method`. Each has the classes `Config` and `Method`."""
+"""By `training.method`. Each has the classes `Config` and `Method`, and the function `queries`."""

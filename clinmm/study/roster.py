@@ -78,8 +78,9 @@ class FrozenStudy(Table):
         content["roster"].sort(key=lambda member: member["name"])
         return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
-    def signing_keys(self, sites: tuple[str, ...]) -> dict[str, bytes]:
-        return {member.name: bytes.fromhex(member.signing_key) for member in self.roster if member.name in sites}
+    @cached_property
+    def signing_keys(self) -> dict[str, bytes]:
+        return {member.name: bytes.fromhex(member.signing_key) for member in self.roster}
 
 
 def freeze(study: Study, roster: list[Member], model_hash: str | None = None) -> FrozenStudy:

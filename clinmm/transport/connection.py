@@ -8,9 +8,9 @@ from pydantic import ValidationError
 
 from clinmm.runtime.codes import Code, RefusalError
 from clinmm.runtime.errors import ClinmmError
-from clinmm.secagg.messages import Wire
 from clinmm.transport.control import MOST_MESSAGE_BYTES, SERVICE
 from clinmm.transport.tls import Credentials
+from clinmm.transport.wire import Wire
 
 Response = TypeVar("Response", bound=Wire)
 _AGAIN = "Ask the coordinator for a new invitation, and run `clinmm-client enrol` with it."

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from clinmm.runtime.codes import Code
-from clinmm.secagg.messages import Wire
 from clinmm.study.roster import Origin
+from clinmm.transport.wire import Wire
 
 SERVICE = "clinmm.Control"
 MOST_MESSAGE_BYTES = 128 << 20

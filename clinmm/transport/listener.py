@@ -17,10 +17,10 @@ from pydantic import ValidationError
 from clinmm.runtime.codes import Code, RefusalError
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.service import log
-from clinmm.secagg.messages import Wire
 from clinmm.transport.control import MOST_CONTROL_BYTES, MOST_MESSAGE_BYTES, SERVICE
 from clinmm.transport.fleet_grid import FleetGrid
 from clinmm.transport.tls import Credentials
+from clinmm.transport.wire import Wire
 
 MOST_CALLS = 512
 MOST_CALLS_PER_CERTIFICATE = 16

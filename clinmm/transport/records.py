@@ -6,7 +6,7 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from numpy.typing import NDArray
 
-from clinmm.secagg.messages import Wire
+from clinmm.transport.wire import Wire
 
 MESSAGE_TYPE = "train"
 MOST_BODY_CHARACTERS = 1_000_000
@@ -15,16 +15,11 @@ _RAW = "clinmm.raw"  # Little-endian words, without the copy and the header pars
 Body = TypeVar("Body", bound=Wire)
 
 
-def as_array(vector: NDArray[Any]) -> Array:
-    """A copy, which any number of messages can share."""
-    data = vector.astype(vector.dtype.newbyteorder("<"), copy=False).tobytes()
-    return Array(vector.dtype.name, vector.shape, _RAW, data)
-
-
-def pack(body: Wire, vector: NDArray[Any] | Array | None = None) -> RecordDict:
+def pack(body: Wire, vector: NDArray[Any] | None = None) -> RecordDict:
     content = RecordDict({"body": ConfigRecord({"json": body.model_dump_json()})})
     if vector is not None:
-        content["vector"] = ArrayRecord({"vector": vector if isinstance(vector, Array) else as_array(vector)})
+        data = vector.astype(vector.dtype.newbyteorder("<"), copy=False).tobytes()
+        content["vector"] = ArrayRecord({"vector": Array(vector.dtype.name, vector.shape, _RAW, data)})
     return content
 
 

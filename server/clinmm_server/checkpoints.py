@@ -1,4 +1,4 @@
-"""A study's optimiser on disk. SQLite would write each vector twice, in small pages."""
+"""A method's state on disk. SQLite would write each vector twice, in small pages."""
 
 import os
 import shutil
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from clinmm.methods.dp_sgd.optimiser import Optimiser
+from clinmm.methods.method import State
 from clinmm.runtime.database import StorageError
 from clinmm_server.progress import Progress
 
@@ -20,22 +20,22 @@ class Checkpoints:
     def __init__(self, home: Path, study: str) -> None:
         self._folder = home / f"checkpoint-{study[:16]}"
 
-    def write(self, progress: Progress, optimiser: Optimiser) -> None:
+    def write(self, progress: Progress, state: State) -> None:
         path = self._path(progress)
         try:
             self._folder.mkdir(exist_ok=True)
-            safetensors.numpy.save_file(optimiser.arrays(), path)
+            safetensors.numpy.save_file(state, path)
             for each in (path, self._folder, self._folder.parent):
                 _sync(each)
         except (OSError, safetensors.SafetensorError) as error:
             raise StorageError(f"{path}: {error}. Check the free disk space and the folder's permissions.") from None
 
-    def read(self, progress: Progress) -> Optimiser | None:
+    def read(self, progress: Progress) -> State | None:
         """None before the first training."""
         if not progress.logs:
             return None
         try:
-            return Optimiser.restore(safetensors.numpy.load_file(self._path(progress)))
+            return safetensors.numpy.load_file(self._path(progress))
         except (OSError, safetensors.SafetensorError):
             raise StorageError(
                 f"{self._path(progress)} is missing or damaged. Restore the whole home from a backup, "
@@ -51,7 +51,7 @@ class Checkpoints:
 
     def _path(self, progress: Progress) -> Path:
         training = max(progress.logs)
-        return self._folder / f"training-{training}-step-{progress.logs[training].completed}.safetensors"
+        return self._folder / f"training-{training}-round-{progress.logs[training].rounds}.safetensors"
 
 
 def _sync(path: Path) -> None:

@@ -1,27 +1,29 @@
-"""The course of a study: counts, a training, its calibration and an evaluation for each fold, then the final model.
+"""The course of a study: counts, then a training and an evaluation for each fold, then the final model.
 
-It can start again from any state that it has given its host to save.
+It knows no particular task or method. It can start again from any state that it has given its host to save.
 """
 
+from collections import Counter
 from collections.abc import Collection
 
 import numpy as np
-from numpy.typing import NDArray
 
 from clinmm.evaluation.metrics import metrics_of
-from clinmm.methods.dp_sgd.calibration import corrected
-from clinmm.methods.dp_sgd.optimiser import Lasso, Optimiser
-from clinmm.models.saved import SavedModel
+from clinmm.methods.method import State, Weights, method_of
+from clinmm.models.saved import SavedModel, weights_hash
 from clinmm.models.start import starting_weights
-from clinmm.planning.plan import Plan, Training
+from clinmm.planning.plan import Plan
+from clinmm.privacy.fixed_point import keeps_noise
+from clinmm.privacy.query import Training
 from clinmm.runtime.errors import ClinmmError
-from clinmm.secagg.messages import ProtocolError
 from clinmm.study.roster import FrozenStudy
 from clinmm.transport import protocol
 from clinmm_server.exchange import Sites
 from clinmm_server.progress import Log, Progress
 from clinmm_server.rounds import Rounds
 
+NUDGE = 0.01
+"""The standard deviation of the change by which weights are moved on, where sites would refuse to see them again."""
 MOST_FAILURES_IN_A_ROW = 20
 """A stop is final and refunds no privacy, so a site that is restarted a few times must not cause one."""
 
@@ -50,8 +52,8 @@ class Host:
         """
         return set(sites)
 
-    def save(self, progress: Progress, optimiser: Optimiser | None) -> None:
-        """Keep the progress. The optimiser is given whenever it has changed."""
+    def save(self, progress: Progress, state: State | None) -> None:
+        """Keep the progress. The method's state is given whenever it has changed."""
 
 
 class Coordinator:
@@ -61,20 +63,20 @@ class Coordinator:
         plan: Plan,
         host: Host,
         progress: Progress | None = None,
-        optimiser: Optimiser | None = None,
+        state: State | None = None,
         seed: int | None = None,
         start: SavedModel | None = None,
     ) -> None:
-        """A study of a saved model starts with that model in `optimiser`. A seed fixes only starting weights."""
+        """A study of a saved model starts with that model in `state`. A seed fixes only starting weights."""
         self.frozen, self.plan, self._host, self._seed = frozen, plan, host, seed
-        self.progress, self._optimiser, self.start = progress or Progress(), optimiser, start
+        self.progress, self.state, self.start = progress or Progress(), state or {}, start
+        self.method = method_of(plan.study, plan.queries)
+        self._metrics = metrics_of(plan.study)
 
     @property
-    def model(self) -> NDArray[np.float32]:
-        """That of the latest training, with its calibration so far."""
-        assert self._optimiser
-        logs = self.progress.logs
-        return corrected(self.plan.study, self._optimiser.model, logs[max(logs)].calibrations if logs else ())
+    def model(self) -> Weights:
+        """That of the latest training, or the saved one."""
+        return self.method.model(self.state) if self.plan.trainings else self.state["weights"]
 
     def run(self, sites: Sites) -> None:
         self._sites, plan, progress = sites, self.plan, self.progress
@@ -91,22 +93,21 @@ class Coordinator:
             else:
                 self._evaluate(training.held_out)
             progress.training += 1
+            progress.open_round = {}
             self._host.save(progress, None)
         self._evaluate(plan.validators)
 
     def _count(self) -> None:
         def genuine(site: str, count: protocol.SignedCount) -> bool:
-            try:
-                count.verify(self.frozen, site)
-            except ProtocolError:
-                return False
-            return len(count.tallies) == metrics_of(self.plan.study).tallies
+            return (
+                count.is_genuine(self.frozen, site, len(self._metrics.classes))
+                and len(count.tallies) == self._metrics.tallies
+            )
 
         for _ in range(MOST_FAILURES_IN_A_ROW):
             if not (present := self._gather_all(set(self.plan.sites) - self.progress.counts.keys())):
                 return
-            (answers,) = self._sites.ask(dict.fromkeys(present, protocol.Count()))
-            counts = answers.of(protocol.SignedCount)
+            counts = self._sites.ask(present, protocol.Count(), protocol.SignedCount)
             self.progress.counts |= {site: count for site, count in counts.items() if genuine(site, count)}
             self._host.save(self.progress, None)
         if silent := set(self.plan.sites) - self.progress.counts.keys() - self.progress.gone.keys():
@@ -116,29 +117,22 @@ class Coordinator:
         """The sites would refuse such a training, but only after earlier ones had spent their privacy."""
         counts = self.progress.counts
         for training in self.plan.trainings:
-            patients = protocol.total_patients({site: counts[site] for site in training.sites if site in counts})
-            if patients and not self.plan.keeps_noise(training, patients):
+            stays = protocol.total_stays({site: counts[site] for site in training.sites if site in counts})
+            if stays and not keeps_noise(self.plan.query_of(0), training, stays, training.noise_sharers):
                 raise StudyStoppedError(
-                    f"The study cannot start: with {patients:,.0f} patients, each site's part of the shared noise "
+                    f"The study cannot start: with {stays:,.0f} patients, each site's part of the shared noise "
                     'would be lost in rounding. Use privacy.noise = "local", or a lower privacy.epsilon.'
                 )
 
     def _train(self, training: Training) -> None:
-        study, progress = self.plan.study, self.progress
+        progress = self.progress
         counts = {site: progress.counts[site] for site in training.sites if site in progress.counts}
-        kind, sums = metrics_of(study), [count.counts + count.tallies for count in counts.values()]
-        total = np.reshape(sums, (-1, len(kind.classes) + kind.tallies)).sum(0)
-        start = starting_weights(study, kind.rates(total), self._seed, self.start)
         if progress.training not in progress.logs:
-            progress.logs[progress.training] = Log()
-            self._optimiser = Optimiser.start(start)
-            self._host.save(progress, self._optimiser)
-        log, optimiser, failures = progress.logs[progress.training], self._optimiser, 0
-        assert optimiser
-        log.skipped, progress.in_flight = log.skipped + progress.in_flight, False
-        patients = max(1.0, protocol.total_patients(counts))
-        rounds, lasso = None, Lasso.of(study, self.plan.gradient_noise(training, patients), patients, start)
-        while log.rounds + len(log.calibrations) < study.training.rounds + self.plan.calibration_rounds:
+            self._begin(training, counts)
+        log = progress.logs[progress.training]
+        rounds = Rounds(self._sites, self.frozen, self.plan, progress.training, counts)
+        failures = 0
+        while log.rounds < self.plan.rounds:
             progress.gone |= self._host.gone()
             if training.held_out and progress.gone.keys() >= set(training.held_out):
                 log.given_up = "nobody was left to score it"  # It would spend privacy for nothing.
@@ -150,44 +144,56 @@ class Coordinator:
                     raise
                 log.given_up = f"its training {error.cause}"
                 return
-            rounds = rounds or Rounds(self._sites, self.frozen, self.plan, progress.training, counts)
-            if self.plan.is_calibration(log.rounds):
-                went_well = self._calibrate(rounds, present, log)
-            else:
-                went_well = self._round(rounds, present, log, optimiser, lasso)
-            failures = 0 if went_well else failures + 1
-            if failures == MOST_FAILURES_IN_A_ROW or log.skipped == study.training.rounds:
+            failures = 0 if self._round(rounds, training, present, log) else failures + 1
+            if failures == MOST_FAILURES_IN_A_ROW or log.skipped == self.plan.study.training.rounds:
                 cause = self._sites.describe(set(self._sites.trouble)) or "the masks did not cancel"
                 raise StudyStoppedError(f"The study stopped after {failures} failed rounds in a row: {cause}.")
+        log.details = self.method.details(self.state)
 
-    def _round(self, rounds: Rounds, present: set[str], log: Log, optimiser: Optimiser, lasso: Lasso) -> bool:
-        number = log.rounds
-        if not (uploads := rounds.prepare(number, present)):
-            return False  # Nothing was released, so the round is tried again.
-        log.asked |= {site: log.asked.get(site, 0) + 1 for site in uploads}
-        self.progress.in_flight = True
-        self._host.save(self.progress, None)
-        if summed := rounds.sum(uploads, optimiser.weights):
-            optimiser.step(summed.values, number, self.plan.study.training, lasso)
-            log.completed, log.saturated = log.completed + 1, log.saturated + summed.saturated
-            log.summed |= {site: log.summed.get(site, 0) + 1 for site in summed.survivors}
+    def _begin(self, training: Training, counts: dict[str, protocol.SignedCount]) -> None:
+        sums = [count.counts + count.tallies for count in counts.values()]
+        total = np.reshape(sums, (-1, len(self._metrics.classes) + self._metrics.tallies)).sum(0)
+        weights = starting_weights(self.plan.study, self._metrics.rates(total), self._seed, self.start)
+        log = Log(start=weights_hash(weights))
+        self.state = self.method.start(weights, training, max(1.0, protocol.total_stays(counts)))
+        if any(earlier.start == log.start for earlier in self.progress.logs.values()):
+            self._move_on(training, log)
+        self.progress.logs[self.progress.training] = log
+        self._host.save(self.progress, self.state)
+
+    def _round(self, rounds: Rounds, training: Training, present: set[str], log: Log) -> bool:
+        """Return whether the round gave a sum. One that was asked for and gave none is lost, and stays charged."""
+        progress = self.progress
+        query = self.plan.query_of(log.rounds)
+        if not progress.open_round:
+            if len(listed := rounds.list_of(present)) < training.threshold:
+                return False  # Nothing was released, so the round is tried again.
+            progress.open_round = listed
+            for site in listed:
+                progress.asked.setdefault(site, Counter())[query.name] += 1
+            self._host.save(progress, None)
+        weights = self.method.weights_for(self.state, query)
+        summed = rounds.sum(log.rounds, progress.open_round, weights, self._wait_for)
+        progress.open_round = {}
+        log.count(summed, is_reported=log.rounds < self.plan.study.training.rounds)
+        if summed:
+            self.method.advance(self.state, summed)
         else:
-            log.skipped += 1
-        self.progress.in_flight = False
-        self._host.save(self.progress, optimiser if summed else None)
+            self._move_on(training, log)
+        self._host.save(progress, self.state)
         return summed is not None
 
-    def _calibrate(self, rounds: Rounds, present: set[str], log: Log) -> bool:
-        if not (uploads := rounds.prepare(log.rounds + len(log.calibrations), present)):
-            return False
-        log.asked_to_calibrate |= {site: log.asked_to_calibrate.get(site, 0) + 1 for site in uploads}
-        log.calibrations.append(None)  # After a crash, the round is lost.
-        self._host.save(self.progress, None)
-        summed = rounds.sum(uploads, self.model)
-        if summed and not summed.saturated:
-            log.calibrations[-1] = summed.values.tolist(), self.plan.calibration.noise * len(summed.survivors) ** 0.5
-            self._host.save(self.progress, None)
-        return summed is not None
+    def _move_on(self, training: Training, log: Log) -> None:
+        """Without DP, a site answers the same weights for one set of sites only."""
+        if training.masked and not self.plan.private:
+            random = np.random.default_rng(
+                None if self._seed is None else [self._seed % 2**32, self.progress.training, log.rounds]
+            )
+            weights = self.state["weights"]
+            self.state["weights"] = weights + NUDGE * random.standard_normal(len(weights), np.float32)
+
+    def _wait_for(self, sites: set[str]) -> set[str]:
+        return self._host.gather(sites, 0, self._sites.trouble)
 
     def _evaluate(self, sites: Collection[str]) -> None:
         progress = self.progress
@@ -196,9 +202,10 @@ class Coordinator:
                 break
             progress.asked_to_evaluate |= present
             self._host.save(progress, None)
-            (answers,) = self._sites.ask(dict.fromkeys(present, protocol.Evaluate()), weights=self.model)
-            summaries = answers.of(protocol.Summary)
-            progress.summaries |= {site: summary for site, summary in summaries.items() if summary.fits(self.frozen)}
+            for site, summary in self._sites.ask(present, protocol.Evaluate(), protocol.Summary, self.model).items():
+                sizes = {name: query.size for name, query in self.plan.evaluations_at(site).items()}
+                if {name: len(sums) for name, sums in summary.releases.items()} == sizes:
+                    progress.summaries[site] = summary
             self._host.save(progress, None)
         for site in set(sites) - progress.summaries.keys():
             progress.unevaluated[site] = self._absence(site) or self._sites.describe({site})

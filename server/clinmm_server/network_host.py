@@ -3,7 +3,7 @@
 import time
 from collections.abc import Collection
 
-from clinmm.methods.dp_sgd.optimiser import Optimiser
+from clinmm.methods.method import State
 from clinmm.planning.plan import Plan
 from clinmm.runtime.service import log
 from clinmm.transport.fleet_grid import FleetGrid
@@ -30,15 +30,15 @@ class NetworkHost(Host):
         self._missing_since: dict[str, float] = {}
         self._gone: dict[str, str] = {}
 
-    def load(self) -> tuple[Progress | None, Optimiser | None]:
+    def load(self) -> tuple[Progress | None, State | None]:
         saved = self._database.row("SELECT json FROM progress WHERE study = ?", self._study)
         progress = Progress.model_validate_json(saved["json"]) if saved else None
         self._gone = dict(progress.gone) if progress else {}
         return progress, self._checkpoints.read(progress) if progress else None
 
-    def save(self, progress: Progress, optimiser: Optimiser | None) -> None:
-        if optimiser:
-            self._checkpoints.write(progress, optimiser)
+    def save(self, progress: Progress, state: State | None) -> None:
+        if state:
+            self._checkpoints.write(progress, state)
         with self._database.transaction():
             self._update("stage = 'running', note = ''")
             row = (self._study, *progress.rounds_done(self._plan), progress.model_dump_json())
@@ -46,7 +46,7 @@ class NetworkHost(Host):
             for site in progress.heard_from():
                 mark = "UPDATE members SET released = 1 WHERE study = ? AND site = ? AND NOT released"
                 self._database.change(mark, self._study, site)
-        if optimiser:
+        if state:
             self._checkpoints.tidy(progress)
 
     def gone(self) -> dict[str, str]:

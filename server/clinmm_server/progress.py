@@ -1,7 +1,11 @@
 """All that the coordinator has learned in a study, and where it has got to. It is the checkpoint's record."""
 
-from pydantic import BaseModel
+from collections import Counter
+from typing import Any
 
+from pydantic import BaseModel, ConfigDict
+
+from clinmm.methods.method import Summed
 from clinmm.planning.plan import Plan
 from clinmm.transport.protocol import SignedCount, Summary
 
@@ -9,30 +13,42 @@ from clinmm.transport.protocol import SignedCount, Summary
 class Log(BaseModel):
     """What has happened in one training."""
 
+    start: str = ""
+    """The hash of its first weights."""
+    rounds: int = 0
+    """Those that are over, of all of the method's queries."""
     completed: int = 0
     skipped: int = 0
     saturated: int = 0
-    asked: dict[str, int] = {}
-    """The updates asked of each site, which is what it may have been charged for."""
-    summed: dict[str, int] = {}
+    summed: Counter[str] = Counter()
+    """These four count the rounds of the method's first query, and the last does so by site."""
     given_up: str | None = None
     """Why a fold was not trained to its end."""
-    calibrations: list[tuple[list[float], float] | None] = []
-    """For each round of calibration that was asked for: its sums and their noise, or None if it was lost."""
-    asked_to_calibrate: dict[str, int] = {}
+    details: dict[str, Any] = {}
+    """What the method says of the finished training."""
 
-    @property
-    def rounds(self) -> int:
-        return self.completed + self.skipped
+    def count(self, summed: Summed | None, *, is_reported: bool) -> None:
+        """Note that a round is over."""
+        self.rounds += 1
+        if is_reported and summed:
+            self.completed += 1
+            self.saturated += summed.saturated
+            self.summed.update(summed.sites)
+        elif is_reported:
+            self.skipped += 1
 
 
 class Progress(BaseModel):
+    model_config = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")
+
     counts: dict[str, SignedCount] = {}
     training: int = 0
     """The index of the training under way."""
     logs: dict[int, Log] = {}
-    in_flight: bool = False
-    """Updates have been asked for and not yet summed. After a crash, that round must be skipped."""
+    open_round: dict[str, bytes] = {}
+    """The list of a round that was asked for and is not over. After a crash, it must be asked for in the same words."""
+    asked: dict[str, Counter[str]] = {}
+    """By site and query, the rounds that were asked for. That is what a site may have been charged for."""
     asked_to_evaluate: set[str] = set()
     summaries: dict[str, Summary] = {}
     unevaluated: dict[str, str] = {}
@@ -40,10 +56,10 @@ class Progress(BaseModel):
     """Why each site that has left for good did so."""
 
     def heard_from(self) -> set[str]:
-        """The sites that have released something."""
+        """Return the sites that have released something."""
         return {*self.counts, *self.summaries}
 
     def rounds_done(self, plan: Plan) -> tuple[int, int]:
-        """The rounds behind the study, and the rounds in all."""
+        """Return the rounds behind the study, and the rounds in all."""
         each, current = plan.study.training.rounds, self.logs.get(self.training, Log())
-        return self.training * each + current.rounds, len(plan.trainings) * each
+        return self.training * each + min(current.rounds, each), len(plan.trainings) * each

@@ -10,14 +10,10 @@ import numpy as np
 from clinmm.evaluation.characteristics import characteristics
 from clinmm.evaluation.clusters import released_by_patient
 from clinmm.evaluation.metrics import metrics_of
-from clinmm.evaluation.releases import Name, evaluation_releases
 from clinmm.evaluation.subgroups import subgroups_of
-from clinmm.methods.dp_sgd import CALIBRATION_TEXT
-from clinmm.methods.dp_sgd.calibration import correction_from
 from clinmm.models.network import Network
 from clinmm.models.saved import SavedModel
-from clinmm.planning.plan import Plan, shares
-from clinmm.privacy.accounting import epsilon_of
+from clinmm.planning.plan import Plan
 from clinmm.report.card import save_model
 from clinmm.report.shared import RESULTS, RESULTS_FORMAT, shared_report
 from clinmm.runtime.files import write_json
@@ -76,7 +72,6 @@ def write_results(
 
 def _training(plan: Plan, index: int, progress: Progress) -> dict[str, Any]:
     training, log = plan.trainings[index], progress.logs.get(index, Log())
-    correction = correction_from(plan.study, log.calibrations)
     return {
         **vars(training),
         "held_out": list(training.held_out),
@@ -84,13 +79,14 @@ def _training(plan: Plan, index: int, progress: Progress) -> dict[str, Any]:
         "given_up": log.given_up,
         "rounds_completed": log.completed,
         "rounds_skipped": log.skipped,
-        "rounds_missed": {site: n for site in training.sites if (n := log.completed - log.summed.get(site, 0))},
+        "rounds_missed": {site: n for site in training.sites if (n := log.completed - log.summed[site])},
         "updates_at_bound": log.saturated,
-        "calibration": correction and vars(correction),
+        "calibration": None,
+        **log.details,
     }
 
 
-def _evaluated(plan: Plan, progress: Progress, name: Name, index: int = 0) -> dict[str, Any]:
+def _evaluated(plan: Plan, progress: Progress, name: str, index: int = 0) -> dict[str, Any]:
     """`held_out` and `pooled`, from one of the summaries that make up a release."""
     kind = metrics_of(plan.study)
 
@@ -111,7 +107,7 @@ def _evaluated(plan: Plan, progress: Progress, name: Name, index: int = 0) -> di
 
 
 def _characteristics(plan: Plan, progress: Progress) -> dict[str, Any]:
-    name: Name = "characteristics"
+    name: str = "characteristics"
     sites = [site for site in plan.everyone if site in progress.summaries and name in plan.evaluations_at(site)]
     counts = {site: np.array(progress.summaries[site].releases[name]) for site in sites}
     noise = {site: plan.evaluations_at(site)[name].noise for site in sites}
@@ -123,25 +119,15 @@ def _privacy(plan: Plan, progress: Progress) -> dict[str, Any]:
     privacy = plan.study.privacy
 
     def spent(site: str) -> float:
-        evaluations = int(site in progress.asked_to_evaluate)
-        if site in plan.validators:
-            return epsilon_of(list(plan.validations.values()) * evaluations, privacy.delta)
-        rounds = sum(log.asked.get(site, 0) for log in progress.logs.values())
-        calibrations = sum(log.asked_to_calibrate.get(site, 0) for log in progress.logs.values())
-        return plan.spent(rounds, calibrations, evaluations)
+        evaluations = dict.fromkeys(plan.evaluations_at(site), int(site in progress.asked_to_evaluate))
+        return plan.spent(site, {"count": 1, **progress.asked.get(site, {}), **evaluations})
 
-    texts = {str(name): release.text for name, release in evaluation_releases(plan.study).items()}
-    texts["count"], texts["calibration"] = metrics_of(plan.study).count_text, CALIBRATION_TEXT
-    texts["training"] = f"up to {plan.rounds_per_site:,} updates of the model's weights"
-    mechanisms = plan.mechanisms() if plan.trainings else {str(name): one for name, one in plan.validations.items()}
-    parts = shares(plan.study)
-    whole = sum(parts[name] for name in mechanisms)
+    queries = plan.queries or plan.validations
     return {
         "epsilon": privacy.epsilon,
         "delta": privacy.delta,
         "spent": {site: spent(site) for site in plan.everyone},
         "releases": {
-            name: {"text": texts[name], "share": parts[name] / whole, "sigma": mechanism.sigma}
-            for name, mechanism in mechanisms.items()
+            name: {"text": query.text, "share": query.share, "sigma": query.sigma} for name, query in queries.items()
         },
     }

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from clinmm.methods.dp_sgd.optimiser import Optimiser
 from clinmm.models.saved import SavedModel, model_files, model_from_files
 from clinmm.planning.plan import plan_of
 from clinmm.runtime.database import StorageError
@@ -35,6 +34,7 @@ def run_study(home: Home, grid: FleetGrid, study: str, patience: float, seed: in
         stage, note = "stopped", "A fault in clinmm. Please report it, with the end of server.log."
     ending = "UPDATE studies SET stage = ?, note = ? WHERE hash = ? AND stage != 'cancelled'"
     home.database.change(ending, stage, note, study)
+    home.database.change("DELETE FROM model_files WHERE study = ?", start_of(study))
     Checkpoints(home.path, study).delete()
     log.info("Study %s %s. %s", study[:8], stage, note)
 
@@ -48,12 +48,12 @@ def _run(home: Home, grid: FleetGrid, study: str, patience: float, seed: int | N
     frozen = FrozenStudy.parse(row["frozen"])
     plan = plan_of(frozen)
     host = NetworkHost(home, grid, study, plan, patience)
-    progress, optimiser = host.load()
+    progress, state = host.load()
     if saved := _stored_model(home, study) if frozen.model_hash else None:
-        optimiser = Optimiser.start(saved.network.weights().numpy())
+        state = {"weights": saved.network.weights().numpy()}
     log.info("Study %s (%s) %s", study[:8], frozen.study.name, "resumes" if progress else "waits for approval")
     start = _stored_model(home, start_of(study)) if plan.trainings and frozen.study.training.start else None
-    coordinator = Coordinator(frozen, plan, host, progress, optimiser, seed, start)
+    coordinator = Coordinator(frozen, plan, host, progress, state, seed, start)
     stopped = None
     try:
         server_app(coordinator, {site: grid.node_of(site) for site in plan.everyone})(grid, grid.context)

@@ -3,7 +3,8 @@ import pytest
 import statsmodels.api as sm
 import torch
 
-from clinmm.methods.dp_sgd import CALIBRATION_BOUNDS, CALIBRATION_ROUNDS
+from clinmm.methods.dp_sgd.queries import CALIBRATION_BOUNDS
+from clinmm.methods.dp_sgd.queries import CALIBRATION_ROUNDS
 from clinmm.methods.dp_sgd.calibration import calibration_sums, corrected, correction_from
 from clinmm.models.network import Network
 from clinmm.models.probes import DAMAGE

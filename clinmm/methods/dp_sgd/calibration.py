@@ -19,15 +19,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from clinmm.evaluation.metrics import metrics_of
-from clinmm.methods.dp_sgd import CALIBRATION_BOUNDS, CALIBRATION_ROUNDS
+from clinmm.methods.dp_sgd.queries import CALIBRATION_BOUNDS, CALIBRATION_ROUNDS
 from clinmm.models.inputs import Inputs
 from clinmm.models.network import Network
 from clinmm.runtime.compute import device, map_chunks, padded
 from clinmm.study.schema import Study
 
 Floats = NDArray[np.float64]
-Step = tuple[list[float], float]
-"""The released sums of one step, over all sites, and the standard deviation of their noise."""
+Step = Floats
+"""The released sums of one step over all sites, followed by the standard deviation of their noise."""
 _REACH, _SLOPE_GAIN = 2.0, 1 / 3
 """The slope's equation weighs each stay by u, held within this reach, times this gain."""
 _JACOBIAN_GAIN = 1.5
@@ -42,8 +42,8 @@ class Correction:
     slope: float
 
 
-def calibration_sums(network: Network, inputs: Inputs, labels: Tensor) -> Floats:
-    """The negative gradient and then its Jacobian, summed over these stays.
+def calibration_rows(network: Network, inputs: Inputs, labels: Tensor, stays: Tensor) -> Floats:
+    """Return, for each of these stays, the negative gradient and then its Jacobian.
 
     Each stay adds at most the norm of `CALIBRATION_BOUNDS`, from its own inputs alone, and zero if that is not finite.
     """
@@ -64,16 +64,9 @@ def calibration_sums(network: Network, inputs: Inputs, labels: Tensor) -> Floats
         bends = [torch.autograd.grad(each.sum(), outputs, retain_graph=True)[0] for each in gradient.unbind(1)]
         jacobian = _JACOBIAN_GAIN * (torch.stack(bends, 1) @ directions.mT).flatten(1)
         parts = map(_clipped, (-gradient.detach(), jacobian), CALIBRATION_BOUNDS)
-        return torch.cat(list(parts), 1)[: len(rows)].sum(0).cpu()
+        return torch.cat(list(parts), 1)[: len(rows)].cpu()
 
-    chunks = torch.arange(len(inputs)).split(size) if len(inputs) else ()
-    return sum(map_chunks(of_chunk, chunks), torch.zeros(calibration_size(network), dtype=torch.float64)).numpy()
-
-
-def calibration_size(network: Network) -> int:
-    """The length of `calibration_sums`."""
-    unknowns = len(_shifts(network)) + 1
-    return unknowns * (unknowns + 1)
+    return torch.cat(list(map_chunks(of_chunk, stays.split(size)))).numpy()
 
 
 def _shifts(network: Network) -> Tensor:
@@ -87,14 +80,14 @@ def _clipped(rows: Tensor, bound: float) -> Tensor:
     return torch.where(norms.isfinite(), rows * (bound * (1 - 1e-9) / norms).clamp(max=1), 0.0)
 
 
-def correction_from(study: Study, steps: Sequence[Step | None]) -> Correction | None:
+def correction_from(study: Study, steps: Sequence[Step]) -> Correction | None:
     """From the steps that were not lost. Each was taken under the correction of those before it.
 
     This is a Kalman filter, so every step's evidence counts, and little evidence moves little. A model fits its own
     training patients too well, which raises the slope's gradient by up to its number of weights. That counts as an
     error which all steps share, so the slope moves only where the patients far outnumber the weights.
     """
-    if not any(steps):
+    if not steps:
         return None
     head = Network(study).head
     unknowns = metrics_of(study).calibration_intercepts + 1
@@ -102,7 +95,7 @@ def correction_from(study: Study, steps: Sequence[Step | None]) -> Correction | 
     shared_error = np.diag([*[0] * (unknowns - 1), CALIBRATION_ROUNDS * optimism**2])
     found = np.zeros(unknowns)
     covariance = np.diag(np.square([*[_PRIOR_OF_INTERCEPTS] * (unknowns - 1), _PRIOR_OF_SLOPE]))
-    for sums, noise in filter(None, steps):
+    for *sums, noise in steps:
         gradient, jacobian = np.array(sums[:unknowns]), np.reshape(sums[unknowns:], (unknowns, -1)) / _JACOBIAN_GAIN
         spread = jacobian @ covariance @ jacobian.T + noise**2 * np.eye(unknowns) + shared_error
         gain = covariance @ jacobian.T @ np.linalg.pinv(spread)
@@ -114,7 +107,7 @@ def correction_from(study: Study, steps: Sequence[Step | None]) -> Correction | 
     return Correction(found[:-1].tolist(), float(np.exp(found[-1])))
 
 
-def corrected(study: Study, weights: NDArray[np.float32], steps: Sequence[Step | None]) -> NDArray[np.float32]:
+def corrected(study: Study, weights: NDArray[np.float32], steps: Sequence[Step]) -> NDArray[np.float32]:
     """The weights of the same network, with the correction from these steps in its last layer."""
     if not (correction := correction_from(study, steps)):
         return weights

@@ -1,0 +1,40 @@
+"""What each stay adds to the queries of `clinmm.evaluation.queries`."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from clinmm.evaluation.characteristics import characteristic_cells
+from clinmm.evaluation.clusters import cluster_contributions
+from clinmm.evaluation.metrics import metrics_of
+from clinmm.evaluation.scoring import scored
+from clinmm.evaluation.subgroups import subgroups_of
+from clinmm.models.inputs import Inputs
+from clinmm.models.network import Network
+from clinmm.privacy.query import Query
+from clinmm.privacy.sums import Rows
+from clinmm.statistics.estimates import Floats, one_hot
+
+
+def contributions(query: Query, network: Network, inputs: Inputs, labels: Tensor) -> Rows:
+    """Return the function that gives the rows of some of these stays, under the network's present weights."""
+    study = network.study
+    metrics = metrics_of(study)
+
+    def rows(positions: NDArray[np.int64]) -> Floats:
+        stays = torch.from_numpy(positions)
+        truth = metrics.truth(labels[stays].numpy())
+        if query.name == "count":
+            return np.hstack([one_hot(metrics.class_of(truth), len(metrics.classes)), metrics.tally(truth)])
+        if query.name == "clusters":
+            return cluster_contributions(metrics, truth, inputs.patient[stays].numpy(), query.stays)
+        own = inputs[stays]
+        if query.name == "characteristics":
+            return characteristic_cells(study, own)
+        results = metrics.contributions(scored(network, own, labels[stays], alone=True))
+        if query.name == "subgroups":
+            return np.hstack([results * group.holds(own)[:, None] for group in subgroups_of(study)])
+        return results
+
+    return rows

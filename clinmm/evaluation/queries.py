@@ -1,0 +1,55 @@
+"""The queries of every study, whatever its method: a count of the stays, and the results of a held-out model."""
+
+from clinmm.evaluation.characteristics import described
+from clinmm.evaluation.clusters import cluster_bound, cluster_cells
+from clinmm.evaluation.metrics import metrics_of
+from clinmm.evaluation.subgroups import subgroups_of
+from clinmm.privacy.query import Query
+from clinmm.runtime.errors import ClinmmError
+from clinmm.study.schema import Study
+
+COUNT_SHARE = 0.01
+TALLIES_SHARE = 0.07
+"""On top of that, where the count has tallies. There are thousands, and the largest noise must stay below the real."""
+CHARACTERISTICS_PART, CLUSTERS_PART = 0.1, 0.1
+"""Of the evaluation's share."""
+SUBGROUPS_SHARE = 0.15
+
+
+def count_query(study: Study) -> Query:
+    """Return the query for the stays in each class, followed by the task's tallies."""
+    metrics = metrics_of(study)
+    cap = study.task.max_stays
+    size = len(metrics.classes) + metrics.tallies
+    if metrics.tallies:
+        return Query("count", metrics.count_text, size, cap * 2**0.5, COUNT_SHARE + TALLIES_SHARE, cap)
+    return Query("count", metrics.count_text, size, float(cap), COUNT_SHARE, cap)
+
+
+def evaluation_queries(study: Study) -> list[Query]:
+    """Return what a site releases when it scores a model that never saw it."""
+    metrics = metrics_of(study)
+    share = study.privacy.evaluation_share
+    features = len(described(study)) if study.evaluation.characteristics else 0
+    cap = study.task.max_stays
+    bound = cap * metrics.sensitivity
+    rest = 1 - CHARACTERISTICS_PART * bool(features) - CLUSTERS_PART * (cap > 1)
+    found = [Query("evaluation", metrics.summary_text, metrics.cells, bound, share * rest, cap)]
+    if cap > 1:
+        text = "how many patients, stays, and pairs of stays of one patient those results hold"
+        found.append(
+            Query("clusters", text, cluster_cells(metrics), cluster_bound(metrics), share * CLUSTERS_PART, cap)
+        )
+    if features:
+        text = f"how many patients have each of {features} features recorded, and above its typical value"
+        found.append(Query("characteristics", text, 3 * features, features**0.5, share * CHARACTERISTICS_PART))
+    if study.evaluation.subgroups:
+        if not (groups := subgroups_of(study)):
+            raise ClinmmError(
+                f"Study {study.name!r}: evaluation.subgroups needs a static feature called age, male or female. "
+                "Add one, or turn the subgroups off."
+            )
+        splits = len({group.column for group in groups})
+        text = f"{metrics.summary_text}, for each of these subgroups: {'; '.join(g.title.lower() for g in groups)}"
+        found.append(Query("subgroups", text, len(groups) * metrics.cells, bound * splits**0.5, SUBGROUPS_SHARE, cap))
+    return found

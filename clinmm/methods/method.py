@@ -1,0 +1,80 @@
+"""What the coordinator and the sites need to know about a method.
+
+A method's module has three parts: a `Config` for the `[training]` table, a `Method`, and a function
+`queries(study, share)`. That returns the queries of one training, in order, and divides this share of the budget
+among them. The first runs for `training.rounds` rounds. In each round the coordinator sends weights, each site's gate
+uploads the noised sum of its patients' contributions, and the coordinator advances its state by the sum over sites.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from clinmm.models.inputs import Inputs
+from clinmm.models.network import Network
+from clinmm.privacy.query import Query, Training
+from clinmm.privacy.sums import Gradients, Rows
+from clinmm.study.registry import METHODS
+from clinmm.study.schema import Study
+
+Weights = NDArray[np.float32]
+"""All the weights of the study's `Network`, as one vector."""
+State = dict[str, NDArray[Any]]
+"""All that the coordinator keeps of one training, and writes to its checkpoints. It always has `weights`."""
+
+
+@dataclass(frozen=True)
+class Summed:
+    """The outcome of one round."""
+
+    query: Query
+    round: int
+    """Counted from the start of the training."""
+    values: NDArray[np.float64]
+    """The sum over the sites. For a query with a descent, their mean change of the weights, weighted by count."""
+    sites: list[str]
+    saturated: int
+    """The number of sites whose upload was cut at the fixed-point bound."""
+
+
+class Method(ABC):
+    """How a model is reached. Only `contributions` runs at a site; the rest sees released values alone."""
+
+    def __init__(self, study: Study, queries: Mapping[str, Query]) -> None:
+        """`queries` are the plan's, with their noise."""
+        self.study = study
+        self.queries = queries
+
+    @abstractmethod
+    def contributions(
+        self, query: Query, weights: Weights, network: Network, inputs: Inputs, labels: Tensor
+    ) -> Rows | Gradients:
+        """Return how the gate can get each stay's contribution. `network` is the site's own copy, to use freely."""
+
+    def start(self, weights: Weights, training: Training, stays: float) -> State:
+        """Return the state before a training's first round. `stays` is the released count at its sites."""
+        return {"weights": weights}
+
+    def weights_for(self, state: State, query: Query) -> Weights:
+        """Return the weights to send in a round of this query."""
+        return state["weights"]
+
+    @abstractmethod
+    def advance(self, state: State, summed: Summed) -> None:
+        """Change the state by one round's sum. It is not called for a round that was lost."""
+
+    def model(self, state: State) -> Weights:
+        return state["weights"]
+
+    def details(self, state: State) -> dict[str, Any]:
+        """Return what the results should record of a finished training, beside its rounds."""
+        return {}
+
+
+def method_of(study: Study, queries: Mapping[str, Query]) -> Method:
+    return METHODS.part(study.training.method, "Method")(study, queries)

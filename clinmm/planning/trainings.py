@@ -1,0 +1,34 @@
+"""Which sites take part in each of a study's trainings, and on what terms."""
+
+import math
+
+from clinmm.privacy.query import Training
+from clinmm.study.schema import Study
+
+
+def trainings_of(study: Study, sites: tuple[str, ...]) -> tuple[Training, ...]:
+    """Return the folds and then the final training. Each site is in every fold but one."""
+    folds = min(len(sites), study.evaluation.folds)
+    groups = [sites[first::folds] for first in range(folds)]
+    return tuple(_training(study, held_out, sites) for held_out in (*groups, ())) if sites else ()
+
+
+def usual_colluders(sites: int) -> int:
+    """Return a third of the other sites, and at least one."""
+    return max(1, math.ceil((sites - 1) / 3))
+
+
+def colluders_of(study: Study, sites: int) -> int:
+    """Return how many sites shared noise allows to collude. It is one figure for all trainings and all rounds."""
+    return study.aggregation.colluders or usual_colluders(sites)
+
+
+def _training(study: Study, held_out: tuple[str, ...], sites: tuple[str, ...]) -> Training:
+    members = tuple(site for site in sites if site not in held_out)
+    count = len(members)
+    masked = study.aggregation.secure and count > 1
+    # Without DP, either site of a sum of two would learn the other's exact update.
+    least = max(study.aggregation.min_sites, study.aggregation.colluders + 2, 2 if study.privacy.enabled else 3)
+    shared = masked and study.privacy.enabled and study.privacy.noise == "shared"
+    sharers = max(1, count - colluders_of(study, len(sites))) if shared else 1
+    return Training(held_out, members, min(count, max(count // 2 + 1, least)), masked, sharers)
