@@ -13,6 +13,7 @@ from clinmm.models.saved import load_model
 from clinmm.models.self_test import require_self_test
 from clinmm.models.start import with_start
 from clinmm.planning.plan import make_plan
+from clinmm.predict.table_layout import TableLayout
 from clinmm.pretrained.store import with_encoders
 from clinmm.report.comparison import COMPARISON, NOT_PRIVATE
 from clinmm.report.page import REPORT_FILES
@@ -25,6 +26,7 @@ from clinmm.simulate.cohorts import checked_cohorts
 from clinmm.simulate.in_process import run_in_process
 from clinmm.simulate.on_loopback import run_on_loopback
 from clinmm.simulate.stages import Report, advice_on_time
+from clinmm.study.file import load_study
 from clinmm.study.schema import Study
 
 SYNTHETIC_DATA = "synthetic-data"
@@ -42,24 +44,28 @@ class Run:
 
 
 def simulate(
-    study: Study,
-    data: Path | None = None,
-    out: Path | None = None,
+    study: Study | str | Path,
+    data: str | Path | None = None,
+    out: str | Path | None = None,
     *,
     seed: int | None = None,
     network: bool = False,
     compare: bool = False,
-    start_from: Path | None = None,
+    start_from: str | Path | None = None,
     overwrite: bool = False,
     progress: Report = lambda stage, done, total: None,
     advise: Callable[[str], None] = lambda advice: None,
 ) -> Run:
     """Hold each site out in turn, then train on all. `out` appears only when the study has finished.
 
+    `study` may be a file, or the name of a built-in study. `clinmm.Study.simulate` describes the other arguments.
     With `network`, the coordinator and each site are processes of their own, which enrol and talk on loopback.
     With `compare`, the folds are also trained without privacy, for a separate report that is not private.
     """
-    out = out or _fresh_folder()
+    study = study if isinstance(study, Study) else load_study(study)
+    data = Path(data) if data else None
+    out = Path(out) if out else _fresh_folder()
+    start_from = Path(start_from) if start_from else None
     if data and data.resolve().is_relative_to(out.resolve()):
         raise ClinmmError(f"{data} lies inside {out}, which the run would replace. Choose another --out.")
     with new_folder(out, overwrite=overwrite, is_ours=_is_run) as draft:
@@ -75,6 +81,8 @@ def simulate(
             advise(advice)
         scored = (run_on_loopback if network else run_in_process)(plan, cohorts, draft, seed, progress, start_from)
         results = read_json(draft / RESULTS, RESULTS_FORMAT)
+        if layout := TableLayout.of_sites(folders, study):
+            layout.write(draft / "model")
         if compare:
             write_comparison(draft / NOT_PRIVATE, results, plan, cohorts, scored, seed, progress, start)
     exact = {site: read_json(out / "sites" / site / METRICS) for site in plan.sites}

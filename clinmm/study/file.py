@@ -29,19 +29,26 @@ def built_in_studies() -> dict[str, str]:
 
 def load_study(source: str | Path, settings: Sequence[str] = ()) -> Study:
     """Read a TOML file or a built-in study, and apply `KEY=VALUE` settings to it."""
+    return written_study(read_toml(study_source_text(source), source), str(source), settings)
+
+
+def study_source_text(source: str | Path) -> str:
+    """Return the text of a study file or of a built-in study."""
     built_in = built_in_studies()
     if isinstance(source, str) and source in built_in:
-        text = built_in[source]
-    elif Path(source).is_file():
-        text = read_text(Path(source), MOST_BYTES)
-    else:
+        return built_in[source]
+    if not Path(source).is_file():
         raise ClinmmError(
             f"{source}: neither a study file nor a built-in study. "
             f"Check the path, or name one of: {', '.join(built_in)}."
         )
-    content = read_toml(text, str(source))
-    study = _validated(content, str(source), settings)
-    check_without(study, content, str(source))
+    return read_text(Path(source), MOST_BYTES)
+
+
+def written_study(content: dict[str, Any], source: str, settings: Sequence[str] = ()) -> Study:
+    """Return the study that a person's keys describe, with every default filled in."""
+    study = _validated(content, source, settings)
+    check_without(study, content, source)
     return study
 
 

@@ -18,7 +18,7 @@ from clinmm.data.importers.rows import Rows
 from clinmm.data.mapping.units import is_unit
 
 LONGEST_CATEGORY = 60
-_IMAGE = r"(?i)\.(png|jpe?g|tiff?|bmp|dcm)$"
+IMAGE_FILE = r"(?i)\.(png|jpe?g|tiff?|bmp|dcm)$"
 _NOTES = r"\b(notes?|text|report|comments?)\b"
 _CODED = r"\b(id|code|icd\d*(cm)?|diag\d*|diagnosis|dx\d*|drg|type)\b"
 _COUNTED = r"\b(number|num|n|count|age|days|months|years|since|at)\b"
@@ -46,11 +46,16 @@ def is_coded(column: str) -> bool:
     return bool(re.search(_CODED, words(column))) and not re.search(_COUNTED, words(column))
 
 
-def dated_events(rows: Rows, column: str) -> pl.DataFrame:
-    """A date is an event at the last instant of its day, and so is hidden from any prediction on or before it."""
+def date_code(column: str) -> str:
+    """Return the code of the events in a column of dates."""
     name = words(column)
     code = meds.birth_code if re.search(r"birth|geburts|naissance|nacimiento|\b(dob|born)\b", name) else column
-    code = meds.death_code if re.search(r"death|sterbe|todes|d[eé]c[eè]s\b|defunci|\b(dod|died)\b", name) else code
+    return meds.death_code if re.search(r"death|sterbe|todes|d[eé]c[eè]s\b|defunci|\b(dod|died)\b", name) else code
+
+
+def dated_events(rows: Rows, column: str) -> pl.DataFrame:
+    """A date is an event at the last instant of its day, and so is hidden from any prediction on or before it."""
+    code = date_code(column)
     time = rows.time(column, strict=False)
     if code != meds.birth_code:
         known = rows.known(column, strict=False)
@@ -83,7 +88,7 @@ def values(rows: Rows, column: str, code: str | pl.Series, kind: str = "number")
     name, cell, is_number = pl.col("code"), pl.col("text"), pl.col("numeric_value").is_not_null()
     table = table.with_columns(text=pl.when(~is_number | _starts_with(cell, "<>≤≥")).then(cell))
     if table["text"].count():
-        is_image = cell.str.contains(_IMAGE)
+        is_image = cell.str.contains(IMAGE_FILE)
         is_note = (cell.str.len_chars() > LONGEST_CATEGORY) & (not coded) | name.str.contains(f"(?i){_NOTES}")
         if isinstance(code, str) and re.search(_NOTES, words(code)) and not coded:
             is_note = pl.lit(True)

@@ -1,0 +1,105 @@
+"""How a model's training table was read, so that new rows can be read in the same way."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Self
+
+import meds
+import polars as pl
+from pydantic import BaseModel, ValidationError
+
+from clinmm.data.importers.cells import date_code
+from clinmm.data.importers.recipe import KINDS, RECIPE, FileFormat, Options, Recipe
+from clinmm.data.mapping.mapper import Mapper
+from clinmm.data.store import SiteFolder
+from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.files import read_json, write_json
+from clinmm.study.schema import Study
+
+LAYOUT = "table.json"
+_NOTATION_OPTIONS = {"dates", "decimal", "time_zone"}
+_COLUMN_LISTS = ("other_decimal", "thousands", "timed", "day_numbers")
+
+
+class TableLayout(BaseModel):
+    """The part of an import's recipe that a model needs. It names only columns that the model reads, and no value."""
+
+    columns: dict[str, str]
+    """The kind of each column that the model reads, as in a recipe."""
+    subject: str | None = None
+    time: str | None = None
+    is_long: bool = False
+    """Whether each row was one measurement."""
+    options: Options = Options()
+    notation: FileFormat = FileFormat()
+    mapped_sites: list[str] = []
+    """The sites whose mapping.toml changed what their cells mean."""
+
+    @classmethod
+    def of_sites(cls, sites: Sequence[SiteFolder], study: Study) -> Self | None:
+        """Return the layout of sites that were imported from one table, and None for any others."""
+        paths = [site.path / RECIPE for site in sites]
+        if not all(path.is_file() and path.read_bytes() == paths[0].read_bytes() for path in paths):
+            return None
+        if (recipe := Recipe.read(paths[0])).source != "table":
+            return None
+        mappers = {site.name: Mapper(site.path, study) for site in sites}
+        codes = {code for site in sites for code in _codes_read(site, mappers[site.name])}
+        columns = {name: kind for name, kind in recipe.columns.items() if _gives_any(name, kind, codes)}
+        notation = _shared_notation(recipe.formats)
+        time = recipe.options.time or notation.roles.get("time")
+        named = {*columns, time}
+        lists = {key: [name for name in getattr(notation, key) if name in named] for key in _COLUMN_LISTS}
+        return cls(
+            columns=columns,
+            subject=recipe.options.subject or notation.roles.get("subject"),
+            time=time,
+            is_long=bool(recipe.options.code or "code" in notation.roles),
+            options=Options(**recipe.options.model_dump(include=_NOTATION_OPTIONS)),
+            notation=notation.model_copy(update={"files": [], "sheet": None, "roles": {}, "not_totals": [], **lists}),
+            mapped_sites=[name for name, mapper in mappers.items() if mapper.router.mapping.entries],
+        )
+
+    @classmethod
+    def of_study(cls, study: Study, present: Collection[str]) -> Self | None:
+        """Return the layout that the features imply, if each is a cell of one row. `present` are a table's columns."""
+        features = study.features.values()
+        if not study.task.labels or any(each.modality != "static" or each.elapsed or each.history for each in features):
+            return None
+        columns: dict[str, str] = {}
+        for feature in features:
+            names = [code.partition("//")[0].lower() for code in feature.codes]
+            is_level = feature.reference or all("//" in code for code in feature.codes)
+            for name in [name for name in names if name in present] or names[:1]:
+                columns[name] = columns.get(name, "category") if is_level else "number"
+        return cls(columns=columns)
+
+    @classmethod
+    def read(cls, model: Path) -> Self | None:
+        """Return the layout that is saved in a model's folder, if there is one."""
+        try:
+            return cls.model_validate(read_json(model / LAYOUT)) if (model / LAYOUT).exists() else None
+        except ValidationError:
+            raise ClinmmError(f"{model / LAYOUT}: altered since training. Copy the model folder again.") from None
+
+    def write(self, model: Path) -> None:
+        write_json(model / LAYOUT, self.model_dump(exclude_defaults=True))
+
+
+def _codes_read(site: SiteFolder, mapper: Mapper) -> list[str]:
+    codes = pl.read_parquet(site.path / meds.code_metadata_filepath, glob=False)["code"]
+    return [code for code in codes if any(route.is_read for route in mapper.router.routes(code, None))]
+
+
+def _gives_any(column: str, kind: str, codes: Collection[str]) -> bool:
+    """Return whether the column's cells become any of these codes."""
+    if kind == "date":
+        return date_code(column) in codes
+    whole = (column, f"NOTE//{column}", f"IMAGE//{column}")
+    return kind in KINDS and any(code in whole or code.startswith(f"{column}//") for code in codes)
+
+
+def _shared_notation(formats: Sequence[FileFormat]) -> FileFormat:
+    """Return what all of an import's files agree on. A cell that needs more than that is refused as ambiguous."""
+    first, *others = (each.model_dump() for each in formats)
+    return FileFormat(**{key: value for key, value in first.items() if all(each[key] == value for each in others)})
