@@ -105,7 +105,5 @@ def _show_import(imported: "Imported") -> None:
     for sentence in list(imported.recipe.sentences()) or ["This format left nothing to choose."]:
         say(f"  {sentence}")
     say()
-    for reason, count in (+imported.left_out).items():
-        say(f"Left out: {count:,} {reason}.")
-    for remark in imported.remarks:
-        say(remark)
+    for note in imported.notes():
+        say(note)

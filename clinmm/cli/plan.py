@@ -30,9 +30,10 @@ def plan(
     from clinmm.data.store import find_sites
     from clinmm.planning.explain import explain
     from clinmm.planning.plan import make_plan
+    from clinmm.study.roster import numbered_sites
 
-    numbered = [f"site-{number + 1:0{len(str(sites))}}" for number in range(sites or 0)]
-    explained = explain(make_plan(loaded, [folder.name for folder in find_sites(data)] if data else numbered))
+    names = [folder.name for folder in find_sites(data)] if data else numbered_sites(sites or 0)
+    explained = explain(make_plan(loaded, names))
     if as_json:
         say(json.dumps(explained, indent=2))
     else:

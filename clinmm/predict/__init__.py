@@ -7,11 +7,10 @@ from typing import Any
 
 import polars as pl
 
-from clinmm.data.site import Cohort, input_problem, label_problem, load_cohort
+from clinmm.data.site import Cohort, label_problem, load_cohort
 from clinmm.data.store import find_sites
 from clinmm.models.saved import load_model
 from clinmm.predict.explanation import Contribution, Explanation
-from clinmm.predict.input_problems import InputWatcher, problem_counts, warnings_by_stay
 from clinmm.predict.pages import explanation_pages
 from clinmm.predict.predictor import PASSES, Predictor
 from clinmm.report.page import FORMULA
@@ -25,64 +24,55 @@ _FOLLOW_UP = ("task.data_until", "task.followed_until")
 
 
 def predict(
-    model: Path,
-    sites: Path,
-    out: Path,
+    model: str | Path,
+    sites: str | Path,
+    out: str | Path,
     *,
-    recalibration: Path | None = None,
+    recalibration: str | Path | None = None,
     passes: int = PASSES,
-    trajectories: Path | None = None,
-    explain: Path | None = None,
+    trajectories: str | Path | None = None,
+    explain: str | Path | None = None,
     patients: Sequence[str] = (),
     pages: int = PAGES,
     overwrite: bool = False,
 ) -> tuple[pl.DataFrame, dict[str, Any]]:
-    """Write a row for each stay in the study's cohort, outcome known or not. Returns them, and each site's flow.
+    """Write a row for each stay in the study's cohort, outcome known or not. Return them, and each site's flow.
 
     `explain` gets so many `pages`, for the stays with the highest risk among those of the `patients`, or of all.
     """
     paths = [path for path in (out, trajectories, explain) if path]
-    if len({path.resolve() for path in paths}) < len(paths):
+    if len({Path(path).resolve() for path in paths}) < len(paths):
         raise ClinmmError("Give --out, --trajectories and --explain a different file each.")
     if patients and not explain:
         raise ClinmmError("--patient chooses whom to explain. Add --explain FILE.html.")
     with ExitStack() as stack:
-        drafts = {path: stack.enter_context(new_file(path, overwrite=overwrite)) for path in paths}
-        predictor, folders = Predictor(model, recalibration), find_sites(sites)
+        drafts = {path: stack.enter_context(new_file(Path(path), overwrite=overwrite)) for path in paths}
+        predictor = Predictor(model, recalibration)
         if trajectories or explain:
             predictor.check_explains()
-        if predictor.recalibration and len(folders) > 1:
-            raise ClinmmError(
-                f"{recalibration} fits {predictor.recalibration.site} alone. Give that site's folder, and not {sites}."
-            )
-        synthetic = predictor.model.synthetic or any(folder.origin == "synthetic" for folder in folders)
-        tables, by_step, flows, problems, cohorts = [], [], {}, [], []
-        for folder in folders:
-            cohort = load_cohort(folder, predictor.study, mapper=InputWatcher(folder.path, predictor.study))
-            if problem := input_problem(cohort, predictor.study):
-                problems.append(problem)
-                continue
-            marks = {"site": pl.lit(folder.name)} | ({"note": pl.lit("synthetic")} if synthetic else {})
-            unusable = predictor.problems(cohort)
-            warning = warnings_by_stay(unusable, len(cohort.stays))
-            tables.append(predictor.predictions(cohort, passes).with_columns(**marks, warning=warning))
+        tables, by_step, flows, cohorts = [], [], {}, []
+        for cohort, table, flow in predictor.score_sites(find_sites(Path(sites)), passes):
+            tables.append(table)
+            flows[cohort.folder.name] = flow
             if trajectories:
-                by_step.append(predictor.trajectories(cohort).with_columns(**marks))
+                marks = [pl.lit(table[name][0]).alias(name) for name in ("site", "note") if name in table]
+                by_step.append(predictor.trajectories(cohort).with_columns(marks))
             if explain:
                 cohorts.append(cohort)
-            flows[folder.name] = cohort.flow | problem_counts(unusable)
-        raise_problems(problems)
         table = _write_csv(tables, drafts[out])
         if trajectories:
             _write_csv(by_step, drafts[trajectories])
         if explain:
-            found = _explanations(predictor, cohorts, _chosen(table, predictor.main_column, patients, pages), passes)
-            drafts[explain].write_text(explanation_pages(predictor, found, len(table), synthetic=synthetic), "utf-8")
+            found = _explanations(predictor, cohorts, tables, _chosen(table, predictor.main_column, patients, pages))
+            page = explanation_pages(predictor, found, len(table), synthetic="note" in table)
+            drafts[explain].write_text(page, "utf-8")
     return table, flows
 
 
 def _write_csv(tables: Sequence[pl.DataFrame], path: Path) -> pl.DataFrame:
-    table, cells = pl.concat(tables, how="vertical_relaxed"), pl.col(pl.String)
+    """Write the tables as one, with no cell that a spreadsheet would run as a formula, and return it."""
+    table = pl.concat(tables, how="vertical_relaxed")
+    cells = pl.col(pl.String)
     safe = cells.str.replace(FORMULA, "'$1")
     safe = pl.when(cells.str.contains(r"^-[0-9]+$")).then(cells).otherwise(safe)
     text = table.with_columns(pl.col(pl.List(pl.String)).list.join(" > ")).with_columns(safe)
@@ -91,7 +81,7 @@ def _write_csv(tables: Sequence[pl.DataFrame], path: Path) -> pl.DataFrame:
 
 
 def _chosen(table: pl.DataFrame, by: str, patients: Sequence[str], most: int) -> pl.DataFrame:
-    """The `site` and the `row` there of each stay to explain."""
+    """Return the `site` and the `row` there of each stay to explain."""
     table = table.select("site", by, pl.col("subject_id").cast(pl.String), row=pl.int_range(pl.len()).over("site"))
     if unknown := sorted(set(patients) - set(table["subject_id"])):
         raise ClinmmError(f"No stay of patient {unknown[0]!r} is in the cohort. Give a subject_id of the predictions.")
@@ -100,24 +90,26 @@ def _chosen(table: pl.DataFrame, by: str, patients: Sequence[str], most: int) ->
 
 
 def _explanations(
-    predictor: Predictor, cohorts: Sequence[Cohort], chosen: pl.DataFrame, passes: int
+    predictor: Predictor, cohorts: Sequence[Cohort], tables: Sequence[pl.DataFrame], chosen: pl.DataFrame
 ) -> list[Explanation]:
+    """Explain the chosen stays, the highest risk first. `tables` has each cohort's predictions."""
     found = []
-    for cohort in cohorts:
-        if rows := chosen.filter(site=cohort.folder.name)["row"].to_list():
-            found += predictor.explanations(cohort, rows, passes)
+    for cohort, table in zip(cohorts, tables, strict=True):
+        rows = chosen.filter(site=cohort.folder.name)["row"].to_list()
+        found += predictor.explanations(cohort, rows, predictions=table.drop("site", "note", "warning", strict=False))
     return sorted(found, key=lambda each: -each.prediction[predictor.main_column])
 
 
 def evaluate(
-    model: Path, sites: Path, out: Path, *, settings: Sequence[str] = (), overwrite: bool = False
+    model: str | Path, sites: str | Path, out: str | Path, *, settings: Sequence[str] = (), overwrite: bool = False
 ) -> dict[str, Any]:
     """Write the exact metrics at each site. They are not private. `settings` may say how far these data reach."""
     if any(setting.partition("=")[0].strip() not in _FOLLOW_UP for setting in settings):
         raise ClinmmError(f"A saved model's study is fixed. --set can change only {' and '.join(_FOLLOW_UP)}.")
-    with new_folder(out, overwrite=overwrite, is_ours=_is_evaluation) as draft:
-        saved, by_site, problems = load_model(model, settings), {}, []
-        folders = find_sites(sites)
+    with new_folder(Path(out), overwrite=overwrite, is_ours=_is_evaluation) as draft:
+        saved = load_model(Path(model), settings)
+        folders = find_sites(Path(sites))
+        by_site, problems = {}, []
         for folder in folders:
             cohort = load_cohort(folder, saved.study)
             if problem := label_problem(cohort.labelled(), saved.study):

@@ -18,3 +18,9 @@ def raise_problems(problems: Sequence[str], hint: str | None = None) -> None:
     if len(problems) > len(lines):
         lines.append(f"... and {len(problems) - len(lines):,} more.")
     raise ClinmmError("\n".join([*lines, hint] if hint else lines))
+
+
+def file_problem(error: OSError) -> str:
+    """Return the message for a file that could not be read or written."""
+    where = f"{error.filename}: " if error.filename else ""
+    return f"{where}{error.strerror or error}. Check the path, its permissions and the free disk space."

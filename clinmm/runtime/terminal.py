@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError, file_problem
 from clinmm.runtime.memory import keep_freed_memory
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -64,8 +64,7 @@ def run_command(command: Callable[[], object]) -> None:
     except ClinmmError as error:
         _fail(str(error))
     except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        _fail(f"{where}{error.strerror or error}. Check the path, its permissions and the free disk space.")
+        _fail(file_problem(error))
     except MemoryError:
         _fail("Out of memory. Use a smaller model or fewer steps, or a machine with more memory.")
 

@@ -68,7 +68,7 @@ def simulate(
     start_from = Path(start_from) if start_from else None
     if data and data.resolve().is_relative_to(out.resolve()):
         raise ClinmmError(f"{data} lies inside {out}, which the run would replace. Choose another --out.")
-    with new_folder(out, overwrite=overwrite, is_ours=_is_run) as draft:
+    with new_folder(out, overwrite=overwrite, is_ours=is_run) as draft:
         study = with_encoders(study)
         require_self_test(study)
         progress("Reading the sites", 0, 0)
@@ -98,7 +98,8 @@ def _folders(study: Study, data: Path | None, draft: Path) -> list[SiteFolder]:
     return find_sites(draft / SYNTHETIC_DATA)
 
 
-def _is_run(folder: Path) -> bool:
+def is_run(folder: Path) -> bool:
+    """Return whether the folder holds a run and nothing else."""
     ours = {RESULTS, *REPORT_FILES, "model", "sites", NOT_PRIVATE, SYNTHETIC_DATA}
     return (folder / RESULTS).is_file() and {path.name for path in folder.glob("[!.]*")} <= ours
 

@@ -88,3 +88,8 @@ def freeze(study: Study, roster: list[Member], model_hash: str | None = None) ->
     submission = secrets.token_hex(8)
     draft = FrozenStudy(format=FORMAT, study=study, roster=roster, submission=submission, model_hash=model_hash)
     return FrozenStudy.parse(draft.model_dump_json())
+
+
+def numbered_sites(count: int) -> list[str]:
+    """Return names for so many sites, for a plan that is made before they are known."""
+    return [f"site-{number + 1:0{len(str(count))}}" for number in range(count)]

@@ -40,6 +40,10 @@ class Imported:
     events: Counter[str] = field(default_factory=Counter)
     outcomes: Counter[str] = field(default_factory=Counter)
 
+    def notes(self) -> list[str]:
+        """Return sentences on what was left out, and on what the reader decided."""
+        return [*(f"Left out: {count:,} {reason}." for reason, count in (+self.left_out).items()), *self.remarks]
+
 
 def run_import(source: Source, paths: Sequence[Path], out: Path, job: Job, *, overwrite: bool) -> Imported:
     origin = _settle_sites(source, job)
