@@ -12,7 +12,7 @@ from clinmm.check.zeros import zero_findings, zeros_between
 from clinmm.data.codes import canonical
 from clinmm.data.mapping.file import NAME, PENDING, MappingFile, quoted
 from clinmm.data.mapping.findings import Finding
-from clinmm.data.mapping.mismatch import LEAST_VALUES, sites_apart
+from clinmm.data.mapping.mismatch import LEAST_VALUES, outlying_sites
 from clinmm.data.mapping.suggest import Suggestion
 from clinmm.study.words import listed
 
@@ -43,8 +43,8 @@ def site_findings(
 
 def _task_events(survey: Survey, summary: _Summary) -> Iterator[Finding]:
     router, task = survey.router, survey.router.study.task
-    found = {code for each in survey.traffic if each.route.to for code in router.task.find(each.route.to)}
-    codes = list(dict.fromkeys(each.route.code for each in survey.traffic if not each.numbers))
+    found = {code for each in survey.usage if each.route.to for code in router.task.find(each.route.to)}
+    codes = list(dict.fromkeys(each.route.code for each in survey.usage if not each.numbers))
     for code in task.codes:
         if code not in found and code in task.model_dump().values() and summary["events"]:
             close = difflib.get_close_matches(code, codes, 3)
@@ -72,7 +72,7 @@ def _suggestions(mapping: MappingFile, suggested: list[Suggestion]) -> Iterator[
 
 def _unused_entries(survey: Survey) -> Iterator[Finding]:
     router = survey.router
-    codes = list(dict.fromkeys(each.route.code for each in survey.traffic))
+    codes = list(dict.fromkeys(each.route.code for each in survey.usage))
     if unused := sorted(set(router.mapping.entries) - {key for code in codes for key in router.entries(code)}):
         folded = {code.casefold(): code for code in codes}
         close = difflib.get_close_matches(unused[0].casefold(), folded, 1)
@@ -93,7 +93,7 @@ def _coverage(survey: Survey, summary: _Summary, explained: set[str]) -> Iterato
 
 def _snomed_only(survey: Survey, summary: _Summary) -> Iterator[Finding]:
     """Warn of ICD features at a site that codes in SNOMED CT alone, as OMOP and FHIR often do."""
-    if any(str(each.route.to).startswith(_ICD) and each.route.by != "mapping" for each in survey.traffic):
+    if any(str(each.route.to).startswith(_ICD) and each.route.by != "mapping" for each in survey.usage):
         return
     blind = [
         name
@@ -107,8 +107,8 @@ def _snomed_only(survey: Survey, summary: _Summary) -> Iterator[Finding]:
 
 
 def _repeats(survey: Survey) -> Iterator[Finding]:
-    used = {each.route.code for each in survey.traffic if each.route.number or each.route.in_task}
-    total = sum(each.events for each in survey.traffic if each.route.code in used)
+    used = {each.route.code for each in survey.usage if each.route.number or each.route.in_task}
+    total = sum(each.events for each in survey.usage if each.route.code in used)
     repeated = Counter({code: count for code, count in survey.repeated.items() if code in used})
     if repeated.total() > MOST_REPEATED * total:
         text = (
@@ -128,7 +128,7 @@ def findings_between(
         for site, finding in zeros_between(name, features):
             found[site].append(finding)
         spreads = {site: each["quantiles"] for site, each in features.items() if each["events"] >= LEAST_VALUES}
-        for site, usual in sites_apart({site: spread for site, spread in spreads.items() if spread}).items():
+        for site, usual in outlying_sites({site: spread for site, spread in spreads.items() if spread}).items():
             text = (
                 f"{name}: its median is {spreads[site]['median']:g} here and {usual:g} at the other sites, "
                 "and the values hardly overlap."

@@ -9,11 +9,11 @@ import torch
 
 from clinmm.check.survey import Survey
 from clinmm.data.duplicates import duplicate_patients
-from clinmm.data.mapping.mapper import Traffic
+from clinmm.data.mapping.mapper import RouteUsage
 from clinmm.data.mapping.mismatch import quantile
 from clinmm.data.mapping.routes import Route
 from clinmm.data.mapping.suggest import evidence
-from clinmm.data.mapping.units import Conversion, is_plain
+from clinmm.data.mapping.units import Conversion, is_unitless
 from clinmm.data.site import Cohort
 from clinmm.evaluation.characteristics import has_static
 from clinmm.study.features import CODED, EMBEDDED, MEASURED, Feature, names
@@ -61,9 +61,9 @@ def _features(cohort: Cohort, survey: Survey, study: Study) -> dict[str, Any]:
         for modalities, flags in present.items()
         for name, count in zip(names(study.features, *modalities), flags.sum(0).tolist(), strict=True)
     }
-    for traffic in survey.traffic:
-        for name in traffic.route.features:
-            sources[name].append(traffic)
+    for usage in survey.usage:
+        for name in usage.route.features:
+            sources[name].append(usage)
     return {
         name: {
             "unit": feature.unit,
@@ -85,10 +85,10 @@ def _features(cohort: Cohort, survey: Survey, study: Study) -> dict[str, Any]:
 
 
 def _is_assumed(route: Route, feature: Feature) -> bool:
-    return bool(feature.unit) and not (route.unit or route.refusal or feature.elapsed or is_plain(feature.unit))
+    return bool(feature.unit) and not (route.unit or route.refusal or feature.elapsed or is_unitless(feature.unit))
 
 
-def _quantiles(group: list[Traffic]) -> dict[str, float] | None:
+def _quantiles(group: list[RouteUsage]) -> dict[str, float] | None:
     """Of all the site's values, in the feature's unit."""
     if not (usable := [each for each in group if len(each.values) and not each.route.refusal]):
         return None

@@ -15,7 +15,7 @@ from clinmm.study.words import listed
 def unknown_kinds(mapper: Mapper) -> Iterator[Finding]:
     """Yield a finding for each family of unknown kinds, with the mapping's lines for its commonest."""
     router, task = mapper.router, mapper.router.study.task
-    counts = {each.route.code: each.events for each in mapper.traffic}
+    counts = {each.route.code: each.events for each in mapper.usage}
     undecided = {code: sum(each.events for each in group) for code, group in mapper.unmapped().items()}
     kinds = [
         (VISIT, "Visits of a kind that clinmm does not know, which count as no admission", "stays in hospital"),
@@ -59,7 +59,7 @@ def _unended(mapper: Mapper, undecided: dict[str, int]) -> Iterator[Finding]:
     """Yield an error if a visit's start is mapped and its end is not: the stay would take a later one's outcome."""
     task = mapper.router.study.task
     start = task.discharge.replace("_DISCHARGE", "_ADMISSION")
-    mapped = {each.route.code for each in mapper.traffic if each.route.by == "mapping" and each.route.to == start}
+    mapped = {each.route.code for each in mapper.usage if each.route.by == "mapping" and each.route.to == start}
     if ends := sorted(end for code in mapped if (end := end_code(code)) in undecided):
         text = f"{NAME} maps the start of some visits to {start}, but not their end."
         lines = "\n".join(entry_line(code, Rule(to=[task.discharge])) for code in ends)

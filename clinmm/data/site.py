@@ -11,8 +11,8 @@ import torch
 from clinmm.data.cohort import NO_END
 from clinmm.data.duplicates import RECORDS, duplicate_patients, record_hashes
 from clinmm.data.mapping.findings import Finding, mapping_findings
+from clinmm.data.mapping.icd_revisions import revision_findings
 from clinmm.data.mapping.mapper import Mapper
-from clinmm.data.mapping.revisions import revision_findings
 from clinmm.data.mapping.values import value_findings
 from clinmm.data.stay_cap import fitting_cap, shifted_rates
 from clinmm.data.stays import Stays

@@ -8,8 +8,8 @@ import tomli_w
 
 from clinmm.data.stay_cap import fitting_cap
 from clinmm.data.store import find_sites
+from clinmm.drafting.feature_lines import feature_lines
 from clinmm.drafting.features import MOST_FLAGS, MOST_NUMBERS, choose_features
-from clinmm.drafting.lines import feature_lines
 from clinmm.drafting.sample import take_sample
 from clinmm.drafting.task import check_follow_up, choose_task, with_window
 from clinmm.runtime.errors import ClinmmError
@@ -36,7 +36,7 @@ def draft_study(
     classes: Sequence[str] = (),
     follow_up: Mapping[str, str] | None = None,
 ) -> tuple[str, list[str]]:
-    """The study's text, and what its author should be told. With `built_in`, the task is that study's.
+    """Return the text of a drafted study, and remarks for its author. With `built_in`, the task is that study's.
 
     `classes` go from best to worst, and `follow_up` may hold the task's `data_until` and `followed_until`.
     """
@@ -76,7 +76,7 @@ def draft_study(
         remarks.append(f"From best to worst, the classes are {', '.join(order)}. The risk is that of {order[-1]}.")
     remarks += [
         *reasons,
-        *(f"Check {each.source}: {each.doubt}." for each in used if each.doubt),
+        *(f"Check {each.source}: {each.warning}." for each in used if each.warning),
         "Its ranges and categories are not private. Real sites refuse it until you declare them public in the file.",
     ]
     return top + commented_tables(study, given) + features, remarks

@@ -20,7 +20,7 @@ _SHARED = r"\b(stage|grade|class|level|risk|stadium|grad|nyha|killip|asa|mrs|eco
 
 
 def ordered_classes(found: Sequence[str], given: Sequence[str], label: str) -> list[str]:
-    """`found` are the sites' classes, the commonest first, and `given` is the order that the author asked for."""
+    """The classes that were `found`, from best to worst: in the order `given`, or else by their names."""
     flags = " ".join(f"--class={shlex.quote(name)}" for name in found)
     if given:
         spelled = {class_key(name): name for name in found}

@@ -11,11 +11,11 @@ import numpy as np
 import polars as pl
 
 from clinmm.data.mapping.findings import MOST_REFUSED
-from clinmm.data.mapping.mismatch import LEAST_VALUES, sites_apart
+from clinmm.data.mapping.mismatch import LEAST_VALUES, outlying_sites
 from clinmm.data.mapping.units import find_conversion
 from clinmm.data.missing_codes import missing_codes
 from clinmm.drafting import leaks
-from clinmm.drafting.candidate import NAMES_THE_SITE, Candidate
+from clinmm.drafting.candidate import REVEALS_SITE, Candidate
 from clinmm.drafting.sample import Sample
 from clinmm.drafting.scaling import scaling
 from clinmm.study.spellings import NO, UNKNOWN, YES, is_sex, plain, sex_of
@@ -32,17 +32,17 @@ _LARGE_SAMPLE, _LEAST_FLAG_SCALE = 4000, 0.4
 
 
 def draft_column(name: str, rows: pl.DataFrame, sample: Sample, *, has_window: bool) -> Candidate:
-    """`rows` are the column's facts, each beside its stay, and say whether they are `in_window`."""
+    """The features of one column. `rows` are its facts, joined to their stays and marked if `in_window`."""
     is_series = has_window and rows["has_changed"].any() and rows["in_window"].sum() > len(rows) / 2
     history = not is_series and _is_given_once(rows)
     rows = rows if is_series or history else rows.filter("is_current")
     numbers, words = rows.drop_nulls("value"), rows.filter(pl.col("value").is_null(), pl.col("code") != name)
     units = numbers["unit"].drop_nulls().value_counts().sort("count", "unit")["unit"]
     numbers = numbers.filter(unit=units[-1]) if len(units) > 1 else numbers
-    numbers, codes, doubt = _without_missing_codes(numbers)
+    numbers, codes, warning = _without_missing_codes(numbers)
     words = words.with_columns(value=pl.col("code").replace_strict(_levels(name, words), return_dtype=pl.String))
     answers = pl.concat([numbers.with_columns(pl.col("value").cast(pl.String).str.strip_suffix(".0")), words])
-    if reason := _too_little(answers, sample):
+    if reason := _why_uninformative(answers, sample):
         return Candidate(name, left_out=reason + f", without {_listed(codes)}, taken to mean no value" * bool(codes))
 
     is_flag = len(numbers) and not (codes or is_series) and numbers["value"].is_in([0.0, 1.0]).all()
@@ -53,26 +53,26 @@ def draft_column(name: str, rows: pl.DataFrame, sample: Sample, *, has_window: b
         if is_often_blank and answers["value"].is_in(["0", "no"]).any():
             features[f"{name} recorded"] = {"modality": "static", "codes": [name], "any_value": True}
     else:
-        if len(numbers) >= sample.least() and numbers["value"].n_unique() > 1:
+        if len(numbers) >= sample.min_patients() and numbers["value"].n_unique() > 1:
             features[name] = _number(name, numbers, codes, units[-1] if len(units) else None, is_series)
             counts = numbers["value"].value_counts(name="patients")["patients"]
             if len(counts) == 2 and not (is_series or features[name].get("log")):  # Such as 1 for no and 2 for yes.
                 features[name]["scale"] = round(features[name]["scale"] * _flag_scale(min(counts), sample), 12)
-        elif len(numbers) >= sample.least():
+        elif len(numbers) >= sample.min_patients():
             features[name] = {"modality": "static", "codes": [name], **({} if is_flag else {"any_value": True})}
         features |= _category(name, words, sample, has_reference=not (features or is_often_blank))
     if not features:
         return Candidate(name, left_out="each of its values is too rare")
     found = Candidate(name, {text: keys | {"history": True} if history else keys for text, keys in features.items()})
     if len(units) and "range" in features.get(name, {}):
-        found = found.unless(_other_units(name, units[-1], sample))
+        found = found.left_out_if(_why_units_differ(name, units[-1], sample))
     if re.search(_AN_ID, plain(name)) and numbers["value"].n_unique() > _FEW_LEVELS:
-        found = found.unless("its numbers are ids, and measure nothing")
-    found = _judged(replace(found, doubt=doubt), numbers, answers, sample)
-    return found.unless(_another_scale(numbers)) if "range" in features.get(name, {}) else found
+        found = found.left_out_if("its numbers are ids, and measure nothing")
+    found = _screened(replace(found, warning=warning), numbers, answers, sample)
+    return found.left_out_if(_why_scales_differ(numbers)) if "range" in features.get(name, {}) else found
 
 
-def _another_scale(numbers: pl.DataFrame) -> str:
+def _why_scales_differ(numbers: pl.DataFrame) -> str:
     """Why the column is left out, if some site seems to record it in a unit that it does not state."""
     shares = {"p10": 0.1, "median": 0.5, "p90": 0.9}
     spreads = {
@@ -80,7 +80,7 @@ def _another_scale(numbers: pl.DataFrame) -> str:
         for (site,), own in numbers.select("site", "value").group_by("site")
         if len(own) >= LEAST_VALUES and own["value"].n_unique() > _FEW_LEVELS
     }
-    for site, usual in sorted(sites_apart(spreads).items()):
+    for site, usual in sorted(outlying_sites(spreads).items()):
         return f"it is about {spreads[site]['median']:.3g} at {site} and {usual:.3g} elsewhere, as if in another unit"
     return ""
 
@@ -93,7 +93,7 @@ def _is_given_once(rows: pl.DataFrame) -> bool:
 
 
 def _without_missing_codes(numbers: pl.DataFrame) -> tuple[pl.DataFrame, list[float], str]:
-    """The real values, the codes that lie outside them, and what to tell the author."""
+    """The real values, the codes for a missing value that lie outside them, and a warning for the author."""
     value = pl.col("value")
     is_blank_site = (value == 0).all().over("site") & (pl.len().over("site") >= _LEAST_ZEROS)
     others = numbers.filter(~is_blank_site)["value"]
@@ -113,7 +113,7 @@ def _listed(codes: list[float]) -> str:
     return " and ".join(f"{code:g}" for code in codes)
 
 
-def _other_units(name: str, unit: str, sample: Sample) -> str:
+def _why_units_differ(name: str, unit: str, sample: Sample) -> str:
     """Why the column is left out, if some site has too many values that cannot be converted to its commonest unit."""
     own = sample.units.filter(code=name)
     refused = [other for other in own["unit"].unique().sort() if not find_conversion(other, unit)]
@@ -135,7 +135,7 @@ def _levels(name: str, words: pl.DataFrame) -> dict[str, str]:
     return levels
 
 
-def _too_little(answers: pl.DataFrame, sample: Sample) -> str:
+def _why_uninformative(answers: pl.DataFrame, sample: Sample) -> str:
     """Why nothing could be learned from the column, if so. A blank is one more answer."""
     patients, filled = len(sample.stays), answers["stay"].n_unique()
     counts = answers["value"].value_counts(name="patients")["patients"]
@@ -143,7 +143,7 @@ def _too_little(answers: pl.DataFrame, sample: Sample) -> str:
         return "it is never filled in by the time of a prediction"
     if len(counts) == 1 and filled == patients:
         return "it does not vary"
-    if patients - max([patients - filled, *counts]) < sample.least(_RARE):
+    if patients - max([patients - filled, *counts]) < sample.min_patients(_RARE):
         return "too few patients differ in it"
     if answers["site"].n_unique() < min(2, sample.stays["site"].n_unique()):
         return "only one site has it"
@@ -163,15 +163,15 @@ def _category(name: str, words: pl.DataFrame, sample: Sample, *, has_reference: 
     """A flag for each level. Without a reference, which is the commonest level, the flags compare with a blank."""
     counts = words.group_by("value", "code").agg(patients=pl.col("stay").n_unique()).sort("value", "code")
     codes, patients = defaultdict(list), defaultdict[str, int](int)
-    for level, code, count in counts.filter(pl.col("patients") >= sample.least()).iter_rows():
+    for level, code, count in counts.filter(pl.col("patients") >= sample.min_patients()).iter_rows():
         codes[level].append(code)
         patients[level] += count
     levels = sorted(codes, key=lambda level: -patients[level])
     is_open = len(levels) > _MOST_LEVELS or sum(patients.values()) < 0.9 * len(words)
     if is_open:  # Such as a diagnosis. The common levels compare with all the rest, which are not listed.
-        levels = [level for level in levels[:_MOST_LEVELS] if patients[level] >= sample.least(_RARE_AMONG_MANY)]
+        levels = [level for level in levels[:_MOST_LEVELS] if patients[level] >= sample.min_patients(_RARE_AMONG_MANY)]
     elif len(levels) > _FEW_LEVELS:
-        rare = [level for level in levels if patients[level] < sample.least(_RARE)]
+        rare = [level for level in levels if patients[level] < sample.min_patients(_RARE)]
         codes["other levels"] = [code for level in rare for code in codes[level]]
         patients["other levels"] = sum(patients[level] for level in rare)
         levels = [level for level in levels if level not in rare] + ["other levels"] * bool(rare)
@@ -189,7 +189,7 @@ def _flag(codes: list[str], patients: int, sample: Sample) -> dict[str, Any]:
 
 
 def _flag_scale(patients: int, sample: Sample) -> float:
-    """A rare flag has a small gradient, and so is learned too slowly unless it is scaled up.
+    """The scale of a flag that so many patients have. A rare one has a small gradient, and so is scaled up.
 
     That scales up the noise on its weight too, which only a large cohort can afford.
     """
@@ -199,19 +199,19 @@ def _flag_scale(patients: int, sample: Sample) -> float:
     return round(max(2 * math.sqrt(share * (1 - share)), _LEAST_FLAG_SCALE), 1)
 
 
-def _judged(found: Candidate, numbers: pl.DataFrame, answers: pl.DataFrame, sample: Sample) -> Candidate:
+def _screened(found: Candidate, numbers: pl.DataFrame, answers: pl.DataFrame, sample: Sample) -> Candidate:
     stays = sample.stays
     filled = stays.with_columns(value=pl.col("stay").is_in(answers["stay"].implode()))
-    levels = answers.with_columns(code="value").filter(pl.len().over("value") >= sample.least(_RARE))
+    levels = answers.with_columns(code="value").filter(pl.len().over("value") >= sample.min_patients(_RARE))
     is_number = "range" in next(iter(found.features.values()))
     if is_number:
-        auroc, names_the_site = leaks.separation(numbers), leaks.names_the_site(numbers)
+        auroc, reveals_site = leaks.best_auroc(numbers), leaks.reveals_site(numbers)
     else:
         among = answers if answers["value"].n_unique() > 1 else stays.join(answers["stay", "value"], "stay", "left")
         commonest = levels["value"].value_counts().sort("count", "value")["value"].tail(_FEW_LEVELS)
-        names_the_site = any(leaks.names_the_site(among.with_columns(pl.col("value").eq_missing(c))) for c in commonest)
-        auroc = leaks.separation_by_code(stays, levels)
+        reveals_site = any(leaks.reveals_site(among.with_columns(pl.col("value").eq_missing(c))) for c in commonest)
+        auroc = leaks.best_auroc_by_code(stays, levels)
     # A time until death may be one number for all survivors, so all the other values count as one too.
     splits = [filled, answers, answers.with_columns(pl.col("value") == pl.col("value").mode().min())]
-    sure = not sample.is_quantity and any(leaks.is_sure_of_an_outcome(split, stays) for split in splits)
-    return found.unless(NAMES_THE_SITE * names_the_site).judged(max(auroc, leaks.separation(filled)), sure)
+    determines = not sample.is_quantity and any(leaks.determines_outcome(split, stays) for split in splits)
+    return found.left_out_if(REVEALS_SITE * reveals_site).screened(max(auroc, leaks.best_auroc(filled)), determines)

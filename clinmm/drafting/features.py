@@ -7,9 +7,9 @@ import polars as pl
 
 from clinmm.data.codes import DISCHARGED_TO, UNIT, VISIT, canonical, end_code, is_standard, matches
 from clinmm.data.cohort import PERIOD_END, PERIOD_START
-from clinmm.data.importers.personal import is_contact, is_personal_code, personal
+from clinmm.data.importers.personal_data import is_contact, is_personal_code, personal_kind
 from clinmm.drafting import leaks
-from clinmm.drafting.candidate import NAMES_THE_SITE, Candidate
+from clinmm.drafting.candidate import REVEALS_SITE, Candidate
 from clinmm.drafting.columns import draft_column
 from clinmm.drafting.sample import Sample
 from clinmm.study.features import built_in_dictionary
@@ -28,7 +28,9 @@ _EMBEDDED = {"notes": "NOTE", "images": "IMAGE"}
 
 
 def choose_features(sample: Sample, task: TaskConfig) -> tuple[list[Candidate], list[str]]:
-    """The built-in dictionary's features that the sites have, their columns, and the commonest of their other codes.
+    """Return the candidate features, and the event codes that were passed over.
+
+    Candidates are the built-in dictionary's features that the sites have, their columns, and their commonest codes.
 
     With them come the event codes that were passed over.
     """
@@ -53,9 +55,9 @@ def choose_features(sample: Sample, task: TaskConfig) -> tuple[list[Candidate], 
         *_flags(flags.clear() if task.hidden_codes else flags, sample, window > 0),  # Any code may restate a diagnosis.
     ]
     if task.labels:
-        found = [each.unless(leaks.leak_by_name(each.source, task.labels)) for each in found]
+        found = [each.left_out_if(leaks.leak_by_name(each.source, task.labels)) for each in found]
     untimed = {code for code in facts.filter(pl.col("last").is_null())["code"].unique() if is_standard(canonical(code))}
-    found = [each.unless(_NO_TIME * (each.source in untimed)) for each in found] + identifying
+    found = [each.left_out_if(_NO_TIME * (each.source in untimed)) for each in found] + identifying
     for name in sorted(sample.columns - accounted - {each.source for each in found}):
         found.append(Candidate(name, left_out="too few patients have it by the time of a prediction"))
     drafted = {code for each in found for keys in each.features.values() for code in keys["codes"]}
@@ -73,7 +75,7 @@ def _from_dictionary(sample: Sample, facts: pl.DataFrame) -> tuple[list[Candidat
         codes = set(spellings.filter(matches(keys["codes"]))["local"])
         rows = facts.filter(pl.col("code").is_in(codes))
         taken |= codes
-        if rows["stay"].n_unique() >= sample.least(_LEAST_SHARE):
+        if rows["stay"].n_unique() >= sample.min_patients(_LEAST_SHARE):
             found.append(Candidate(name, {name: keys}))
             sexes = [column for column in rows["column"].unique() if is_sex(column)]
             taken.update(facts.filter(pl.col("column").is_in(sexes))["code"])  # They are its reference.
@@ -81,12 +83,12 @@ def _from_dictionary(sample: Sample, facts: pl.DataFrame) -> tuple[list[Candidat
 
 
 def _without_personal(facts: pl.DataFrame) -> tuple[list[Candidate], pl.DataFrame]:
-    """A study is public, so no name, phone number or address may be written into one, even as a comment."""
+    """The columns of personal data as left-out candidates, and the other facts. A study file is public."""
     level = pl.col("code").str.splitn("//", 2).struct[1]
     text = pl.coalesce(level, pl.col("value").cast(pl.String).str.strip_suffix(".0"))
     held = {name: "personal details" for name in facts["column"].unique() if is_personal_code(name)}
     for (name,), own in facts.filter("is_cell").with_columns(text=text).drop_nulls("text").group_by("column"):
-        if kind := personal(name, own["text"], own["stay"].n_unique()):
+        if kind := personal_kind(name, own["text"], own["stay"].n_unique()):
             held[name] = kind
     found = [Candidate(name, left_out=f"it holds {kind}") for name, kind in sorted(held.items())]
     return found, facts.filter(~pl.col("column").is_in(list(held)), ~is_contact(facts.select(level).to_series()))
@@ -112,32 +114,32 @@ def _commonest(facts: pl.DataFrame, sample: Sample, most: int) -> Iterator[pl.Da
     """The facts of each common code. One that only one site has could not help at another."""
     counts = facts.group_by("code").agg(patients=pl.col("stay").n_unique(), sites=pl.col("site").n_unique())
     least_sites = min(2, sample.stays["site"].n_unique())
-    counts = counts.filter(pl.col("patients") >= sample.least(_LEAST_SHARE), pl.col("sites") >= least_sites)
+    counts = counts.filter(pl.col("patients") >= sample.min_patients(_LEAST_SHARE), pl.col("sites") >= least_sites)
     chosen = counts.sort("patients", "code", descending=[True, False]).head(most)["code"]
     return iter(facts.filter(pl.col("code").is_in(chosen.implode())).sort("code", "stay").partition_by("code"))
 
 
 def _flags(facts: pl.DataFrame, sample: Sample, has_window: bool) -> Iterator[Candidate]:
-    """Of event codes. Those of one family are left out if they give the outcome away together."""
+    """Yield a flag for each common event code. A family of codes is left out if together it leaks the outcome."""
     families: dict[str, list[pl.DataFrame]] = {}
     for rows in _commonest(facts, sample, min(MOST_FLAGS, max(30, len(sample.stays) // 20))):
-        if rows["stay"].n_unique() <= len(sample.stays) - sample.least(_LEAST_SHARE):
+        if rows["stay"].n_unique() <= len(sample.stays) - sample.min_patients(_LEAST_SHARE):
             families.setdefault(rows["code"][0].rpartition("//")[0] or rows["code"][0], []).append(rows)
     for levels in families.values():
-        auroc = leaks.separation_by_code(sample.stays, pl.concat(levels))
+        auroc = leaks.best_auroc_by_code(sample.stays, pl.concat(levels))
         for rows in levels:
             code, modality = rows["code"][0], "codes" if has_window and not rows["last"].has_nulls() else "static"
             having = sample.stays.with_columns(value=pl.col("stay").is_in(rows["stay"].implode()))
-            sure = not sample.is_quantity and leaks.is_sure_of_an_outcome(having.filter("value"), sample.stays)
+            determines = not sample.is_quantity and leaks.determines_outcome(having.filter("value"), sample.stays)
             found = Candidate(code, {code: {"modality": modality, "codes": [code]}})
-            yield found.unless(NAMES_THE_SITE * leaks.names_the_site(having)).judged(auroc, sure)
+            yield found.left_out_if(REVEALS_SITE * leaks.reveals_site(having)).screened(auroc, determines)
 
 
 def _within_limit(candidates: list[Candidate]) -> Iterator[Candidate]:
     room = MOST_FEATURES
     for each in candidates:
         room -= 0 if each.left_out else len(each.features)
-        yield each.unless(f"a draft holds at most {MOST_FEATURES:,} features" * (room < 0))
+        yield each.left_out_if(f"a draft holds at most {MOST_FEATURES:,} features" * (room < 0))
 
 
 def _embedded(sample: Sample) -> Iterator[Candidate]:

@@ -1,4 +1,4 @@
-"""Finding the codes that give away the outcome, or the site. Either would spoil a study without any sign."""
+"""Detecting leakage: features that give away the outcome or the site, and would spoil a study without any sign."""
 
 import math
 import re
@@ -52,8 +52,8 @@ def leak_by_name(column: str, label: str) -> str:
     return ""
 
 
-def is_sure_of_an_outcome(groups: pl.DataFrame, stays: pl.DataFrame) -> bool:
-    """Whether the stays with some `value` all but always have one of the rarer outcomes, and not by chance.
+def determines_outcome(groups: pl.DataFrame, stays: pl.DataFrame) -> bool:
+    """Whether the stays with some `value` nearly always have one of the rarer outcomes, and not by chance.
 
     Even shock leaves survivors, so such a value is set by the outcome.
     Among many values, one that is merely the worst may well have few survivors, so there it takes more stays.
@@ -63,22 +63,22 @@ def is_sure_of_an_outcome(groups: pl.DataFrame, stays: pl.DataFrame) -> bool:
     rates = rates.filter(pl.col("rate") <= pl.when(is_yes).then(0.75).otherwise(0.5))
     counts = groups.group_by("value", "label").len().with_columns(size=pl.col("len").sum().over("value"))
     least = 5 if groups["value"].n_unique() <= 2 else 20
-    sure = counts.join(rates, on="label").filter(
+    certain = counts.join(rates, on="label").filter(
         pl.col("len") >= (_NEARLY_ALL * pl.col("size")).clip(least),
         pl.col("len") * pl.col("rate").log() < math.log(_CHANCE),
     )
-    return not sure.is_empty()
+    return not certain.is_empty()
 
 
-def separation(rows: pl.DataFrame) -> float:
+def best_auroc(rows: pl.DataFrame) -> float:
     """The highest AUROC of `value` for one `label` against the rest."""
-    return max(map(_auroc, _against_the_rest(rows)), default=0.5)
+    return max(map(_auroc, _one_versus_rest(rows)), default=0.5)
 
 
-def separation_by_code(stays: pl.DataFrame, levels: pl.DataFrame) -> float:
-    """As `separation`, with as a stay's value the label's highest rate among the `code`s that `levels` gives it."""
+def best_auroc_by_code(stays: pl.DataFrame, levels: pl.DataFrame) -> float:
+    """The `best_auroc` of categories, scoring each stay by the highest outcome rate among its codes in `levels`."""
     label, value, aurocs = pl.col("label"), pl.col("value"), [0.5]
-    for own in _against_the_rest(stays):
+    for own in _one_versus_rest(stays):
         coded = levels.select("stay", "code").join(own, on="stay")
         rated = coded.select("stay", value=label.mean().over("code")).group_by("stay").max()
         rows = own.join(rated, on="stay", how="left")
@@ -86,7 +86,7 @@ def separation_by_code(stays: pl.DataFrame, levels: pl.DataFrame) -> float:
     return max(aurocs)
 
 
-def _against_the_rest(rows: pl.DataFrame) -> Iterator[pl.DataFrame]:
+def _one_versus_rest(rows: pl.DataFrame) -> Iterator[pl.DataFrame]:
     """For each label that enough rows have and enough lack, the rows with `label` true for that one."""
     counts = rows["label"].value_counts(sort=True)
     for label, count in counts.head(1 if len(counts) == 2 else len(counts)).iter_rows():
@@ -95,14 +95,14 @@ def _against_the_rest(rows: pl.DataFrame) -> Iterator[pl.DataFrame]:
 
 
 def _auroc(rows: pl.DataFrame) -> float:
-    """In whichever direction it is higher."""
+    """The AUROC of `value` for `label`, in whichever direction it is higher."""
     events = int(rows["label"].sum())
     ranks = float(rows["value"].rank().cast(pl.Float64).filter(rows["label"]).sum())
     auroc = (ranks - events * (events + 1) / 2) / (events * (len(rows) - events))
     return max(auroc, 1 - auroc)
 
 
-def names_the_site(rows: pl.DataFrame) -> bool:
+def reveals_site(rows: pl.DataFrame) -> bool:
     """Whether `value` differs between the `site`s, and hardly at all within them."""
     value = pl.col("value").cast(pl.Float64)
     within, total = rows.select(within=(value - value.mean().over("site")).var(), total=value.var()).row(0)

@@ -1,4 +1,4 @@
-"""What some patients of each site had on record when a prediction was due."""
+"""A sample of each site's patients, with what was on record at their prediction time."""
 
 import math
 from collections.abc import Sequence
@@ -23,6 +23,8 @@ _LEAST_AT_A_SITE = 200
 
 @dataclass(frozen=True)
 class Sample:
+    """The data that a study is drafted from. A "fact" is the summary of one code in one stay."""
+
     stays: pl.DataFrame
     """One for each patient: `stay`, `site` and `label`. In a table of visits, how many hours before the prediction
     the patient's `first_row` and `previous_row` were.
@@ -43,12 +45,13 @@ class Sample:
     is_quantity: bool
     """Whether a label only says on which side of a number's centre a stay is."""
 
-    def least(self, share: float = 0) -> int:
-        """So many patients are this share of the sample, and are enough to show nobody's own value."""
+    def min_patients(self, share: float = 0) -> int:
+        """The number of patients that is this share of the sample, and at least enough to reveal no one's value."""
         return max(1, min(LEAST_PATIENTS, len(self.stays) // 4), math.ceil(share * len(self.stays)))
 
 
 def take_sample(sites: Sequence[SiteFolder], task: TaskConfig) -> Sample:
+    """Sample up to about `MOST_PATIENTS` patients evenly from the sites, with one labelled stay of each."""
     stays, facts, units, labels, columns, taken = [], [], [], [], set[str](), 0
     for site in sites:
         finder, room = Stays(site, Study(name="draft", task=task)), max(MOST_PATIENTS // len(sites), _LEAST_AT_A_SITE)

@@ -15,7 +15,9 @@ _LONGEST_TAIL = math.sinh(BOUND)
 
 
 def scaling(values: _Values, codes: Collection[float] = (), *, is_static: bool = False) -> dict[str, Any]:
-    """The range is well beyond the values, to keep real extremes and to name no patient's. It leaves out the `codes`.
+    """The `range`, `centre` and `scale` of a feature with these values, and whether it is `log` or `long_tail`.
+
+    The range is well beyond the values, to keep real extremes and to reveal no patient's. It leaves out the `codes`.
 
     The scale is wide enough that hardly any value reaches the bound of a model's inputs.
     """
@@ -28,7 +30,7 @@ def scaling(values: _Values, codes: Collection[float] = (), *, is_static: bool =
         keys = {"centre": _rounded(middle, 2), "scale": _rounded(scale, 2), "log": True}
     else:
         margin = 5 * (most - least)
-        span = [outwards(least - margin, -1, margin), outwards(most + margin, 1, margin)]
+        span = [round_outwards(least - margin, -1, margin), round_outwards(most + margin, 1, margin)]
         span[0] = max(span[0], 0.0) if least >= 0 else span[0]
         keys = _linear(values if low == high else values.clip(low, high), values, ends, is_static)
     span[0] = max([span[0], *(_short_of(code, least) for code in codes if code < least)])
@@ -49,18 +51,18 @@ def _linear(bulk: _Values, values: _Values, ends: _Values, is_static: bool) -> d
 
 
 def _widened(spread: float, wanted: float, most: float) -> float:
-    """At `most` so many times, so that one mistyped value does not flatten the rest."""
+    """The spread widened to `wanted`, but at `most` so many times, so that one typo does not flatten the rest."""
     return min(max(spread, wanted), most * spread)
 
 
 def _short_of(code: float, nearest: float) -> float:
     """A round figure about halfway from the nearest real value to a code."""
     side, gap = (1 if code > nearest else -1), abs(code - nearest)
-    return outwards(nearest + side * gap / 2, side, gap / 3)
+    return round_outwards(nearest + side * gap / 2, side, gap / 3)
 
 
-def outwards(end: float, side: int, size: float) -> float:
-    """Rounded up (1) or down (-1) at the first digit of `size`."""
+def round_outwards(end: float, side: int, size: float) -> float:
+    """The number rounded up (`side` 1) or down (-1), at the first digit of `size`."""
     digit = 10.0 ** math.floor(math.log10(size))
     return _rounded(side * math.ceil(side * end / digit) * digit, 12) + 0.0
 

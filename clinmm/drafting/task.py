@@ -1,4 +1,4 @@
-"""The task that sites' data most likely asks for."""
+"""Inferring the task of a drafted study from the sites' data."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from clinmm.data.site import MOST_LOST
 from clinmm.data.store import SiteFolder
 from clinmm.drafting.classes import ordered_classes
 from clinmm.drafting.sample import Sample
-from clinmm.drafting.scaling import outwards, scaling
+from clinmm.drafting.scaling import round_outwards, scaling
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.task import MOST_CLASSES, TaskConfig
 from clinmm.tasks.regression.labels import NUMBER
@@ -28,7 +28,7 @@ _LONGEST_CHART = 14 * 24
 
 
 def choose_task(sites: Sequence[SiteFolder], labels: str | None, order: Sequence[str]) -> dict[str, Any]:
-    """The labels that all sites have or, with none, death in hospital after a day of intensive or other care."""
+    """The task for the labels that all sites have or, with none, for death in hospital after a day of care."""
     names = [set(label_names(site)) for site in sites]
     if labels:
         return _labelled_task(sites, labels, order)
@@ -75,21 +75,21 @@ def _labelled_task(sites: Sequence[SiteFolder], name: str, order: Sequence[str])
 
 
 def _quantity(numbers: pl.Series, name: str) -> dict[str, Any]:
-    """Its range is close around the values, since the noise on a released error grows with it."""
+    """The scaling of a numeric label. Its range is tight, since the noise on a released error grows with it."""
     if numbers.n_unique() < 2:
         raise ClinmmError(f"The labels {name} have one value at most, so there is nothing to predict. Import others.")
     found = scaling(numbers.to_numpy())
     low, high = np.quantile(numbers.to_numpy(), [0.002, 0.998])
     low, high = min(low, found["centre"]), max(high, found["centre"])
     if found.get("log"):
-        return found | {"range": [outwards(0.9 * low, -1, 0.9 * low), outwards(1.1 * high, 1, high / 10)]}
+        return found | {"range": [round_outwards(0.9 * low, -1, 0.9 * low), round_outwards(1.1 * high, 1, high / 10)]}
     margin = found["scale"] / 10
-    ends = outwards(low - margin, -1, found["scale"]), outwards(high + margin, 1, found["scale"])
+    ends = round_outwards(low - margin, -1, found["scale"]), round_outwards(high + margin, 1, found["scale"])
     return found | {"range": [max(ends[0], 0.0) if low >= 0 and found["centre"] > 0 else ends[0], ends[1]]}
 
 
 def with_window(task: dict[str, Any], sample: Sample) -> dict[str, Any]:
-    """For labels, a window that holds nine tenths of patients' earlier measurements.
+    """The task with, if it has labels, an observation window that holds nine tenths of patients' measurements.
 
     A table's rows are a series only if they are less than a day apart. Otherwise each describes a visit of its own.
     """
@@ -104,7 +104,7 @@ def with_window(task: dict[str, Any], sample: Sample) -> dict[str, Any]:
 
 
 def check_follow_up(task: TaskConfig, sites: Sequence[SiteFolder], built_in: str | None) -> None:
-    """A fixed horizon needs an end of follow-up, which only the author may know."""
+    """Raise if the task has a fixed horizon, and neither it nor the sites say when follow-up ends."""
     if not task.needs_follow_up or task.data_until or task.followed_until:
         return
     if lacking := [site.name for site in sites if not _has_periods(site)]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clinmm.knowledge.ontology import IS_A, LOOSE, Ontology, code_key
-from clinmm.knowledge.text import MOST_CHARACTERS, clauses, phrase
+from clinmm.knowledge.text import MOST_CHARACTERS, clauses, term_key
 from clinmm.runtime.errors import ClinmmError
 
 Link = tuple[int, float]
@@ -21,6 +21,8 @@ _SHORTEST_SAFE_ABBREVIATION = 4
 
 @dataclass(frozen=True, eq=False)
 class KnowledgeBase:
+    """Concepts with their embeddings. `codes` and `terms` give each one's row, with a confidence."""
+
     concepts: list[str]
     names: list[str]
     codes: dict[str, Link]
@@ -28,7 +30,7 @@ class KnowledgeBase:
     embeddings: NDArray[np.int8]
 
     def vectors(self, rows: NDArray[np.int64]) -> NDArray[np.float32]:
-        """Each of length 1."""
+        """The embeddings of these rows, each scaled to length 1."""
         chosen = self.embeddings[rows].astype(np.float32)
         return chosen / np.linalg.norm(chosen, axis=-1, keepdims=True)
 
@@ -36,7 +38,7 @@ class KnowledgeBase:
         return f"{self.names[row]} ({self.concepts[row]})"
 
     def link_code(self, code: str) -> Link | None:
-        """An ICD code that is not known links to its nearest ancestor that is, with less confidence."""
+        """The code's concept, if any. An unknown ICD code gets its nearest known ancestor, with less confidence."""
         key = code_key(code)
         shortest = key.index("/") + 4 if key.startswith("ICD") else len(key)
         for length in range(len(key), shortest - 1, -1):
@@ -45,7 +47,7 @@ class KnowledgeBase:
         return None
 
     def link_text(self, text: str) -> Iterator[Link]:
-        """The longest terms, from left to right. A denied mention has no confidence, and a hedged one half."""
+        """Yield the concepts of the longest terms in a text. A negated one has confidence 0, and a hedged one half."""
         for words, certainty in clauses(text[:MOST_CHARACTERS], described_findings=True):
             at = 0
             while at < len(words):
@@ -79,8 +81,8 @@ def build(ontologies: Sequence[Ontology], progress: Callable[[int, int], None]) 
     edges = set()
     for ontology in ontologies:
         edges |= {(rows[a], relation, rows[b]) for a, relation, b in ontology.edges if a in rows and b in rows}
-        for known, found in ((codes, ontology.codes), (terms, _as_phrases(ontology.terms))):
-            for key, link in _unambiguous((rows[c], key, sure) for c, key, sure in found if c in rows).items():
+        for known, found in ((codes, ontology.codes), (terms, _with_term_keys(ontology.terms))):
+            for key, link in _unambiguous((rows[c], key, score) for c, key, score in found if c in rows).items():
                 earlier = known.setdefault(key, link)
                 if min(earlier[1], link[1]) > LOOSE:
                     edges.add((link[0], "same_as", earlier[0]))
@@ -102,15 +104,15 @@ def _ancestors(edges: set[tuple[int, str, int]]) -> set[tuple[int, str, int]]:
     return {(child, "descends_from", above) for level in (grandparent, beyond) for child, above in level.items()}
 
 
-def _as_phrases(terms: Iterable[tuple[str, str, float]]) -> Iterator[tuple[str, str, float]]:
+def _with_term_keys(terms: Iterable[tuple[str, str, float]]) -> Iterator[tuple[str, str, float]]:
     for concept, text, confidence in terms:
-        if len(text) >= _SHORTEST_TERM and len(text.split()) <= _LONGEST_TERM and (key := phrase(text)):
+        if len(text) >= _SHORTEST_TERM and len(text.split()) <= _LONGEST_TERM and (key := term_key(text)):
             is_also_a_word = text.isupper() and len(text) < _SHORTEST_SAFE_ABBREVIATION  # Such as ALL.
             yield concept, key, min(confidence, LOOSE) if is_also_a_word else confidence
 
 
 def _unambiguous(candidates: Iterable[tuple[int, str, float]]) -> dict[str, Link]:
-    """Each key's surest concept. Concepts that tie share the confidence."""
+    """The concept with the highest confidence for each key. Concepts that tie share the confidence."""
     best: dict[str, tuple[float, set[int]]] = {}
     for row, key, confidence in candidates:
         if key not in best or confidence > best[key][0]:

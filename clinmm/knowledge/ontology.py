@@ -1,4 +1,4 @@
-"""What a reader makes of an ontology."""
+"""An ontology as it is read from a file, before it is embedded."""
 
 from dataclasses import dataclass, field
 
@@ -14,7 +14,7 @@ _SYSTEMS |= {"LNC": "LOINC", "UMLS_CUI": "UMLS"}
 
 
 def code_key(code: str) -> str:
-    """One spelling for `ICD10CM/I50.9`, `ICD10CM//I509`, `ICD10CM:I50.9` and `ICD10CM/I509//primary`."""
+    """The code in one spelling, the same for `ICD10CM/I50.9`, `ICD10CM:I50.9` and `ICD10CM//I509//primary`."""
     system, _, value = code.strip().upper().replace(":", "/").partition("/")
     system = _SYSTEMS.get(system, system)
     return f"{system}/{value.lstrip('/').partition('//')[0].replace('.', '')}"
@@ -22,7 +22,7 @@ def code_key(code: str) -> str:
 
 @dataclass
 class Ontology:
-    """Concepts go by the `code_key` of their own code."""
+    """Concepts with their names, synonyms, codes and relations. A concept's id is the `code_key` of its code."""
 
     title: str
     names: dict[str, str] = field(default_factory=dict)

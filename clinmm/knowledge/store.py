@@ -33,7 +33,7 @@ def install(sources: Sequence[str], vocabularies: Collection[str] = UMLS_VOCABUL
 
 
 def load_knowledge(table: Knowledge) -> KnowledgeBase:
-    """The open ontologies are embedded on first use. Nothing is downloaded."""
+    """The knowledge base that a study names. The open ontologies are embedded on first use, with no download."""
     return _load(_path(table.sha256))
 
 

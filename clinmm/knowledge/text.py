@@ -1,4 +1,4 @@
-"""English clinical text as words, each with how surely it is said of the patient. The rules follow NegEx's idea."""
+"""Splitting English clinical text into words, and marking those that are negated or hedged, after NegEx."""
 
 import re
 import unicodedata
@@ -12,7 +12,7 @@ MOST_CHARACTERS = 1_000_000
 
 # A line break ends a sentence, unless the text was only wrapped there.
 _TOKEN = re.compile(r"(?P<stop>[;!?]|\.(?!\d)|\n(?![ \t]*[a-z]))|,|[^\W_]+(?:[.'/][^\W_]\b)?")
-_GOES_ON = {"\n": {",", "of", "or", "and", "for", "any"}, ".": {"e.g", "i.e", "dr", "vs"}}
+_NOT_AN_END = {"\n": {",", "of", "or", "and", "for", "any"}, ".": {"e.g", "i.e", "dr", "vs"}}
 """After these words, a line break or a full stop ends no sentence."""
 _REWRITTEN = {
     re.compile("\N{RIGHT SINGLE QUOTATION MARK}"): "'",
@@ -24,7 +24,7 @@ _REWRITTEN = {
 
 @lru_cache(100_000)
 def _stem(word: str) -> str:
-    """One form for a word's cases, accents, plurals, and British and American spellings."""
+    """The word in one form for its cases, accents, plurals, and British and American spellings."""
     word = "".join(part for part in unicodedata.normalize("NFKD", word.lower()) if not unicodedata.combining(part))
     word = re.sub(r"(?<=\w\w)ies$", "y", word.removesuffix("'s"))
     word = re.sub(r"(?<=ss|sh|ch)es?$|(?<=\w\w[^sui])s$", "", word)
@@ -38,18 +38,20 @@ def _sentences(text: str) -> Iterator[list[str]]:
     for token in _TOKEN.finditer(text):
         if not token["stop"]:
             words.append(_stem(token[0]))
-        elif words and words[-1] not in _GOES_ON.get(token[0], ()):
+        elif words and words[-1] not in _NOT_AN_END.get(token[0], ()):
             yield words
             words = []
     yield words
 
 
-def phrase(text: str) -> str:
+def term_key(text: str) -> str:
     """A term in the form in which it is looked up."""
     return " ".join(word for words in _sentences(text) for word in words if word != ",")
 
 
 class _Cue(NamedTuple):
+    """The certainty that a phrase such as "no" or "possible" gives to the words around it."""
+
     following: float | None = None
     """The certainty of the words from here to the end of the sentence, or to a word such as "but"."""
     preceding: float | None = None
@@ -59,7 +61,7 @@ class _Cue(NamedTuple):
 
 
 _CUES = {
-    tuple(phrase(words).split()): cue
+    tuple(term_key(words).split()): cue
     for cue, listed in {
         _Cue(DENIED, None, DENIED): "no|denies|denied|nil",
         _Cue(DENIED): "not|without|w/o|never|neither|nor|deny|denying|negative for|free of|absence of|resolution of"
@@ -84,7 +86,7 @@ _FIRST_WORDS = {words[0] for words in _CUES}
 _BRIEF_DENIALS = {"no", "not", "without", "w/o", "nil"}
 """They may deny one finding among others. "Denies" and "family history" always begin a list."""
 _DESCRIBED = set(
-    phrase(
+    term_key(
         "mild mildly moderate severe slight slightly marked faint some occasional intermittent scattered diffuse "
         "bilateral bibasilar bibasal left right persistent ongoing present"
     ).split()

@@ -23,26 +23,26 @@ _LEARNING_RATE = 0.5
 
 
 def train(triples: NDArray[np.int64], concepts: int, progress: Callable[[int, int], None]) -> NDArray[np.int8]:
-    """[concepts, CONCEPT_WIDTH], from rows of head, relation and tail. Only each row's direction has a meaning."""
+    """The embeddings [concepts, CONCEPT_WIDTH] for rows of head, relation and tail. Only their directions matter."""
     # The steps are small. On a busy machine, threads that wait for each other take far longer.
     torch.set_num_threads(1)
     bits = np.random.PCG64(0)
 
-    def whole_numbers(below: int, *shape: int) -> torch.Tensor:
+    def random_integers(below: int, *shape: int) -> torch.Tensor:
         return torch.from_numpy((bits.random_raw(shape) % np.uint64(below)).astype(np.int64))
 
     relations = int(triples[:, 1].max()) + 1
     with torch.random.fork_rng(devices=[]):
         model = TransE(concepts, relations, CONCEPT_WIDTH, _MARGIN, p_norm=2.0, sparse=True).double()
     nodes = model.node_emb.weight.data
-    nodes.copy_(F.normalize(whole_numbers(2001, concepts, CONCEPT_WIDTH).double() - 1000))
+    nodes.copy_(F.normalize(random_integers(2001, concepts, CONCEPT_WIDTH).double() - 1000))
     model.rel_emb.weight.data.zero_()
     facts = torch.from_numpy(triples)
     steps = max(_LEAST_STEPS, _EPOCHS * math.ceil(len(facts) / _BATCH))
     size = min(_BATCH, len(facts))
     for step in range(steps):
-        head, relation, tail = facts[whole_numbers(len(facts), size)].T
-        other = whole_numbers(concepts, size)
+        head, relation, tail = facts[random_integers(len(facts), size)].T
+        other = random_integers(concepts, size)
         replaces_head = torch.arange(size) % 2 == step % 2
         true = model(head, relation, tail)
         false = model(other.where(replaces_head, head), relation, tail.where(replaces_head, other))

@@ -12,7 +12,7 @@ _IMAGENET_MEAN, _IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.22
 
 
 def densenet121(weights: Mapping[str, Tensor], images: Tensor) -> Tensor:
-    """[B, 3, height, width] in 0..1, to the average [B, 1024] of the last feature map."""
+    """The last feature map's spatial mean [B, 1024], for images [B, 3, height, width] with values from 0 to 1."""
 
     def activate(x: Tensor, name: str) -> Tensor:
         statistics = (weights[f"features.{name}.{part}"] for part in ("running_mean", "running_var", "weight", "bias"))

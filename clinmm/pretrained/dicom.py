@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from pydicom import Dataset, dcmread, pixels
 from scipy.special import expit
 
-from clinmm.pretrained.picture import Picture, check_size, stretched
+from clinmm.pretrained.picture import Picture, check_size, min_max_scaled
 
 
-def shown(content: bytes) -> Picture:
+def render(content: bytes) -> Picture:
     """The middle frame, [height, width] or [height, width, 3], from 0 for black to 1 for white."""
     dataset = dcmread(BytesIO(content))
     check_size(dataset.Rows * dataset.Columns)
@@ -24,9 +24,9 @@ def shown(content: bytes) -> Picture:
     padding = _padding(dataset, stored)
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         colours = pixels.apply_color_lut(stored, dataset)[..., :3]
-        picture = _share(colours, 8 if colours.max() < 256 else 16)
+        picture = _from_bits(colours, 8 if colours.max() < 256 else 16)
     elif stored.ndim == 3:
-        picture = _share(stored, dataset.BitsStored)
+        picture = _from_bits(stored, dataset.BitsStored)
     else:
         picture = _grey(dataset, index, stored, padding)
         # A radiograph says both of these, and is inverted once.
@@ -37,7 +37,7 @@ def shown(content: bytes) -> Picture:
 
 
 def _grey(dataset: Dataset, index: int, stored: NDArray[Any], padding: NDArray[np.bool_]) -> Picture:
-    """From stored values to the modality's, such as Hounsfield units, and from those to the values of interest."""
+    """A greyscale frame: stored values go through the modality's transform, and then the window or VOI table."""
     modality = _of_frame(dataset, index, "PixelValueTransformationSequence")
     slope, intercept = _first(modality, "RescaleSlope") or 1, _first(modality, "RescaleIntercept") or 0
     if table := _table(modality, "ModalityLUTSequence"):
@@ -51,13 +51,13 @@ def _grey(dataset: Dataset, index: int, stored: NDArray[Any], padding: NDArray[n
         # Some scanners declare the 16 bits that an entry is stored in, and not those that the entries use.
         declared, used = voi.LUTDescriptor[2], int(_entries(voi, dataset).max()).bit_length()
         bits = max(used, 8 if declared == 16 else declared)
-        return _share(_looked_up(values, voi, dataset, is_signed=is_signed), bits)
+        return _from_bits(_looked_up(values, voi, dataset, is_signed=is_signed), bits)
     centre, width = _first(interest, "WindowCenter"), _first(interest, "WindowWidth")
     if centre is not None and width is not None and width > 0:
         return _windowed(values, centre, width, interest.get("VOILUTFunction"))
     if stored.dtype == np.uint8 and not table and (slope, intercept) == (1, 0):
-        return _share(stored, dataset.BitsStored)
-    return stretched(values, ~padding)
+        return _from_bits(stored, dataset.BitsStored)
+    return min_max_scaled(values, ~padding)
 
 
 def _windowed(values: Picture, centre: float, width: float, function: str | None) -> Picture:
@@ -71,14 +71,14 @@ def _windowed(values: Picture, centre: float, width: float, function: str | None
 
 
 def _looked_up(values: NDArray[Any], table: Dataset, dataset: Dataset, *, is_signed: bool) -> Picture:
-    """Values beyond either end of the table take the entry at that end."""
+    """The values through a lookup table. Those beyond either end take the entry at that end."""
     entries, first = _entries(table, dataset), table.LUTDescriptor[1]
     places = np.nan_to_num(values.astype(np.float32)).round() - (_signed(first) if is_signed else first)
     return entries[places.clip(0, len(entries) - 1).astype(np.int32)]
 
 
 def _entries(table: Dataset, dataset: Dataset) -> Picture:
-    """Entries of 8 bits come either one or two to a word."""
+    """The entries of a lookup table. Those of 8 bits come either one or two to a word."""
     count, data = table.LUTDescriptor[0] or 2**16, table.LUTData
     if isinstance(data, bytes):
         data = np.frombuffer(data, "<u2" if dataset.file_meta.TransferSyntaxUID.is_little_endian else ">u2")
@@ -88,7 +88,7 @@ def _entries(table: Dataset, dataset: Dataset) -> Picture:
 
 
 def _padding(dataset: Dataset, stored: NDArray[Any]) -> NDArray[np.bool_]:
-    """[height, width]: the pixels that only fill the frame, such as those around a CT's circle."""
+    """A mask [height, width] of the pixels that only fill the frame, such as those around a CT's circle."""
     for kind in ("", "Float", "DoubleFloat"):
         value, limit = (dataset.get(f"{kind}PixelPadding{end}") for end in ("Value", "RangeLimit"))
         if value is not None and stored.ndim == 2:
@@ -112,16 +112,17 @@ def _table(attributes: Dataset, sequence: str) -> Dataset | None:
 
 
 def _first(attributes: Dataset, name: str) -> float | None:
-    """A file may offer several windows, and may leave a number empty."""
+    """The first number of an attribute that may have several, or None if it is empty."""
     if name not in attributes or (element := attributes[name]).is_empty:
         return None
     return float(element.value[0] if element.VM > 1 else element.value)
 
 
 def _signed(word: int) -> int:
-    """A negative number that was written, or read, as an unsigned one of 16 bits."""
+    """The signed value of a 16-bit number that was written, or read, as unsigned."""
     return word - 2**16 if word >= 2**15 else word
 
 
-def _share(values: NDArray[Any], bits: int) -> Picture:
+def _from_bits(values: NDArray[Any], bits: int) -> Picture:
+    """Unsigned integers of so many bits, scaled to lie from 0 to 1."""
     return values.astype(np.float32) / np.float32(2**bits - 1)

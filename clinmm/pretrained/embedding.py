@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from clinmm.knowledge.text import MOST_CHARACTERS
 from clinmm.pretrained import images, notes
-from clinmm.pretrained.reader import Reader, UnreadableError
+from clinmm.pretrained.embedder import Embedder, UnreadableError
 from clinmm.pretrained.store import installed
 from clinmm.runtime.cache import cache_folder
 from clinmm.runtime.compute import map_chunks
@@ -39,7 +39,7 @@ class _Result(NamedTuple):
 
 def embed(table: Notes | Images, items: Sequence[str], folder: Path) -> list[NDArray[np.float32] | None]:
     """A vector of length 1 for each note's text, or each image's path from `folder`. None if it cannot be read."""
-    read, kind = _reader(table), "notes" if isinstance(table, Notes) else "images"
+    read, kind = _embedder(table), "notes" if isinstance(table, Notes) else "images"
     results: list[_Result] = []
     with closing(_open_cache(table)) as cache, progress_bar() as progress:
 
@@ -64,17 +64,17 @@ def embed(table: Notes | Images, items: Sequence[str], folder: Path) -> list[NDA
     if problems := [result.problem for result in results if result.problem]:
         count = f"{len(problems):,} of {len(items):,} {kind}"
         say(f"{folder}: {count} cannot be read, and count as missing. The first: {problems[0]}.", error=True)
-    return [None if vector is None else _direction(vector) for vector, _, _ in results]
+    return [None if vector is None else _unit_length(vector) for vector, _, _ in results]
 
 
-def _reader(table: Notes | Images) -> Reader:
+def _embedder(table: Notes | Images) -> Embedder:
     if table.has_weights:
         return _with_weights(table, cache_folder("encoders"))
     return (notes.hashed_words if isinstance(table, Notes) else images.thumbnail)(table.pinned_width())
 
 
 @lru_cache(2)
-def _with_weights(table: Notes | Images, _store: Path) -> Reader:
+def _with_weights(table: Notes | Images, _store: Path) -> Embedder:
     folder = installed(table)
     return notes.bert(folder) if isinstance(table, Notes) else images.densenet(folder, table.pixels)
 
@@ -109,5 +109,5 @@ def _finite(vector: NDArray[np.float32]) -> NDArray[np.float32]:
     return vector
 
 
-def _direction(vector: NDArray[np.float32]) -> NDArray[np.float32]:
+def _unit_length(vector: NDArray[np.float32]) -> NDArray[np.float32]:
     return vector / (np.sqrt(np.square(vector).sum()) or 1)

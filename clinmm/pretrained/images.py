@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from clinmm.pretrained.densenet import densenet121
-from clinmm.pretrained.picture import check_size, stretched
-from clinmm.pretrained.reader import Reader, UnreadableError, require_extra
+from clinmm.pretrained.embedder import Embedder, UnreadableError, require_extra
+from clinmm.pretrained.picture import check_size, min_max_scaled
 from clinmm.runtime.compute import device
 from clinmm.runtime.errors import ClinmmError
 
@@ -24,7 +24,7 @@ def is_dicom(content: bytes) -> bool:
 
 
 def decode(content: bytes, side: int) -> NDArray[np.float32]:
-    """[3, side, side] from 0 for black to 1 for white. The whole picture is resized: a crop would lose the edges."""
+    """The image as [3, side, side], from 0 for black to 1 for white. It is resized, since a crop would lose edges."""
     try:
         planes = np.atleast_3d(_dicom(content) if is_dicom(content) else _png_or_jpeg(content)).transpose(2, 0, 1)
         resized = [Image.fromarray(plane).resize((side, side), Image.Resampling.BICUBIC) for plane in planes]
@@ -40,19 +40,19 @@ def _png_or_jpeg(content: bytes) -> NDArray[np.float32]:
         check_size(stored.width * stored.height)
         image = ImageOps.exif_transpose(stored)
         if image.mode.startswith("I"):  # Sixteen bits, of which scanners often use only 10 or 12.
-            return stretched(np.asarray(image, np.float32))
+            return min_max_scaled(np.asarray(image, np.float32))
         return np.asarray(image if image.mode == "L" else image.convert("RGB"), np.float32) / _WHITE
 
 
 def _dicom(content: bytes) -> NDArray[np.float32]:
     require_extra("images", "pydicom")
-    from clinmm.pretrained.dicom import shown
+    from clinmm.pretrained.dicom import render
 
-    return shown(content)
+    return render(content)
 
 
-def thumbnail(width: int) -> Reader:
-    """The image in grey, as a small square of pixels about their own mean."""
+def thumbnail(width: int) -> Embedder:
+    """An embedder that gives an image's grey pixels, as a small square, less their mean."""
     side = math.isqrt(width)
     if side**2 != width:
         raise ClinmmError(f"images.width is {width}, but a thumbnail's is a square number, such as 144.")
@@ -64,7 +64,8 @@ def thumbnail(width: int) -> Reader:
     return read
 
 
-def densenet(folder: Path, side: int) -> Reader:
+def densenet(folder: Path, side: int) -> Embedder:
+    """An embedder that runs the DenseNet-121 in `folder` on images resized to this side."""
     require_extra("images", "pydicom")
     try:
         stored = safetensors.torch.load_file(folder / "model.safetensors", str(device()))

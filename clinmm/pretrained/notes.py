@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from clinmm.knowledge.text import clauses
-from clinmm.pretrained.reader import Reader, require_extra
+from clinmm.pretrained.embedder import Embedder, require_extra
 from clinmm.runtime.compute import device
 from clinmm.runtime.errors import ClinmmError
 
@@ -18,8 +18,8 @@ FAMILY = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert", "electra"
 _LONGEST_WINDOW = 512
 
 
-def hashed_words(width: int) -> Reader:
-    """Which words a note holds, hashed into columns. "No fever" and "fever" count as different words."""
+def hashed_words(width: int) -> Embedder:
+    """An embedder that gives a note's hashed bag of words. "No fever" and "fever" count as different words."""
 
     def read(content: bytes) -> NDArray[np.float32]:
         vector = np.zeros(width, np.float32)
@@ -32,13 +32,13 @@ def hashed_words(width: int) -> Reader:
 
 
 def bert_width(config: dict[str, Any]) -> int | None:
-    """None unless this is a plain model of the BERT family, which runs on the installed code alone."""
+    """The model's hidden size, or None unless it is of the BERT family and needs no code of its own."""
     is_plain = config.get("model_type") in FAMILY and not {"auto_map", "quantization_config"} & set(config)
     return config.get("hidden_size", config.get("dim")) if is_plain else None
 
 
-def bert(folder: Path) -> Reader:
-    """The mean of the last layer over a note's tokens. A long note is read whole, in windows of equal length."""
+def bert(folder: Path) -> Embedder:
+    """An embedder that gives the mean of the last layer over a note's tokens. A long note is read in equal windows."""
     require_extra("notes", "transformers")
     import transformers
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from clinmm.pretrained import densenet, notes
-from clinmm.pretrained.reader import require_extra
+from clinmm.pretrained.embedder import require_extra
 from clinmm.runtime.cache import cache_folder
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.files import new_folder
@@ -25,7 +25,7 @@ FILES = (WEIGHTS, CONFIG, *_VOCABULARIES, "merges.txt", "tokenizer_config.json",
 
 
 def install(source: str, revision: str | None = None, kind: str = "notes") -> Notes | Images:
-    """Take in an encoder from a folder, or from the Hub by name. Returns the table that pins it."""
+    """Install an encoder from a folder, or from the Hub by name. Returns the study's table that pins it."""
     folder, name = Path(source).expanduser(), source
     if folder.is_dir():
         name = folder.resolve().name
@@ -50,7 +50,7 @@ def folder_of(table: Pretrained) -> Path:
 
 
 def installed(table: Pretrained) -> Path:
-    """The folder of the very files that the study pins."""
+    """The encoder's folder. Raises unless it holds exactly the files that the study pins."""
     folder = folder_of(table)
     if not folder.is_dir() or _digest(folder) != table.sha256:
         raise ClinmmError(
@@ -67,7 +67,7 @@ def installed(table: Pretrained) -> Path:
 
 
 def with_encoders(study: Study) -> Study:
-    """Install what a study of the user's own names, where it is not here yet, and pin it."""
+    """The study with its encoders pinned, after installing any that are missing. It is for the user's own study."""
     pinned = {}
     for kind, table in (("notes", study.notes), ("images", study.images)):
         if not table or not table.has_weights or folder_of(table).is_dir():
@@ -123,7 +123,7 @@ def _recognise(folder: Path, source: str) -> tuple[type[Notes | Images], int]:
 
 
 def _digest(folder: Path) -> str:
-    """Text whose line endings changed on the way is still the same text."""
+    """The SHA-256 of an encoder's files, which ignores the line endings of those that are text."""
     whole = hashlib.sha256()
     for name in FILES:
         if (folder / name).is_file():

@@ -9,7 +9,7 @@ from clinmm.runtime.errors import ClinmmError
 
 
 def cache_folder(name: str) -> Path:
-    """Only its owner can read it, since embeddings of notes and images are patient data."""
+    """The cache's folder of this name. Only its owner can read it, since embeddings of notes are patient data."""
     folder = Path(os.environ.get("CLINMM_CACHE") or user_cache_path("clinmm")).expanduser() / name
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)

@@ -29,11 +29,12 @@ def device() -> torch.device:
 
 
 def most_rows(most_on_cpu: int) -> int:
+    """The largest chunk for this device, given the largest for a CPU."""
     return most_on_cpu if device().type == "cpu" else 8 * most_on_cpu
 
 
 def room_for(expected: float) -> int:
-    """The rows that a Poisson sample of this mean seldom exceeds."""
+    """A number of rows that a Poisson sample of this mean seldom exceeds."""
     return math.ceil(expected + 2 * expected**0.5)
 
 
@@ -53,6 +54,7 @@ def padded(rows: torch.Tensor, size: int) -> torch.Tensor:
 
 
 def map_chunks(work: Callable[[Chunk], Result], parts: Iterable[Chunk]) -> Iterator[Result]:
+    """Yield the result of `work` on each part, in order, computed on one thread for each core."""
     return _pool().map(work, parts)
 
 

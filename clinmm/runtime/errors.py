@@ -7,7 +7,7 @@ CHECK_HINT = "`clinmm check STUDY --data SITES` lists every problem in the data 
 
 
 class ClinmmError(Exception):
-    """Its message names the file, the cause and the remedy. Commands print it without a traceback."""
+    """An error whose message names the file, the cause and the remedy. Commands print it without a traceback."""
 
 
 def raise_problems(problems: Sequence[str], hint: str | None = None) -> None:

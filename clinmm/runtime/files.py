@@ -28,7 +28,7 @@ def read_text(path: Path, most_bytes: int) -> str:
 
 
 def json_text(content: dict[str, Any], version: int = FORMAT) -> str:
-    """A stored file, with its format version."""
+    """The content as JSON for a stored file, with its format version."""
     return json.dumps({"format": version, **content}, indent=2, allow_nan=False) + "\n"
 
 
@@ -42,6 +42,7 @@ def read_json(path: Path, newest: int = FORMAT) -> dict[str, Any]:
 
 
 def parse_json(text: str | bytes, path: object, newest: int = FORMAT) -> dict[str, Any]:
+    """Parse the text of a stored file. Raises if it is damaged, or its format is later than `newest`."""
     try:
         content: dict[str, Any] = json.loads(text)
         version = content["format"]

@@ -17,7 +17,7 @@ _SETTINGS = [
 
 
 def keep_freed_memory() -> None:
-    """glibc gives a large buffer back to the system at once, and a fresh page costs several times its copy."""
+    """Have glibc keep freed buffers for reuse, since a fresh page costs several times as much as copying one."""
     if platform.libc_ver()[0] == "glibc":
         for setting in _SETTINGS:
             ctypes.CDLL(None).mallopt(*setting)
@@ -25,7 +25,7 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Around the import of torch, whose objects last as long as the process: the collector never looks at them."""
+    """Keep the garbage collector off the objects made in this block, such as torch's, which live until the end."""
     gc.disable()
     try:
         yield

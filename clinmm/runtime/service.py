@@ -20,6 +20,7 @@ log.propagate = False  # Importing Opacus gives the root logger a handler.
 
 
 def make_home(home: Path) -> None:
+    """Make a folder that only its owner can enter."""
     home.mkdir(parents=True, exist_ok=True, mode=0o700)
     if home.stat().st_uid == os.getuid():
         home.chmod(0o700)
@@ -36,6 +37,7 @@ def write_private(path: Path, content: str | bytes, *, overwrite: bool = True) -
 
 
 def is_running(home: Path) -> bool:
+    """Whether a `run` command holds this home's lock."""
     try:
         with FileLock(home / "run.lock", timeout=0):
             return False

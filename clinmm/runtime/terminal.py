@@ -37,7 +37,7 @@ _Version = Annotated[bool, typer.Option("--version", callback=_show_version, hel
 
 
 def command_line(help: str, home_variable: str | None = None) -> typer.Typer:
-    """With `home_variable`, --home may come before the command's name as well as after it."""
+    """A Typer app with --version. With `home_variable`, --home may also come before the command's name."""
     typer.core.HAS_RICH = False  # Even for plain help, typer would spend half of its time importing rich.
     app = typer.Typer(
         help=help, no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
@@ -96,11 +96,12 @@ def _fail(message: str) -> None:
 
 
 def say(text: str = "", *, error: bool = False) -> None:
+    """Print lines of text without control codes, to standard output or standard error."""
     print("\n".join(map(plain, text.split("\n"))), file=sys.stderr if error else sys.stdout, flush=True)
 
 
 def plain(text: str) -> str:
-    """Users' text stays text: it cannot send control codes to the terminal."""
+    """The text with `?` for each unprintable character, so that it cannot send control codes to the terminal."""
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
@@ -118,7 +119,10 @@ _bars: list[Callable[[str, int, int], None]] = []
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    """A bar with the time left on a terminal, and a line for each stage anywhere else. Nested, they share one."""
+    """Yield a function to call with a stage, the steps done and their total.
+
+    A terminal gets a bar with the time left, and anything else a line for each stage. Nested blocks share one bar.
+    """
     if _bars:
         yield _bars[0]
         return

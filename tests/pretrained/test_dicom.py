@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pydicom import Dataset, dcmread, pixels
 from pydicom.uid import ImplicitVRLittleEndian
 
-from clinmm.pretrained.dicom import shown
+from clinmm.pretrained.dicom import render
 from clinmm.pretrained.images import decode
 from tests.pretrained.tiny import dicom
 
@@ -35,7 +35,7 @@ def table(entries, bits, first=0, stored_as="<u2"):
 
 
 def row(values, kind=np.uint16, shown_as="MONOCHROME2", **tags):
-    return shown(dicom(np.array(values, kind, ndmin=2), shown_as, **tags))[0].tolist()
+    return render(dicom(np.array(values, kind, ndmin=2), shown_as, **tags))[0].tolist()
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_a_window_is_pydicoms(function, centre, width, slope):
     content = dicom(np.arange(4096, dtype=np.uint16).reshape(64, 64), VOILUTFunction=function, **tags)
     dataset = dcmread(BytesIO(content))
     theirs = pixels.apply_windowing(pixels.apply_modality_lut(dataset.pixel_array, dataset), dataset)
-    assert np.allclose(shown(content), (theirs + 1024) / (65535 * slope), atol=1e-5)
+    assert np.allclose(render(content), (theirs + 1024) / (65535 * slope), atol=1e-5)
 
 
 @pytest.mark.parametrize("bits", range(8, 17))
@@ -104,8 +104,8 @@ def test_a_table_is_read_alike_where_the_file_does_not_say_its_types():
     dataset = dcmread(BytesIO(explicit := dicom(TWELVE_BITS, **tags)))
     dataset.file_meta.TransferSyntaxUID = ImplicitVRLittleEndian
     dataset.save_as(implicit := BytesIO())
-    assert shown(implicit.getvalue()).tolist() == shown(explicit).tolist()
-    assert shown(explicit)[0].tolist() == pytest.approx([0.5, 0.828, 1, 1], abs=0.001)
+    assert render(implicit.getvalue()).tolist() == render(explicit).tolist()
+    assert render(explicit)[0].tolist() == pytest.approx([0.5, 0.828, 1, 1], abs=0.001)
 
 
 def test_an_enhanced_file_takes_the_middle_frames_own_window_before_the_shared_one():
@@ -118,7 +118,7 @@ def test_an_enhanced_file_takes_the_middle_frames_own_window_before_the_shared_o
         SharedFunctionalGroupsSequence=item(PixelValueTransformationSequence=rescale, FrameVOILUTSequence=window(999)),
         PerFrameFunctionalGroupsSequence=[item(FrameVOILUTSequence=window(centre))[0] for centre in (-999, 0, 999)],
     )
-    assert shown(content)[0].tolist() == pytest.approx([0.5, 0.7])
+    assert render(content)[0].tolist() == pytest.approx([0.5, 0.7])
 
 
 def test_padding_is_black_and_takes_no_part_in_the_range():
@@ -127,7 +127,7 @@ def test_padding_is_black_and_takes_no_part_in_the_range():
         for name, value in tags.items():
             dataset.add_new(name, vr if "Padding" in name else "DS", value)
         dataset.save_as(content := BytesIO())
-        return shown(content.getvalue())[0].tolist()
+        return render(content.getvalue())[0].tolist()
 
     assert padded([-2000, 0, 50, 100], np.int16, vr="SS", PixelPaddingValue=-2000) == [0, 0, 0.5, 1]
     assert padded([-2000, 0, 50, 100], np.int16, PixelPaddingValue=63536) == [0, 0, 0.5, 1]
@@ -151,7 +151,7 @@ def test_pydicoms_real_samples():
     mr = dcmread(SAMPLES / "MR_small.dcm")
     windowed = (pixels.apply_windowing(mr.pixel_array, mr) + 32768) / 65535
     for form in ("", "_implicit", "_bigendian", "_RLE"):
-        assert np.allclose(shown((SAMPLES / f"MR_small{form}.dcm").read_bytes()), windowed, atol=1e-5)
+        assert np.allclose(render((SAMPLES / f"MR_small{form}.dcm").read_bytes()), windowed, atol=1e-5)
     palette = dcmread(SAMPLES / "examples_palette.dcm")
     colours = pixels.apply_color_lut(palette.pixel_array, palette) / 65535
-    assert np.allclose(shown((SAMPLES / "examples_palette.dcm").read_bytes()), colours)
+    assert np.allclose(render((SAMPLES / "examples_palette.dcm").read_bytes()), colours)

@@ -17,8 +17,8 @@ from tests.pretrained.tiny import WINDOW, WORDS, dicom, picture, saved, write_be
 @pytest.fixture
 def encoded(monkeypatch):
     """All that goes through an encoder."""
-    seen, real = [], embedding._reader
-    monkeypatch.setattr(embedding, "_reader", lambda table: lambda item: seen.append(item) or real(table)(item))
+    seen, real = [], embedding._embedder
+    monkeypatch.setattr(embedding, "_embedder", lambda table: lambda item: seen.append(item) or real(table)(item))
     return seen
 
 

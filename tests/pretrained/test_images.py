@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from clinmm.pretrained.densenet import densenet121
+from clinmm.pretrained.embedder import UnreadableError
 from clinmm.pretrained.images import decode
-from clinmm.pretrained.reader import UnreadableError
 from tests.pretrained.tiny import densenet_modules, dicom, picture, saved
 
 GREY = picture()

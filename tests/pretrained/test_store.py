@@ -12,7 +12,7 @@ import safetensors.torch
 from clinmm.data.site import load_cohort
 from clinmm.data.store import find_sites
 from clinmm.models.network import Network
-from clinmm.pretrained import reader, store
+from clinmm.pretrained import embedder, store
 from clinmm.pretrained.embedding import embed
 from clinmm.pretrained.store import folder_of, install, with_encoders
 from clinmm.runtime.errors import ClinmmError
@@ -172,7 +172,7 @@ def test_code_beside_the_weights_is_neither_kept_nor_run(copy, tmp_path):
 @pytest.mark.parametrize("extra", ["notes", "images"])
 def test_a_missing_extra_comes_with_its_install_command(bert, densenet, tmp_path, monkeypatch, extra):
     table = install(str(bert if extra == "notes" else densenet))
-    monkeypatch.setattr(reader, "find_spec", lambda module: None)
+    monkeypatch.setattr(embedder, "find_spec", lambda module: None)
     with pytest.raises(ClinmmError, match=rf'pip install .*"\.\[{extra}\]"'):
         embed(table, [], tmp_path)
 

@@ -1,13 +1,13 @@
-"""Importers turn a source's files into one MEDS folder per site. `source` says how to write the reader of a format."""
+"""Importers, which turn a source's files into one MEDS folder per site. `source.py` says how to add a format."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
+from clinmm.data.importers.column_roles import Columns
 from clinmm.data.importers.engine import Imported, run_import
 from clinmm.data.importers.job import OPTIONS, Job
-from clinmm.data.importers.layout import Columns
 from clinmm.data.importers.recipe import AFRESH, RECIPE, Options, Recipe, earlier_recipe
 from clinmm.data.importers.table import table_source
 from clinmm.data.store import is_import

@@ -1,4 +1,4 @@
-"""The events that the cells of a plain table stand for.
+"""Turning the cells of a plain table into events.
 
 A number is an event with that value, and a word is the code `NAME//WORD`. In a category, a number is a word too. The
 recipe says which columns those are, and all else is settled cell by cell.
@@ -13,7 +13,7 @@ import meds
 import polars as pl
 
 from clinmm.data.importers.header import words
-from clinmm.data.importers.personal import is_contact
+from clinmm.data.importers.personal_data import is_contact
 from clinmm.data.importers.rows import Rows
 from clinmm.data.mapping.units import is_unit
 
@@ -28,7 +28,7 @@ _UNIT = r"[(\[]\s*([^()\[\]=]*[/%°][^()\[\]=]*|[kmµμ]?g|[cm]?m|[mµμ]?[lL]|l
 
 
 def category(texts: pl.Series) -> pl.Series:
-    """One spelling for `Yes`, `yes.` and `YES`, and for `1` and `1.0`."""
+    """The texts in one spelling, so that `Yes`, `yes.` and `YES` are equal, and so are `1` and `1.0`."""
     distinct = texts.drop_nulls().unique()
     tidy = distinct.str.normalize("NFKC").str.to_uppercase().str.replace_all(r"[\s\p{Cc}]+", " ").str.strip_chars(" ")
     tidy = tidy.str.replace(r"^(-?\d+)[.,]0$|^([^.]+)\.$", "$1$2")
@@ -36,13 +36,13 @@ def category(texts: pl.Series) -> pl.Series:
 
 
 def header_unit(header: str) -> str | None:
-    """`mg/dL` for `Creatinine (mg/dL)`, and nothing for `Smoker (yes/no)`."""
+    """The unit in a column's header: `mg/dL` for `Creatinine (mg/dL)`, and None for `Smoker (yes/no)`."""
     found = re.search(_UNIT, unicodedata.normalize("NFKC", header))
     return found[1].strip() if found and not re.fullmatch(r"(?i)(y|yes|m|f|0|1) ?/ ?(n|no|f|m|0|1)", found[1]) else None
 
 
 def is_coded(column: str) -> bool:
-    """Whether its name says that its numbers are names, as in `admission_type_id` or `diag_1`."""
+    """Whether a column's name shows that its numbers are categories, as in `admission_type_id` or `diag_1`."""
     return bool(re.search(_CODED, words(column))) and not re.search(_COUNTED, words(column))
 
 
@@ -58,7 +58,7 @@ def dated_events(rows: Rows, column: str) -> pl.DataFrame:
     code = date_code(column)
     time = rows.time(column, strict=False)
     if code != meds.birth_code:
-        known = rows.known(column, strict=False)
+        known = rows.time_known(column, strict=False)
         time = (known + timedelta(milliseconds=999)).zip_with((known != time).fill_null(False), time)
     rows.job.left_out[f"cells of {column} that are not dates with a four-digit year"] += (
         time.null_count() - rows.text(column).null_count()
@@ -67,7 +67,7 @@ def dated_events(rows: Rows, column: str) -> pl.DataFrame:
 
 
 def values(rows: Rows, column: str, code: str | pl.Series, kind: str = "number") -> pl.DataFrame:
-    """`code`, `numeric_value`, `text_value` and `unit` for each row. With one `code`, a missing cell has none.
+    """The `code`, `numeric_value`, `text_value` and `unit` of each cell. An empty cell has no code of its own.
 
     `kind` is one of the recipe's. A cell that is an email or a phone number counts as missing.
     """
@@ -109,7 +109,7 @@ def values(rows: Rows, column: str, code: str | pl.Series, kind: str = "number")
 
 
 def _quantities(texts: pl.Series) -> pl.DataFrame:
-    """Each `text` that is an `amount` and a `unit`, such as `45%` or `72 kg`. `2 A` is more likely a stage."""
+    """The `text`, `amount` and `unit` of each text such as `45%` or `72 kg`. `2 A` is more likely a stage."""
     texts = texts.unique().rename("text")
     parts = texts.str.extract_groups(_QUANTITY).struct.unnest().with_columns(texts).drop_nulls()
     parts = parts.with_columns(pl.col("unit").str.strip_chars())

@@ -1,6 +1,6 @@
 """The LOINC code and unit of each common measurement, with its name or item numbers in four public data sets."""
 
-from clinmm.data.importers.meanings import loinc
+from clinmm.data.importers.standard_codes import loinc
 
 # Measurement, LOINC, unit, PhysioNet 2012, PhysioNet 2019, MIMIC-IV's items, and eICU's table `lab`.
 # PhysioNet's FiO2, lactate and magnesium have the units that their values show (medians 0.5, 1.8 and 2.0), even where

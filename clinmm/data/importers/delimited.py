@@ -25,7 +25,10 @@ _SEPARATORS = ",;\t|"
 
 
 class Delimited:
-    """`head` has the first rows, and `header` is the index of the header among them."""
+    """A CSV or TSV file, with its separator detected.
+
+    `head` has the first rows, and `header` is the index of the header among them.
+    """
 
     def __init__(self, path: Path, expected: Sequence[str], *, bare_tabs: bool) -> None:
         self._path, self._bare_tabs = path, bare_tabs
@@ -55,8 +58,10 @@ class Delimited:
         self._padded = f"{self._separator} " in lines[reader.line_num - 1]
 
     def read(self, picked: Sequence[int]) -> Iterator[pl.DataFrame]:
-        """Blocks of these columns, as text. Polars is the fastest, but takes a short row for one with empty cells.
-        So it reads only as long as counting the separators shows the rows to be whole.
+        """Yield blocks of the columns at these indices, as text.
+
+        Polars is the fastest parser, but takes a short row for one with empty cells. So it is used only for as long as
+        counting the separators shows that the rows are whole.
         """
         names, start, row = [str(index) for index in picked], self._start, self.header + 1
         with self._stream(start) as stream:
@@ -128,7 +133,7 @@ class Delimited:
             raise
 
     def _with_python(self, stream: pa.NativeFile, names: list[str], rows_before: int) -> Iterator[pl.DataFrame]:
-        """Arrow does not see a quotation mark that follows a space."""
+        """Parse with the `csv` module, since Arrow does not see a quotation mark that follows a space."""
         text = io.TextIOWrapper(stream, encoding="utf-8", newline="")
         reader = enumerate(self._reader(text, self._separator), rows_before + 1)
         while block := list(islice(reader, 10_000)):
@@ -145,7 +150,7 @@ class Delimited:
         )
 
     def _refuse_swallowed_rows(self, table: pl.DataFrame) -> None:
-        """An unclosed quotation mark in the last cell takes in the rows after it, and leaves no row ragged."""
+        """Raise if an unclosed quotation mark in the last cell has taken in the rows after it."""
         last, cell = str(self._width - 1), f"[^\\n{self._separator}]*"
         if last in table and self._width > 2 and table[last].str.contains("\n", literal=True).any():
             whole_rows = f"^[^\\n]*(\\n({cell}[{self._separator}]){{{last}}}{cell})+\\s*$"

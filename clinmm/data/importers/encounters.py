@@ -1,4 +1,4 @@
-"""Which of a source's visits are stays in hospital or in intensive care. OMOP and FHIR share these rules."""
+"""The rules, shared by OMOP and FHIR, for which visits are stays in hospital or in intensive care."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,11 +9,13 @@ import polars as pl
 
 from clinmm.data.codes import UNIT, VISIT, end_code
 from clinmm.data.importers.job import Job
-from clinmm.data.importers.stays import DAY, DEATHS, REST_OF_DAY, STAYS, bounds, joined, stay_events
+from clinmm.data.importers.stays import DAY, DEATHS, REST_OF_DAY, STAYS, merged, start_and_end_events, stay_events
 from clinmm.data.store import conform
 
 
 class Setting(StrEnum):
+    """Where a visit took place."""
+
     HOSPITAL = auto()
     ICU = auto()
     EMERGENCY = auto()
@@ -51,7 +53,7 @@ OVERNIGHT = _end.dt.date() > _start.dt.date()
 
 
 class Timeline:
-    """Takes `VISITS` a batch at a time. Once `close` is spent, `hospital` has the stays."""
+    """Turns batches of `VISITS` into events. After `close` has been read to its end, `hospital` has the stays."""
 
     def __init__(self, job: Job) -> None:
         self._job, self.hospital = job, STAYS.to_frame()
@@ -59,20 +61,20 @@ class Timeline:
         self._unknown: Counter[str] = Counter()
 
     def add(self, visits: pl.DataFrame) -> Iterator[pl.DataFrame]:
-        """Yields the events of the visits that need no other visit to be understood."""
+        """Yield the events of the visits that can be read alone, and keep the other visits for `close`."""
         visits = conform(visits, VISITS)
         waits = _setting.is_in([Setting.HOSPITAL, Setting.ICU, Setting.UNIT]) | _may_be_a_stay() | pl.col("died")
         self._held.append(visits.filter(waits.fill_null(False)))
         yield from self._visit_events(visits.filter(~waits.fill_null(False)))
 
     def close(self, deaths: pl.DataFrame) -> Iterator[pl.DataFrame]:
-        """Yields the other events, and those of `DEATHS`."""
+        """Yield the events of the visits that `add` kept, and those of the `DEATHS`."""
         job, held = self._job, pl.concat(self._held)
         recorded = held.filter(_setting == Setting.HOSPITAL)
         others = _with_admissions(held.filter(~_setting.is_in([Setting.HOSPITAL, Setting.ICU, Setting.UNIT])), recorded)
         stays = [recorded, others.filter("is_stay").with_columns(end="stay_end")]
-        self.hospital = joined(pl.concat(conform(part, STAYS) for part in stays), job, "hospital stays")
-        icu = joined(held.filter(_setting == Setting.ICU), job, "ICU stays", touching=True)
+        self.hospital = merged(pl.concat(conform(part, STAYS) for part in stays), job, "hospital stays")
+        icu = merged(held.filter(_setting == Setting.ICU), job, "ICU stays", touching=True)
         yield stay_events(self.hospital, icu, pl.concat([deaths, self._deaths_elsewhere(others, deaths)]))
         yield from self._visit_events(others.filter(~pl.col("is_stay") | (_setting == Setting.EMERGENCY)))
         yield from self._unit_events(held.filter(_setting == Setting.UNIT))
@@ -85,7 +87,7 @@ class Timeline:
 
     def _visit_events(self, visits: pl.DataFrame) -> Iterator[pl.DataFrame]:
         visits = self._job.keep(visits, _start.is_not_null(), "visits with no start")
-        yield from bounds(visits.filter(_setting == Setting.EMERGENCY), "EMERGENCY")
+        yield from start_and_end_events(visits.filter(_setting == Setting.EMERGENCY), "EMERGENCY")
         visits = visits.filter(_setting != Setting.EMERGENCY)
         unknown = visits.filter(_setting == Setting.UNKNOWN)
         self._unknown.update(dict((f"{VISIT}//" + unknown["kind"]).value_counts().iter_rows()))
@@ -93,8 +95,8 @@ class Timeline:
         yield self._events(unknown, end_code(VISIT), _end).drop("site")
 
     def _unit_events(self, units: pl.DataFrame) -> Iterator[pl.DataFrame]:
-        """A move between two beds of one unit is no new admission to it."""
-        spells = joined(units, self._job, "stays in one unit", touching=True, by=["kind"])
+        """Yield the admissions to units and the discharges. A move between two beds of one unit is neither."""
+        spells = merged(units, self._job, "stays in one unit", touching=True, by=["kind"])
         spells = spells.join(units.group_by("kind").agg(pl.col("description").min()), on="kind", how="left")
         yield self._events(spells, UNIT, _start).drop("site")
         yield self._events(spells, end_code(UNIT), _end).drop("site")
@@ -105,20 +107,20 @@ class Timeline:
         return events.drop_nulls("time")
 
     def _deaths_elsewhere(self, visits: pl.DataFrame, deaths: pl.DataFrame) -> pl.DataFrame:
-        """Those that only the end of a visit tells of, such as one in the emergency department."""
+        """The deaths that only the end of a visit records, such as one in the emergency department."""
         dead = pl.concat([deaths["subject_id"], self.hospital.filter("died")["subject_id"]]).implode()
         last = visits.filter("died", ~pl.col("subject_id").is_in(dead)).group_by("subject_id").agg(_end.max())
         return last.select("subject_id", since=_earliest_end, time=_end).drop_nulls().cast(DEATHS)
 
 
 def _may_be_a_stay() -> pl.Expr:
-    """Some sources file a whole admission under the way in. A series of outpatient visits may be long too."""
+    """Whether a visit of another kind may be a stay, as when a whole admission is filed as an emergency."""
     kept_in = (_setting == Setting.EMERGENCY) & _is_long | (_setting == Setting.DAY_SURGERY) & OVERNIGHT
     return ((pl.col("admitted") | kept_in) & _start.is_not_null()).fill_null(False)
 
 
 def _with_admissions(visits: pl.DataFrame, recorded: pl.DataFrame) -> pl.DataFrame:
-    """Add whether each visit `is_stay`, and its `stay_end`. A long wait for a `recorded` stay is not a second one."""
+    """Add whether each visit `is_stay`, and its `stay_end`. Waiting for a `recorded` stay is not a second stay."""
     stays = recorded.drop_nulls("start").select(
         "subject_id", next_start=_start, next_end=_end.fill_null(_start), is_open=_end.is_null()
     )

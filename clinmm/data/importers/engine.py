@@ -1,4 +1,4 @@
-"""From a reader's events to MEDS sites."""
+"""The steps that all formats share: grouping a reader's events by patient, and writing them as MEDS sites."""
 
 import tempfile
 from collections import Counter, defaultdict
@@ -10,13 +10,13 @@ from zoneinfo import available_timezones
 
 import polars as pl
 
-from clinmm.data.importers.grouping import ahead, whole_patients
+from clinmm.data.importers.grouping import by_patient, prefetched
 from clinmm.data.importers.header import column_name
 from clinmm.data.importers.job import Job
-from clinmm.data.importers.placing import MOST_SITES, NO_SITE, Placing, folder_name
 from clinmm.data.importers.recipe import RECIPE, Recipe
+from clinmm.data.importers.site_assignment import MOST_SITES, NO_SITE, SiteAssigner, folder_name
 from clinmm.data.importers.source import Source
-from clinmm.data.importers.tables import table_name
+from clinmm.data.importers.table_file import table_name
 from clinmm.data.labels import carry_labels
 from clinmm.data.mapping.file import carry_mappings
 from clinmm.data.numbering import AT_SITE, numbered
@@ -30,7 +30,7 @@ _READ = pl.Schema({**EVENTS, "subject_id": pl.String(), "site": pl.String()})
 
 @dataclass(frozen=True)
 class Imported:
-    """Patients, events and outcomes by site, and the count of whatever was read but not stored."""
+    """The summary of an import: its patients, events and outcomes by site, and counts of what was left out."""
 
     outcome_name: str
     left_out: Counter[str]
@@ -46,21 +46,22 @@ class Imported:
 
 
 def run_import(source: Source, paths: Sequence[Path], out: Path, job: Job, *, overwrite: bool) -> Imported:
-    origin = _settle_sites(source, job)
+    """Read `paths` with the source's reader, and write one MEDS folder for each site into `out`."""
+    origin = _check_site_options(source, job)
     for path in paths:
         if not path.exists():
             raise ClinmmError(f"{path}: there is no such folder or file. Check the path.")
         if path.resolve().is_relative_to(out.resolve()):
             raise ClinmmError(f"{path} is inside --out, which an import replaces. Choose another --out.")
     paths = list({path.resolve(): path for path in paths}.values())
-    imported, placing = Imported(source.outcome_name, job.left_out, job.remarks, job.recipe), Placing(job)
+    imported, assigner = Imported(source.outcome_name, job.left_out, job.remarks, job.recipe), SiteAssigner(job)
     with new_folder(out, overwrite=overwrite, is_ours=is_import) as draft:
         sites: dict[str, SiteWriter] = {}
         subjects, merged = [], []
         with (
             tempfile.TemporaryDirectory(prefix=".", dir=draft) as scratch,
-            closing(ahead(_read(source, paths, job, placing))) as batches,
-            closing(ahead(_shards(whole_patients(batches, Path(scratch)), source, job, placing))) as shards,
+            closing(prefetched(_read(source, paths, job, assigner))) as batches,
+            closing(prefetched(_shards(by_patient(batches, Path(scratch)), source, job, assigner))) as shards,
         ):
             for patients, by_site in shards:
                 subjects.append(patients["subject_id"])
@@ -74,7 +75,7 @@ def run_import(source: Source, paths: Sequence[Path], out: Path, job: Job, *, ov
                     imported.events[name] += sites[name].add(events, texts[name])
         _check(paths, job, len(+imported.events), subjects)
         former = _by_site(pl.concat(merged))
-        placing.conclude(ids_may_be_local=job.site_by == "file" or source.ids_may_be_local)
+        assigner.conclude(ids_may_be_local=job.site_by == "file" or source.ids_may_be_local)
         source.conclude(job)
         job.recipe.close()
         codes, recipe = job.codes(), job.recipe.text()
@@ -85,11 +86,12 @@ def run_import(source: Source, paths: Sequence[Path], out: Path, job: Job, *, ov
             (draft / name / RECIPE).write_text(recipe, encoding="utf-8")
         carry_mappings(out, draft)
         carry_labels(out, draft)
-    job.remarks[:] = filter(None, dict.fromkeys([*job.remarks, *_about_sites(imported, origin), source.remark]))
+    job.remarks[:] = filter(None, dict.fromkeys([*job.remarks, *_remarks_on_sites(imported, origin), source.remark]))
     return imported
 
 
-def _settle_sites(source: Source, job: Job) -> Origin:
+def _check_site_options(source: Source, job: Job) -> Origin:
+    """Check the options that make the sites, fill in `job.site_by`, and return what kind of sites they are."""
     if job.time_zone and job.time_zone not in available_timezones():
         raise ClinmmError(f"--time-zone {job.time_zone}: there is no such zone. Name one such as Europe/Berlin.")
     if job.ids == "per-site" and not (job.site_by == "file" or (job.site_by and source.ids_may_be_local)):
@@ -109,7 +111,7 @@ def _settle_sites(source: Source, job: Job) -> Origin:
     return source.site_columns[job.site_by]
 
 
-def _read(source: Source, paths: Sequence[Path], job: Job, placing: Placing) -> Iterator[pl.DataFrame]:
+def _read(source: Source, paths: Sequence[Path], job: Job, assigner: SiteAssigner) -> Iterator[pl.DataFrame]:
     if job.site_by == "file":
         named = zip(_names(paths), paths, strict=True)
         parts = [(name, [path], replace(job, site_by=None, part=name)) for name, path in named]
@@ -123,15 +125,15 @@ def _read(source: Source, paths: Sequence[Path], job: Job, placing: Placing) -> 
             batch = conform(batch, _READ)
             batch = job.keep(batch, subject != "", "events with no patient id")
             batch = job.keep(batch, pl.col("code") != "", "events with no code")
-            placing.learn(batch)
+            assigner.observe(batch)
             if job.ids == "per-site":
-                batch = batch.with_columns(subject_id=placing.key().fill_null("") + AT_SITE + subject)
+                batch = batch.with_columns(subject_id=assigner.key().fill_null("") + AT_SITE + subject)
             if len(batch):
                 yield batch.cast(dict.fromkeys(("subject_id", "code", "unit", "site"), compact))
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
-    """A site's name for each path: its own, or its folder's where those are alike."""
+    """A site's name for each path: the file's own name, or its folder's where two files have the same."""
     own = [path.resolve().name if path.is_dir() else table_name(path) for path in paths]
     for texts in (own, [path.resolve().parent.name for path in paths]):
         names = [folder_name(text) or "site" for text in texts]
@@ -141,9 +143,9 @@ def _names(paths: Sequence[Path]) -> list[str]:
 
 
 def _shards(
-    tables: Iterable[pl.DataFrame], source: Source, job: Job, placing: Placing
+    tables: Iterable[pl.DataFrame], source: Source, job: Job, assigner: SiteAssigner
 ) -> Iterator[tuple[pl.DataFrame, dict[str, pl.DataFrame]]]:
-    """For each table of whole patients: their `subject_id`, `source_id` and `site`, and their events by site."""
+    """Yield, for each table, its patients' `subject_id`, `source_id` and `site`, and their events by site."""
     subject = pl.col("subject_id")
     for events in tables:
         keys = events["subject_id"].unique()
@@ -152,7 +154,7 @@ def _shards(
             subject.to_physical().replace_strict(keys.to_physical(), ids["subject_id"]),
             pl.col("code", "unit").cast(pl.String),
         )
-        patients = placing.place(events).join(ids, on="subject_id")
+        patients = assigner.assign(events).join(ids, on="subject_id")
         events = source.finish(events.drop("site"), job)
         sites = patients.unique("subject_id").select(subject, pl.col("site").cast(pl.Categorical))
         yield patients, _by_site(events.with_columns(site=subject.replace_strict(*sites)))
@@ -182,7 +184,7 @@ def _check(paths: Sequence[Path], job: Job, sites: int, subjects: list[pl.Series
         )
 
 
-def _about_sites(imported: Imported, origin: Origin) -> Iterator[str]:
+def _remarks_on_sites(imported: Imported, origin: Origin) -> Iterator[str]:
     if NO_SITE in imported.patients:
         yield (
             f"{imported.patients[NO_SITE]:,} patients have no site. They are in {NO_SITE}, which studies pass over; "

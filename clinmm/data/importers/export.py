@@ -1,4 +1,4 @@
-"""A database as it is exported: folders with a file, or several parts, for each table."""
+"""Reading an exported database: folders with one file, or several parts, for each table."""
 
 import re
 from collections import defaultdict
@@ -10,7 +10,7 @@ import polars as pl
 
 from clinmm.data.importers.job import Job
 from clinmm.data.importers.rows import Rows
-from clinmm.data.importers.tables import SUFFIXES, TableFile, table_name
+from clinmm.data.importers.table_file import SUFFIXES, TableFile, table_name
 from clinmm.runtime.errors import ClinmmError
 
 Column = Callable[[Rows, str], pl.Series]
@@ -23,7 +23,7 @@ _MOST_NAMES_SHOWN = 40
 
 
 def key(rows: Rows, column: str) -> pl.Series:
-    """An id. pandas writes 12.0 for 12 in a column that has gaps."""
+    """A column of ids as text, without the `.0` that pandas adds in a column that has gaps."""
     return rows.text(column).str.strip_suffix(".0")
 
 
@@ -63,7 +63,7 @@ def find_files(paths: Sequence[Path], suffixes: tuple[str, ...], job: Job) -> li
 
 
 class Export:
-    """The files of the tables called `names`. The user is told which other tables were not read.
+    """The files of an exported database's tables called `names`. The user is told which others were not read.
 
     The `unquoted` tables, when tabs separate their cells, have quotation marks only as text.
     """
@@ -93,6 +93,7 @@ class Export:
         return name in self.files
 
     def require(self, name: str, format: str) -> None:
+        """Raise unless the export has this table, which `format` needs."""
         if name not in self:
             raise ClinmmError(
                 f"{self.where}: has no table {name} ({name}.csv, .csv.gz or .parquet), which {format} needs. "
@@ -105,7 +106,7 @@ class Export:
             self.job.remarks.append(f"The export lacks these tables: {', '.join(absent)}.")
 
     def read(self, name: str, /, **columns: Column) -> Iterator[pl.DataFrame]:
-        """Batches of these columns, or none if the export lacks the table."""
+        """Yield batches of these columns, or nothing if the export lacks the table."""
         spare = [column for column, read in columns.items() if isinstance(read, _Optional)]
         required = [column for column in columns if column not in spare]
         for file in self.files.get(name, ()):
@@ -113,13 +114,13 @@ class Export:
             for rows in table.batches(required, spare):
                 yield _typed(rows, columns)
 
-    def whole(self, name: str, /, **columns: Column) -> pl.DataFrame:
-        """A table that has a row for each patient, stay or code, and so fits in memory."""
+    def read_all(self, name: str, /, **columns: Column) -> pl.DataFrame:
+        """These columns of a table that fits in memory, such as one with a row for each patient, stay or code."""
         none = Rows(Path(name), pl.DataFrame(schema=dict.fromkeys(columns, pl.String)), self.job)
         return pl.concat([_typed(none, columns), *self.read(name, **columns)])
 
-    def each_once(self, name: str, table: pl.DataFrame, column: str) -> pl.DataFrame:
-        """`table` with one row for each id in `column`. Two rows of one id must be alike."""
+    def deduplicated(self, name: str, table: pl.DataFrame, column: str) -> pl.DataFrame:
+        """The table with one row for each id in `column`. Raises if two rows of one id differ."""
         table = self.job.keep(table, pl.col(column).is_not_null(), f"rows of {name} with no {column}")
         table = self.job.keep(table, pl.struct(pl.all()).is_first_distinct(), f"repeated rows of {name}")
         if len(twice := table[column].filter(table[column].is_duplicated())):
@@ -128,7 +129,7 @@ class Export:
             )
         return table
 
-    def usable(self, name: str, events: pl.DataFrame, listed: pl.Expr) -> pl.DataFrame:
+    def valid_events(self, name: str, events: pl.DataFrame, listed: pl.Expr) -> pl.DataFrame:
         """The events that have a time, a code, and a patient who is `listed` in the export."""
         events = self.job.keep(events, listed, f"rows of {name} of an unlisted patient")
         events = self.job.keep(events, pl.col("time").is_not_null(), f"rows of {name} with no time")
@@ -140,7 +141,7 @@ def _typed(rows: Rows, columns: dict[str, Column]) -> pl.DataFrame:
 
 
 def _table_of(file: Path, names: Collection[str]) -> tuple[str, Path]:
-    """`measurement` and its folder, for MEASUREMENT.csv, cdm.measurement_003.csv or measurement/part-3.parquet."""
+    """The table's name and folder: `measurement` for cdm.measurement_003.csv or measurement/part-3.parquet."""
     own = table_name(file).lower()
     bare = re.sub(r"[-_.](part[-_]?)?\d+(-of-\d+)?\b", "", own).rpartition(".")[2].replace("-", "_")
     if bare in names:

@@ -13,20 +13,22 @@ _TITLE_ROWS = 30
 
 
 def column_name(header: str) -> str:
+    """The name by which a column is known: its header in lower case, with single spaces."""
     return " ".join(unicodedata.normalize("NFKC", header).lower().split())
 
 
 def words(column: str) -> str:
-    """`patient id` for `patient_id` or `patient-id:`."""
+    """The words of a column's name: `patient id` for `patient_id` or `patient-id:`."""
     return " ".join(re.findall(r"[^\W_]+", column))
 
 
 def has_names(head: Sequence[Sequence[str]], expected: Sequence[str]) -> bool:
+    """Whether one of the first rows has all of the expected column names."""
     return bool(expected) and any(set(expected) <= set(map(column_name, row)) for row in head[:_TITLE_ROWS])
 
 
 def find_header(path: Path, head: Sequence[Sequence[str]], expected: Sequence[str]) -> int:
-    """The first row that has the expected names or, failing that, the first with the most words."""
+    """The index of the first row that has the expected names or, failing that, of the first with the most words."""
 
     def fitness(index: int) -> tuple[bool, int]:
         names = [column_name(cell) for cell in head[index]]

@@ -1,4 +1,4 @@
-"""What the user asked of one import, and the account of what it did not store."""
+"""The options of one import, and its record of what was left out."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import Literal
 
 import polars as pl
 
-from clinmm.data.importers.recipe import Mark, Order, Recipe
+from clinmm.data.importers.recipe import DateOrder, DecimalMark, Recipe
 from clinmm.data.store import CODES, conform
 
 OPTIONS = ("site_by", "deal", "ids", "dates", "time_zone", "decimal")
@@ -15,15 +15,17 @@ OPTIONS = ("site_by", "deal", "ids", "dates", "time_zone", "decimal")
 
 @dataclass
 class Job:
+    """One import: the user's options, and the counts, remarks and descriptions that its reader collects."""
+
     site_by: str | None = None
     """A reader sees one of its `Source.site_columns` here, or None: the engine itself deals with `file`."""
     deal: int | None = None
     ids: Literal["shared", "per-site"] | None = None
     """Whether an id means the same patient at every site."""
-    dates: Order | None = None
+    dates: DateOrder | None = None
     time_zone: str | None = None
     """The zone of times that name none. Times that name one are moved to it, or to UTC."""
-    decimal: Mark | None = None
+    decimal: DecimalMark | None = None
 
     recipe: Recipe = field(default_factory=Recipe)
     """A reader that chooses anything by looking at several patients records it here, and follows what is here."""
@@ -40,11 +42,11 @@ class Job:
     former_ids: dict[str, str] = field(default_factory=dict)
     """The present id of each patient whose record the source has merged into another."""
     descriptions: list[pl.DataFrame] = field(default_factory=list)
-    clocks: dict[bool, str] = field(default_factory=dict)
+    zone_examples: dict[bool, str] = field(default_factory=dict)
     """Where a time of day was first seen with a zone (True), and without."""
 
     def keep(self, rows: pl.DataFrame, wanted: pl.Expr | pl.Series, otherwise: str) -> pl.DataFrame:
-        """The rows where `wanted` is true. The others are counted as `otherwise`."""
+        """Return the rows where `wanted` is true, and count the others in `left_out` under the reason `otherwise`."""
         kept = rows.filter(wanted)
         self.left_out[otherwise] += len(rows) - len(kept)
         return kept
@@ -59,5 +61,6 @@ class Job:
             self.descriptions[:] = [self.codes()]
 
     def codes(self) -> pl.DataFrame:
+        """The descriptions recorded so far, with one row for each code."""
         table = pl.concat([CODES.to_frame(), *self.descriptions])
         return table.group_by("code").agg(pl.all().drop_nulls().first())

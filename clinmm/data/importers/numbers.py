@@ -1,4 +1,4 @@
-"""Numbers as people write them."""
+"""Parsing numbers that may have a decimal point or comma, separators of thousands, or a bound such as `<0.01`."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from clinmm.data.importers.recipe import Mark
+from clinmm.data.importers.recipe import DecimalMark
 
-SIGNS: dict[Mark, str] = {"point": ".", "comma": ","}
-OTHER: dict[Mark, Mark] = {"point": "comma", "comma": "point"}
+SIGNS: dict[DecimalMark, str] = {"point": ".", "comma": ","}
+OTHER: dict[DecimalMark, DecimalMark] = {"point": "comma", "comma": "point"}
 _BOUND = r"^(?:[<>]=?|[≤≥])\s*"
 _SPACED = r"^[+-]?\d{1,3}(?:[ '\u2019]\d{3})+(?:[.,]\d+)?$"
 
@@ -18,14 +18,14 @@ def _is_written_with(mark: str, thousands: str) -> str:
     return rf"^[+-]?(?:\d*|[1-9]\d{{0,2}}(?:[{thousands}]\d{{3}})+)(?:[{mark}]\d+)?(?:[eE][+-]?\d+)?$"
 
 
-def _tidy(texts: pl.Series) -> pl.Series:
+def _normalised(texts: pl.Series) -> pl.Series:
     texts = texts.str.normalize("NFKC").str.replace(_BOUND, "").str.replace("\u2212", "-", literal=True)
     return texts.str.replace_all(r"[ '\u2019]", "").zip_with(texts.str.contains(_SPACED), texts)
 
 
-def _readings(texts: pl.Series) -> tuple[pl.Series, pl.Series]:
+def _parse_both_ways(texts: pl.Series) -> tuple[pl.Series, pl.Series]:
     """Each text as a number with a decimal point, and as one with a decimal comma. Null where it cannot be."""
-    texts = _tidy(texts)
+    texts = _normalised(texts)
 
     def read(mark: str, thousands: str) -> pl.Series:
         number = texts.str.replace_all(thousands, "", literal=True).str.replace(mark, ".", literal=True)
@@ -37,37 +37,37 @@ def _readings(texts: pl.Series) -> tuple[pl.Series, pl.Series]:
 
 
 @dataclass(frozen=True)
-class Marks:
-    """How many cells have each mark, where it is `proved` to be decimal (1,25) and where that is `unsure` (1,250)."""
+class MarkCounts:
+    """How many cells have each mark where it is `clear` that it is decimal (1,25), and where `unclear` (1,250)."""
 
-    proved: Counter[Mark]
-    unsure: Counter[Mark]
+    clear: Counter[DecimalMark]
+    unclear: Counter[DecimalMark]
     has_separators: bool = False
     """Whether any cell is such as 1,234.5 or 1.234.567."""
 
     @classmethod
-    def of(cls, texts: pl.Series) -> "Marks":
+    def of(cls, texts: pl.Series) -> "MarkCounts":
         counts = texts.filter(texts.str.contains_any([".", ","])).rename("text").value_counts()
         if counts.is_empty():
             return cls(Counter(), Counter())
-        texts, (point, comma) = counts["text"], _readings(counts["text"])
+        texts, (point, comma) = counts["text"], _parse_both_ways(counts["text"])
         only = {"point": point.is_not_null() & comma.is_null(), "comma": comma.is_not_null() & point.is_null()}
-        proved, unsure, has_separators = Counter[Mark](), Counter[Mark](), False
+        clear, unclear, has_separators = Counter[DecimalMark](), Counter[DecimalMark](), False
         for mark, sign in SIGNS.items():
-            proved[mark] = int(counts["count"].filter(only[mark]).sum())
-            unsure[mark] = int(counts["count"].filter((point != comma) & texts.str.contains(sign, literal=True)).sum())
+            clear[mark] = int(counts["count"].filter(only[mark]).sum())
+            unclear[mark] = int(counts["count"].filter((point != comma) & texts.str.contains(sign, literal=True)).sum())
             has_separators |= texts.filter(only[mark]).str.contains(SIGNS[OTHER[mark]], literal=True).any()
-        return cls(proved, unsure, has_separators)
+        return cls(clear, unclear, has_separators)
 
-    def count(self, mark: Mark) -> int:
-        return self.proved[mark] + self.unsure[mark]
+    def count(self, mark: DecimalMark) -> int:
+        return self.clear[mark] + self.unclear[mark]
 
     @property
     def is_tied(self) -> bool:
-        return self.proved["point"] == self.proved["comma"] > 0
+        return self.clear["point"] == self.clear["comma"] > 0
 
 
-def parse_numbers(texts: pl.Series, is_decimal: Mapping[Mark, bool]) -> tuple[pl.Series, pl.Series]:
+def parse_numbers(texts: pl.Series, is_decimal: Mapping[DecimalMark, bool]) -> tuple[pl.Series, pl.Series]:
     """The numbers, null where there is none, and whether each is null for being ambiguous. No cell affects another.
 
     A bound such as `<0.01` is its number. `is_decimal` says, where that is known, what each mark is in such as 1,250.
@@ -76,7 +76,7 @@ def parse_numbers(texts: pl.Series, is_decimal: Mapping[Mark, bool]) -> tuple[pl
     unusual = (texts.filter(plain.is_null()) if is_decimal.get("point") else texts).drop_nulls().unique()
     if unusual.is_empty():
         return _finite(plain), plain.is_null() & False
-    point, comma = _readings(unusual)
+    point, comma = _parse_both_ways(unusual)
     differ = (point != comma).fill_null(False)
     as_decimal = {"point": point, "comma": comma}
     read = pl.when(~differ).then(point.fill_null(comma).fill_null(unusual.cast(pl.Float64, strict=False)))

@@ -1,11 +1,11 @@
-"""Events for sources that give hours since admission, and no dates."""
+"""Making events for sources that give hours since admission, and no dates."""
 
 from collections.abc import Mapping
 
 import polars as pl
 
-from clinmm.data.importers.meanings import Meaning
 from clinmm.data.importers.source import ADMISSION
+from clinmm.data.importers.standard_codes import CodeInfo
 from clinmm.data.store import EVENTS
 from clinmm.study.features import HOURS_IN
 
@@ -29,7 +29,7 @@ def events(
     return columns.select("site", *EVENTS).cast(dict(EVENTS))  # type: ignore[arg-type]
 
 
-def measurements(rows: pl.DataFrame, variables: Mapping[str, Meaning], hours: pl.Expr) -> pl.DataFrame:
+def measurements(rows: pl.DataFrame, variables: Mapping[str, CodeInfo], hours: pl.Expr) -> pl.DataFrame:
     """Events for rows of `variable` and `value`, given each variable's LOINC code and unit."""
     variable = pl.col("variable")
     code = variable.replace_strict({name: standard for name, (standard, _) in variables.items()})

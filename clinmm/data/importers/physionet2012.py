@@ -11,7 +11,7 @@ from clinmm.data.cohort import UNTIMED
 from clinmm.data.importers.crosswalk import PHYSIONET_2012
 from clinmm.data.importers.job import Job
 from clinmm.data.importers.offsets import demographics, events, measurements
-from clinmm.data.importers.records import Records, find_records, numbered_batches
+from clinmm.data.importers.records import RecordFiles, find_records, numbered_batches
 from clinmm.data.importers.source import Source
 from clinmm.runtime.errors import ClinmmError, raise_problems
 
@@ -47,7 +47,7 @@ def read(sources: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
 
 def _read_outcomes(paths: Sequence[Path]) -> pl.DataFrame:
     """Each stay's hour of discharge and of death. The severity scores are never read into events."""
-    records = Records(paths, _OUTCOME_COLUMNS, ",", ends_with_break=False)
+    records = RecordFiles(paths, _OUTCOME_COLUMNS, ",", ends_with_break=False)
     records.parse_numbers(_OUTCOME_COLUMNS)
     record, died, days, survival = (pl.col(_OUTCOME_COLUMNS[index]) for index in (0, 5, 3, 4))
     records.refuse(~died.is_in([0.0, 1.0]), "In-hospital_death should be 0 or 1")
@@ -63,7 +63,7 @@ def _read_outcomes(paths: Sequence[Path]) -> pl.DataFrame:
 
 
 def _read_stays(paths: list[Path], subjects: pl.Series, outcomes: pl.DataFrame, left_out: Counter[str]) -> pl.DataFrame:
-    records = Records(paths, ("Time", "Parameter", "Value"), ",", ends_with_break=True)
+    records = RecordFiles(paths, ("Time", "Parameter", "Value"), ",", ends_with_break=True)
     records.parse_numbers(["Value"])
     time, variable, value = pl.col("Time"), pl.col("variable"), pl.col("value")
     spelling = {name.lower(): name for name in (*PHYSIONET_2012, *_OTHERS)} | {"": ""}

@@ -9,7 +9,7 @@ from clinmm.data.cohort import PERIOD_END, UNTIMED
 from clinmm.data.importers.crosswalk import PHYSIONET_2019
 from clinmm.data.importers.job import Job
 from clinmm.data.importers.offsets import demographics, events, measurements
-from clinmm.data.importers.records import Records, find_records, numbered_batches
+from clinmm.data.importers.records import RecordFiles, find_records, numbered_batches
 from clinmm.data.importers.source import Source
 from clinmm.runtime.errors import ClinmmError
 
@@ -36,7 +36,7 @@ def read(sources: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
 
 
 def _read_stays(paths: list[Path], subjects: pl.Series) -> pl.DataFrame:
-    records = Records(paths, COLUMNS, "|", ends_with_break=False)
+    records = RecordFiles(paths, COLUMNS, "|", ends_with_break=False)
     records.parse_numbers(COLUMNS)
     hour, label = pl.col("ICULOS"), pl.col("SepsisLabel")
     records.refuse(~label.is_in([0.0, 1.0]), "SepsisLabel should be 0 or 1, so the file may be cut short")

@@ -1,4 +1,4 @@
-"""When to predict a label that each of a patient's measurements repeats. Only the user knows, so the import asks."""
+"""Choosing when to predict, in a table of measurements that repeats the label on each of a patient's rows."""
 
 from datetime import timedelta
 
@@ -28,7 +28,7 @@ def wait_of(option: str | None) -> timedelta | None:
 
 
 def at_last_rows(labels: pl.DataFrame) -> pl.DataFrame:
-    """One prediction for each run of a value, at its end."""
+    """The labels at the last row of each run of rows with the same label."""
     labels = labels.filter(_VALUE.is_not_null() | (_VALUE.count().over("subject_id") == 0))
     labels = labels.sort("subject_id", "time", _VALUE)
     return labels.filter(
@@ -37,7 +37,7 @@ def at_last_rows(labels: pl.DataFrame) -> pl.DataFrame:
 
 
 def after_first_rows(labels: pl.DataFrame, rows: pl.DataFrame, wait: timedelta, job: Job) -> pl.DataFrame:
-    """One prediction for each patient, with the label of the rows around it.
+    """One label for each patient, `wait` after their first row, taken from the rows on either side of that time.
 
     A later change of the label gives no further prediction, since that one would exist only because of its outcome.
     """

@@ -30,8 +30,8 @@ KINDS = {
     "words": "Words, notes or images",
     "date": "Dates",
 }
-Mark = Literal["point", "comma"]
-Order = Literal["day-first", "month-first"]
+DecimalMark = Literal["point", "comma"]
+DateOrder = Literal["day-first", "month-first"]
 Role = Literal["subject", "time", "code", "value", "unit"]
 TimeUnit = Literal["dates", "order", "seconds", "minutes", "hours", "days", "weeks", "months", "years"]
 _ROLES: tuple[Role, ...] = ("subject", "time", "code", "value", "unit")
@@ -63,8 +63,8 @@ class Options(_Part):
     site_by: str | None = None
     deal: int | None = None
     ids: Literal["shared", "per-site"] | None = None
-    dates: Order | None = None
-    decimal: Mark | None = None
+    dates: DateOrder | None = None
+    decimal: DecimalMark | None = None
     time_zone: str | None = None
     subject: str | None = None
     one_row_per_patient: bool = False
@@ -82,6 +82,8 @@ class Options(_Part):
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
+        """The options from these values, without the empty ones and with columns' names normalised."""
+
         def tidy(option: str, value: Any) -> Any:
             spell = column_name if option in _NAMING_COLUMNS else str
             if isinstance(value, str):
@@ -91,10 +93,11 @@ class Options(_Part):
         return cls(**{option: tidy(option, value) for option, value in given.items() if value not in (None, "")})
 
     def given(self) -> dict[str, Any]:
+        """The options that differ from their defaults."""
         return self.model_dump(exclude_defaults=True)
 
     def updated(self, new: "Options") -> "Options":
-        """Each new option replaces its earlier value, but those that only list exceptions add to theirs."""
+        """These options overridden by `new` ones. Lists of exceptions, such as `exclude`, are added to."""
         given, named = new.given(), {new.label, new.site_by, *(getattr(new, role) for role in _ROLES)}
         changed = [option for option, value in given.items() if value != getattr(self, option)]
         outdated = {option for other in changed for option in _OUTDATES.get(other, ())}
@@ -115,11 +118,11 @@ class FileFormat(_Part):
     files: list[str] = []
     """Those that have this format. They are not named where all have the same."""
     sheet: str | None = None
-    decimal: Mark = "point"
+    decimal: DecimalMark = "point"
     other_decimal: list[str] = []
     thousands: list[str] = []
     """With separators, so that the other mark in 1,250 or 1.250 is one."""
-    dates: Order | None = None
+    dates: DateOrder | None = None
     timed: list[str] = []
     """With times of day. In any other column, midnight stands for a date."""
     day_numbers: list[str] = []
@@ -131,6 +134,7 @@ class FileFormat(_Part):
     """Words such as `Average` that are a category of the first column, and do not begin a row of totals."""
 
     def sentences(self, options: Options) -> Iterator[str]:
+        """Yield the format as the command prints it."""
         if self.sheet:
             yield f"The sheet is {self.sheet}."
         if self.roles:
@@ -155,12 +159,16 @@ class FileFormat(_Part):
 
 
 class Label(_Part):
+    """How the label's column is read."""
+
     kind: Literal["yes or no", "date", "classes", "number"]
     values: list[str] | None = None
     """The classes, or the values that mean no outcome, where they are few enough to list."""
 
 
 class Recipe(_Part):
+    """The options and inferred choices of an import, as each site's recipe.toml stores them."""
+
     source: str = ""
     """The format's name."""
     options: Options = Options()
@@ -209,7 +217,7 @@ class Recipe(_Part):
         return self._path
 
     def with_options(self, given: Options) -> "Recipe":
-        """Every choice rests on which columns are the id, the time and the code, so a change there starts afresh."""
+        """The recipe with these options. If the id, time or code column changes, all other choices are dropped."""
         before, options = self.options, self.options.updated(given)
         named = {*options.exclude, *options.category, options.label, options.site_by}
         for found in (format.roles for format in self.formats):
@@ -242,6 +250,7 @@ class Recipe(_Part):
         ]
 
     def text(self) -> str:
+        """The content of recipe.toml."""
         content = self.model_dump(exclude_defaults=True)
         for stored, format in zip(content.get("formats", ()), self.formats, strict=True):
             stored["decimal"] = format.decimal
@@ -249,7 +258,7 @@ class Recipe(_Part):
         return _HEADING + re.sub(r"\[\n +|,\n\]|,\n +", lambda found: _ON_ONE_LINE[found[0].rstrip(" ")], text)
 
     def sentences(self) -> Iterator[str]:
-        """The recipe as the command prints it."""
+        """Yield the recipe as the command prints it."""
         if options := [
             f"--{option.replace('_', '-')}" + ("" if item is True else f" {shlex.quote(str(item))}")
             for option, value in self.options.given().items()

@@ -22,7 +22,7 @@ def find_records(sources: Sequence[Path], stem: str, suffix: str, job: Job) -> l
 
 
 def numbered_batches(paths: Sequence[Path]) -> Iterator[tuple[list[Path], pl.Series]]:
-    """Batches of one-patient files, with the patient numbers in their names."""
+    """Yield batches of one-patient files, with the patient numbers that are in their names."""
     by_number: dict[int, Path] = {}
     problems = []
     for path in paths:
@@ -36,8 +36,8 @@ def numbered_batches(paths: Sequence[Path]) -> Iterator[tuple[list[Path], pl.Ser
         yield [by_number[number] for number in batch], pl.Series(batch, dtype=pl.Int64)
 
 
-class Records:
-    """The rows of some files as text, in `table`, with the columns `file` (an index) and `line`."""
+class RecordFiles:
+    """Some delimited files read together. `table` has their cells as text, with each row's `file` index and `line`."""
 
     def __init__(self, paths: Sequence[Path], columns: Sequence[str], separator: str, *, ends_with_break: bool) -> None:
         self.paths = paths

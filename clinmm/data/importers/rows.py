@@ -6,8 +6,8 @@ from pathlib import Path
 
 import polars as pl
 
+from clinmm.data.importers.cell_parser import CellParser
 from clinmm.data.importers.job import Job
-from clinmm.data.importers.notation import Notation
 from clinmm.data.importers.stays import REST_OF_DAY
 from clinmm.runtime.errors import ClinmmError
 
@@ -20,7 +20,9 @@ _NO_TIME_OF_DAY = r"^[^:]{0,10}$|^[^:]*[1-9]\d{3}$"
 
 @dataclass(frozen=True)
 class Rows:
-    """`table` has each cell as text with no spaces around it, or null if empty. `NA` is still there: it may be sodium.
+    """A batch of a table's rows, with the file and the row numbers that errors name.
+
+    `table` has each cell as stripped text, or null if it is empty. `NA` is still there, since it may be sodium.
 
     Parquet's numbers and times keep their types there, so take a column through `text`, `number` or `time`.
     """
@@ -30,17 +32,17 @@ class Rows:
     job: Job
     numbers: pl.Series | None = None
     """Each row's number in the file."""
-    notation: Notation = field(default_factory=Notation)
+    parser: CellParser = field(default_factory=CellParser)
 
     def __len__(self) -> int:
         return len(self.table)
 
     def filter(self, wanted: pl.Series) -> "Rows":
         numbers = None if self.numbers is None else self.numbers.filter(wanted)
-        return Rows(self.path, self.table.filter(wanted), self.job, numbers, self.notation)
+        return Rows(self.path, self.table.filter(wanted), self.job, numbers, self.parser)
 
     def text(self, column: str) -> pl.Series:
-        """Null for `?`, `NA`, `NULL` and the like."""
+        """The column as text, with null for `?`, `NA`, `NULL` and the like."""
         cells = self.table[column]
         if cells.dtype.is_float():
             return cells.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
@@ -49,7 +51,7 @@ class Rows:
         return cells.set(missing, None) if missing.any() else cells
 
     def ids(self, column: str) -> pl.Series:
-        """Text, with its leading zeros. `12.0` is `12`, as a column with gaps comes out of some programs."""
+        """The column as ids: text that keeps its leading zeros, but not the `.0` that some programs add."""
         ids = self.text(column)
         if not ids.str.contains_any([".", ","]).any():
             return ids
@@ -58,12 +60,12 @@ class Rows:
         return ids.str.replace(r"^(-?\d+)[.,]0$", "$1")
 
     def number(self, column: str, *, strict: bool = True) -> pl.Series:
-        """Float64. `<0.01` is 0.01 and `> 89` is 89. Other text stops the import or, if not `strict`, is null."""
+        """The column as Float64, with `<0.01` as 0.01. Other text raises or, if not `strict`, is null."""
         cells = self.table[column]
         if cells.dtype.is_numeric() or cells.dtype == pl.Boolean:
             return cells.cast(pl.Float64).fill_nan(None)
         texts = self.text(column)
-        numbers, ambiguous = self.notation.numbers(column, texts, self.job.decimal)
+        numbers, ambiguous = self.parser.numbers(column, texts, self.job.decimal)
         self.refuse(
             ambiguous,
             column,
@@ -76,14 +78,14 @@ class Rows:
         return numbers.alias(column)
 
     def time(self, column: str, *, strict: bool = True) -> pl.Series:
-        """A timestamp with no zone. Other text stops the import or, if not `strict`, is null."""
+        """The column as timestamps with no zone. Other text raises or, if not `strict`, is null."""
         cells, job = self.table[column], self.job
         if isinstance(cells.dtype, pl.Datetime) and cells.dtype.time_zone:
             return self._local(cells).cast(pl.Datetime("us"))
         if cells.dtype in (pl.Datetime, pl.Date):
             return cells.cast(pl.Datetime("us"))
         texts = self.text(column)
-        (time, zoned, ambiguous), orders = self.notation.times(texts, job.dates)
+        (time, zoned, ambiguous), orders = self.parser.times(texts, job.dates)
         remedy = "the dates are in both orders, or against --dates or the recipe. Write them as 2024-01-31"
         if not orders:
             remedy = "nothing in the file says which. Add --dates day-first or --dates month-first"
@@ -93,32 +95,32 @@ class Rows:
             self.refuse(
                 wrong, column, "is not a date with a four-digit year. Write it as 2024-01-31 or 2024-01-31 08:30"
             )
-        self._note_clocks(column, zoned.set(time.is_null(), None))
+        self._check_zones(column, zoned.set(time.is_null(), None))
         if job.time_zone and zoned.any():
             time = self._local(time.dt.replace_time_zone("UTC")).zip_with(zoned.fill_null(False), time)
         return time.alias(column)
 
-    def known(self, column: str, *, strict: bool = True) -> pl.Series:
-        """As `time`, but a date with no time of day is the end of that day, when what happened on it was known.
+    def time_known(self, column: str, *, strict: bool = True) -> pl.Series:
+        """The times by which each row was known: as `time`, but a date alone is the end of that day.
 
         Spreadsheets and Parquet store such a date as midnight, so in a column that is not timed, midnight is one.
         """
         time = self.time(column, strict=strict)
         is_date = time.dt.time() == datetime.time()
-        if self.notation.is_timed(column, time):
+        if self.parser.is_timed(column, time):
             if not is_date.any():
                 return time
             is_date &= self.text(column).str.contains(_NO_TIME_OF_DAY)
         return (time + REST_OF_DAY).zip_with(is_date.fill_null(False), time)
 
     def refuse(self, wrong: pl.Series, column: str, cause: str) -> None:
-        """Stop if any row is wrong, and name the first. `cause` goes on from the cell's text, and gives the remedy."""
+        """Raise if any row is `wrong`, naming the first. `cause` follows the cell's text, and gives the remedy."""
         if wrong.any():
             others = f" The same goes for {wrong.sum() - 1:,} more rows near it." if wrong.sum() > 1 else ""
-            raise ClinmmError(f"{self.cell(wrong, column)} {cause}.{others}")
+            raise ClinmmError(f"{self.locate(wrong, column)} {cause}.{others}")
 
-    def cell(self, which: pl.Series, column: str) -> str:
-        """The place and the text of the first of these cells."""
+    def locate(self, which: pl.Series, column: str) -> str:
+        """The file, row, column and text of the first of these cells, for an error message."""
         first = which.arg_true()[0]
         row = "" if self.numbers is None else f", row {self.numbers[first]}"
         return f"{self.path}{row}, column {column}: {str(self.table[column][first])[:60]!r}"
@@ -126,13 +128,14 @@ class Rows:
     def _local(self, times: pl.Series) -> pl.Series:
         return times.dt.convert_time_zone(self.job.time_zone or "UTC").dt.replace_time_zone(None)
 
-    def _note_clocks(self, column: str, zoned: pl.Series) -> None:
-        clocks = self.job.clocks
+    def _check_zones(self, column: str, zoned: pl.Series) -> None:
+        """Raise if the import has met times both with and without a zone, and the user has named none."""
+        zone_examples = self.job.zone_examples
         for kind in (True, False):
-            if kind not in clocks and (zoned == kind).any():
-                clocks[kind] = self.cell(zoned == kind, column)
-        if len(clocks) == 2 and not self.job.time_zone:
+            if kind not in zone_examples and (zoned == kind).any():
+                zone_examples[kind] = self.locate(zoned == kind, column)
+        if len(zone_examples) == 2 and not self.job.time_zone:
             raise ClinmmError(
-                f"{clocks[True]} has a time zone, but {clocks[False]} has none. "
+                f"{zone_examples[True]} has a time zone, but {zone_examples[False]} has none. "
                 "Name the zone of those that have none, such as --time-zone Europe/Berlin."
             )

@@ -10,7 +10,7 @@ order: the engine brings each patient's events together on disk, and makes the s
     numeric_value, text_value, unit     optional
     site            optional: the value of the column `job.site_by`, on any of a patient's events. A patient goes to the
                     site of their earliest event that has one. It is ignored when `job.site_by` is None
-    dealt           optional, under `job.deal`: the site from `placing.dealt`, where the id is not the patient's own
+    dealt           optional, under `job.deal`: the site from a `RowDealer`, where the id is not the patient's own
 
 Other columns are ignored. The engine counts events with no id or no code as left out. A reader counts whatever else it
 drops with `job.keep` or `job.left_out`, and names its codes with `job.describe`. How one patient is read must not
@@ -50,6 +50,8 @@ def count_deaths(events: pl.DataFrame) -> int:
 
 @dataclass(frozen=True)
 class Source:
+    """A format that can be imported: its reader, and what the import engine needs to know about it."""
+
     title: str
     read: Callable[[Sequence[Path], Job], Iterator[pl.DataFrame]]
     """With `--site-by file` it is called once for each path."""

@@ -19,7 +19,10 @@ _NO_DAY = "1899-12-31 "
 
 
 class Spreadsheet:
-    """The format's sheet, or the one with the expected columns, or else the largest. Otherwise as `Delimited`."""
+    """One sheet of a workbook, with the same attributes as `Delimited`.
+
+    It is the sheet that the format names, or the one with the expected columns, or else the largest.
+    """
 
     def __init__(self, path: Path, job: Job, expected: Sequence[str], format: FileFormat) -> None:
         if path.stat().st_size > MOST_BYTES:

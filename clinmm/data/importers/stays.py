@@ -27,12 +27,12 @@ _start, _end = pl.col("start"), pl.col("end")
 
 
 def end_of_day(times: pl.Expr) -> pl.Expr:
-    """Exports write a bare date as midnight. What happened that day was surely known only when the day ended."""
+    """The times with midnight moved to the end of its day, since exports write a date alone as midnight."""
     return pl.when(times.dt.time() == time()).then(times + REST_OF_DAY).otherwise(times)
 
 
-def joined(stays: pl.DataFrame, job: Job, kind: str, *, touching: bool = False, by: Sequence[str] = ()) -> pl.DataFrame:
-    """Stays in order. Those that overlap, and agree in `by`, are one: a discharge inside a stay would end it early."""
+def merged(stays: pl.DataFrame, job: Job, kind: str, *, touching: bool = False, by: Sequence[str] = ()) -> pl.DataFrame:
+    """The stays in order, with those that overlap and agree in `by` merged, so that no discharge ends one early."""
     group = ["subject_id", *by]
     stays = job.keep(stays, _start.is_not_null(), f"{kind} with no start")
     stays = stays.with_columns(
@@ -53,26 +53,26 @@ def joined(stays: pl.DataFrame, job: Job, kind: str, *, touching: bool = False, 
 
 
 def stay_events(hospital: pl.DataFrame, icu: pl.DataFrame, deaths: pl.DataFrame) -> pl.DataFrame:
-    """The events of `joined` stays and of `DEATHS`."""
+    """The admissions, discharges and deaths of `merged` stays and of `DEATHS`."""
     hospital, deaths = _with_deaths(_from_first_unit(hospital, icu), deaths)
     # Unless a discharge says otherwise, a study takes a death that is dated that day to be in the stay.
     left_alive = ~pl.col("died") & (_end.dt.date() == pl.col("time").dt.date())
-    fate = pl.when(left_alive).then(pl.lit("//ALIVE")).otherwise(pl.lit(""))
-    parts = bounds(hospital.join(deaths, on="subject_id", how="left"), "HOSPITAL", fate)
-    parts += [*bounds(icu, "ICU"), deaths.with_columns(code=pl.lit(meds.death_code))]
+    suffix = pl.when(left_alive).then(pl.lit("//ALIVE")).otherwise(pl.lit(""))
+    parts = start_and_end_events(hospital.join(deaths, on="subject_id", how="left"), "HOSPITAL", suffix)
+    parts += [*start_and_end_events(icu, "ICU"), deaths.with_columns(code=pl.lit(meds.death_code))]
     return pl.concat(parts, how="diagonal")
 
 
-def bounds(stays: pl.DataFrame, place: str, fate: pl.Expr | str = "") -> list[pl.DataFrame]:
-    """The admissions, which name the site, and the discharges, whose codes end with the `fate`."""
+def start_and_end_events(stays: pl.DataFrame, place: str, suffix: pl.Expr | str = "") -> list[pl.DataFrame]:
+    """The stays' admissions, which name the site, and their discharges, whose codes end with `suffix`."""
     return [
         stays.select("subject_id", "site", time=_start, code=pl.lit(f"{place}_ADMISSION")),
-        stays.drop_nulls("end").select("subject_id", time=_end, code=pl.lit(f"{place}_DISCHARGE") + fate),
+        stays.drop_nulls("end").select("subject_id", time=_end, code=pl.lit(f"{place}_DISCHARGE") + suffix),
     ]
 
 
 def at_discharge(events: pl.DataFrame, hospital: pl.DataFrame, which: pl.Expr) -> pl.DataFrame:
-    """Move these events, if they fall in a `joined` stay or on the day before it, to its discharge."""
+    """Move these events, if they fall in a `merged` stay or on the day before it, to its discharge."""
     moving = events.filter(which.fill_null(False))
     if moving.is_empty():
         return events
@@ -90,7 +90,7 @@ def at_discharge(events: pl.DataFrame, hospital: pl.DataFrame, which: pl.Expr) -
 
 
 def _from_first_unit(hospital: pl.DataFrame, icu: pl.DataFrame) -> pl.DataFrame:
-    """An admission whose time is only a date must not follow that day's admission to intensive care."""
+    """The stays, each starting no later than that day's admission to intensive care. A start may be only a date."""
     free = pl.max_horizontal(_start - REST_OF_DAY, _end.fill_null(_start).shift().over("subject_id"))
     stays = hospital.with_columns(free=free).sort("free")
     units = icu.select("subject_id", unit=_start).sort("unit")
@@ -101,7 +101,7 @@ def _from_first_unit(hospital: pl.DataFrame, icu: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_deaths(hospital: pl.DataFrame, deaths: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """A death in hospital is never after its discharge, though a bare date or a clerk's delay would put it there."""
+    """The stays and the deaths, adjusted so that a death in hospital is never after its discharge."""
     death, since = pl.col("time"), pl.col("since")
     deaths = deaths.sort(death - since, "time").unique("subject_id", keep="first")
     stays = hospital.join(deaths, on="subject_id", how="left")

@@ -1,4 +1,4 @@
-"""Plain tables: one row per patient, per visit, or (with `--code`) per measurement.
+"""Importing plain tables, with one row per patient, per visit, or (with `--code`) per measurement.
 
 The label is never an event. It goes to MEDS label files, with the time of its row as the prediction time.
 """
@@ -15,21 +15,21 @@ import polars as pl
 
 from clinmm.data.ids import ROWS_AS_PATIENTS
 from clinmm.data.importers import cells
-from clinmm.data.importers.clock import choose_clock, has_day_numbers, read_times, with_dates
+from clinmm.data.importers.code_spellings import CodeSpellings
+from clinmm.data.importers.column_kinds import ColumnKinds
+from clinmm.data.importers.column_roles import Columns, with_found_roles
 from clinmm.data.importers.export import find_files
 from clinmm.data.importers.header import words
 from clinmm.data.importers.job import Job
-from clinmm.data.importers.kinds import Kinds
-from clinmm.data.importers.layout import Columns, complete
-from clinmm.data.importers.outcomes import Outcomes
-from clinmm.data.importers.personal import is_personal_code
-from clinmm.data.importers.placing import RowDealer, folder_name
+from clinmm.data.importers.label_column import LabelColumn
+from clinmm.data.importers.personal_data import is_personal_code
 from clinmm.data.importers.prediction_times import QUESTION, after_first_rows, at_last_rows, wait_of
 from clinmm.data.importers.recipe import FileFormat
 from clinmm.data.importers.rows import Rows
+from clinmm.data.importers.site_assignment import RowDealer, folder_name
 from clinmm.data.importers.source import ADMISSION, Source, count_deaths
-from clinmm.data.importers.spellings import Spellings
-from clinmm.data.importers.tables import SUFFIXES, TableFile, table_name
+from clinmm.data.importers.table_file import SUFFIXES, TableFile, table_name
+from clinmm.data.importers.time_column import choose_time_unit, has_day_numbers, read_times, with_dates
 from clinmm.data.store import LABEL_CODE
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.roster import Origin
@@ -46,12 +46,12 @@ _UNITS = r"\b(ward|unit|icu|careunit|department|clinic)\b"
 
 
 def table_source(columns: Columns, job: Job, *, may_lack_label: bool = False) -> Source:
-    """A table that is only to be predicted for `may_lack_label`."""
+    """The `Source` that reads a table with these columns. One that is only to be predicted for `may_lack_label`."""
     columns.check()
     site = job.site_by or ""
     if site in (*columns.roles(), *columns.exclude):
         raise ClinmmError(f"Two options name the column {site}. Give it to one of them.")
-    reader = _Reader(columns, job, may_lack_label=may_lack_label)
+    reader = _TableReader(columns, job, may_lack_label=may_lack_label)
     origin: Origin = "unit" if re.search(_UNITS, words(site)) else "hospital"
     return Source(
         "A table",
@@ -67,15 +67,17 @@ def table_source(columns: Columns, job: Job, *, may_lack_label: bool = False) ->
 
 
 def _count_labels(events: pl.DataFrame) -> int:
-    """The rows that have the outcome, a class or a number."""
+    """The number of rows that have the outcome, a class or a number."""
     return len(events.filter((pl.col("numeric_value") == 1) | pl.col("text_value").is_not_null(), code=LABEL_CODE))
 
 
-class _Reader:
+class _TableReader:
+    """The state of one import of tables. Its `read`, `finish` and `conclude` are those of a `Source`."""
+
     def __init__(self, columns: Columns, job: Job, *, may_lack_label: bool) -> None:
         self._asked, self._may_lack_label = columns, may_lack_label
-        self._outcomes = Outcomes(columns, job.recipe) if columns.label else None
-        self._kinds, self._spellings = Kinds(job), Spellings(job)
+        self._label_column = LabelColumn(columns, job.recipe) if columns.label else None
+        self._kinds, self._spellings = ColumnKinds(job), CodeSpellings(job)
         self._dealer = RowDealer(job.deal) if job.deal else None
         self._shape: tuple[bool, str] | None = None
         self._paths: list[Path] = []
@@ -104,7 +106,7 @@ class _Reader:
         batches = file.batches([*named, *(name for name in file.columns if name not in asked.exclude)])
         if (first := next(batches, None)) is None:
             raise ClinmmError(f"{path}: has a header but no rows. Export it again.")
-        columns = complete(asked, first, job.site_by, format, is_new=file.is_new)
+        columns = with_found_roles(asked, first, job.site_by, format, is_new=file.is_new)
         if file.is_new:
             _choose_layout(file, first, columns)
         if columns.time and not format.time_unit:
@@ -124,7 +126,7 @@ class _Reader:
         taken = (*columns.roles(), job.site_by, format.time_of_day, columns.code and _TEXT)
         free = [name for name in file.columns if name not in (*taken, *asked.exclude)]
         for rows in chain([first], batches):
-            rows = _of_patients(file, rows, columns.subject)
+            rows = _patient_rows(file, rows, columns.subject)
             if file.is_new:
                 unseen = [name for name in free if name not in format.day_numbers and self._kinds.is_open(name)]
                 format.day_numbers += [name for name in unseen if has_day_numbers(rows, name)]
@@ -133,7 +135,7 @@ class _Reader:
             yield from self._events(rows, file, columns, kinds)
 
     def _events(self, rows: Rows, file: TableFile, columns: Columns, kinds: dict[str, str]) -> Iterator[pl.DataFrame]:
-        job, base = rows.job, self._who_and_when(rows, columns, file.format)
+        job, base = rows.job, self._row_keys(rows, columns, file.format)
         if self._dealer and not columns.subject:
             base = base.with_columns(dealt=self._dealer.deal(_contents(rows, [*columns.roles(), *kinds])))
         known = base["time"].is_not_null()
@@ -142,7 +144,7 @@ class _Reader:
             known |= base["code"].str.contains(_TIMELESS).fill_null(False)
         base, rows = job.keep(base, known, "rows with no time"), rows.filter(known)
         yield self._measurements(rows, base, columns) if columns.code else base.with_columns(code=pl.lit(VISIT))
-        if self._outcomes or not columns.code:
+        if self._label_column or not columns.code:
             yield self._labels(rows, base, is_long=bool(columns.code))
         for column, kind in kinds.items():
             events = self._column_events(rows, base, column, file.headers[column], kind)
@@ -159,7 +161,8 @@ class _Reader:
                 f"{path}: its rows or times are of another kind than {self._paths[0]}'s. Make them alike."
             )
 
-    def _who_and_when(self, rows: Rows, columns: Columns, format: FileFormat) -> pl.DataFrame:
+    def _row_keys(self, rows: Rows, columns: Columns, format: FileFormat) -> pl.DataFrame:
+        """Each row's `subject_id`, `time` and `site`."""
         job, numbers = rows.job, pl.Series(rows.numbers)
         if columns.subject:
             subject = rows.ids(columns.subject)
@@ -186,10 +189,10 @@ class _Reader:
         return events.with_columns(unit=pl.coalesce("^unit$", rows.text(columns.unit))) if columns.unit else events
 
     def _labels(self, rows: Rows, base: pl.DataFrame, *, is_long: bool) -> pl.DataFrame:
-        """With no label's column, the rows still say when to predict."""
+        """A label event for each row. With no label column it has no value, and only says when to predict."""
         labels = base.select("subject_id", "time")
-        if self._outcomes:
-            labels = labels.with_columns(self._outcomes.read(rows))
+        if self._label_column:
+            labels = labels.with_columns(self._label_column.read(rows))
         return (labels.unique() if is_long else labels).drop_nulls("time").with_columns(code=pl.lit(LABEL_CODE))
 
     def _column_events(self, rows: Rows, base: pl.DataFrame, column: str, header: str, kind: str) -> pl.DataFrame:
@@ -212,11 +215,11 @@ class _Reader:
             day = pl.col("time").rank("dense").over("subject_id").cast(pl.Int64) - 1
             events = events.with_columns(time=ADMISSION + pl.duration(days=day))
             self._repeats |= bool((events["time"] > ADMISSION).any())
-        if self._outcomes or is_long:
+        if self._label_column or is_long:
             is_label = pl.col("code") == LABEL_CODE
             labels = events.filter(is_label)
             events = events.filter(~is_label) if len(labels) else events
-            labels = self._outcomes.settled(labels, is_long=is_long) if self._outcomes else labels
+            labels = self._label_column.encoded(labels, is_long=is_long) if self._label_column else labels
             if is_long:
                 labels = self._predictions_of(labels, events.filter(~is_fact) if self._has_facts else events, job)
             events = pl.concat([events, labels], how="diagonal")
@@ -225,7 +228,7 @@ class _Reader:
     def _predictions_of(self, labels: pl.DataFrame, measurements: pl.DataFrame, job: Job) -> pl.DataFrame:
         if self._wait is not None:
             found = after_first_rows(labels, measurements, self._wait, job)
-        elif self._outcomes:
+        elif self._label_column:
             found = at_last_rows(labels)
         else:
             ends = measurements.group_by("subject_id").agg(pl.col("time").max()).drop_nulls()
@@ -239,8 +242,8 @@ class _Reader:
             raise ClinmmError(f"{where}: every record ends before the prediction. Shorten --predict-after.")
         self._kinds.conclude(where)
         self._spellings.conclude()
-        if self._outcomes:
-            job.remarks += self._outcomes.conclude(where)
+        if self._label_column:
+            job.remarks += self._label_column.conclude(where)
         for column, count in self._words.items():
             if count:
                 job.remarks.append(f"{column} is read as numbers. Its {count:,} other cells were stored as words.")
@@ -258,15 +261,15 @@ def _tables_in(path: Path, job: Job) -> list[Path]:
 
 
 def _choose_layout(file: TableFile, first: Rows, columns: Columns) -> None:
-    """Settle which rows are totals, and what the times are in."""
+    """Record in the file's format which rows are totals, and the unit of its times."""
     format = file.format
     if not columns.subject:
         starts = first.text(_first_column(file, first))
         format.not_totals = sorted(starts.filter(_is_one_of(starts, _TOTALS) & starts.is_duplicated()).unique())
     if columns.time:
-        sample = replace(_of_patients(file, replace(first, job=Job()), columns.subject), job=first.job)
+        sample = replace(_patient_rows(file, replace(first, job=Job()), columns.subject), job=first.job)
         format.day_numbers = [columns.time] * has_day_numbers(sample, columns.time)
-        format.time_unit, format.time_of_day = choose_clock(with_dates(sample, format.day_numbers), columns.time)
+        format.time_unit, format.time_of_day = choose_time_unit(with_dates(sample, format.day_numbers), columns.time)
 
 
 def _first_column(file: TableFile, rows: Rows) -> str:
@@ -278,8 +281,8 @@ def _is_one_of(texts: pl.Series, words: list[str]) -> pl.Series:
     return texts.is_in([case(word) + end for word in words for case in cases for end in ("", ":")])
 
 
-def _of_patients(file: TableFile, rows: Rows, subject: str | None) -> Rows:
-    """Without the rows that are not a patient's, such as units under the header or a total at the end."""
+def _patient_rows(file: TableFile, rows: Rows, subject: str | None) -> Rows:
+    """The rows without those that are no patient's, such as units under the header or a total at the end."""
     column = subject or _first_column(file, rows)
     ids = rows.text(column)
     unwanted = {

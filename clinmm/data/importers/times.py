@@ -1,8 +1,8 @@
-"""Dates and times as people write them."""
+"""Parsing dates and times in the many ways that people write them."""
 
 import polars as pl
 
-from clinmm.data.importers.recipe import Order
+from clinmm.data.importers.recipe import DateOrder
 
 _MONTHS = ["january", "february", "march", "april", "may", "june", "july"]
 _MONTHS += ["august", "september", "october", "november", "december"]
@@ -26,18 +26,20 @@ _DATES = (
 _COMMON = {"%Y-%m-%d %H:%M:%S": (19, False), "%Y-%m-%dT%H:%M:%S": (19, False), "%Y-%m-%d": (10, None)}
 
 
-def date_orders(texts: pl.Series) -> set[Order]:
-    """The orders that these texts prove: 31/01/2024 and 01.02.2024 are day-first, and 01/02/2024 proves nothing."""
+def date_orders(texts: pl.Series) -> set[DateOrder]:
+    """The orders of day and month that the texts prove: day-first for 31/01/2024, and none for 01/02/2024."""
     parts = texts.str.extract_groups(_EITHER_WAY).struct.unnest().cast({"day": pl.Int8, "month": pl.Int8})
     month_first = (parts["month"] > 12) & (parts["day"] <= 12)
     day_first = (parts["month"] <= 12) & ((parts["day"] > 12) | parts["mark"].str.starts_with("."))
-    proofs: dict[Order, pl.Series] = {"day-first": day_first, "month-first": month_first}
+    proofs: dict[DateOrder, pl.Series] = {"day-first": day_first, "month-first": month_first}
     return {order for order, proof in proofs.items() if proof.any()}
 
 
-def parse_times(texts: pl.Series, orders: set[Order]) -> pl.DataFrame:
-    """For each text, its `time` (null if it is none), whether that is `zoned` and so in UTC (null for a bare date),
-    and whether it is `ambiguous`. `orders` are the orders of day and month proved so far, and is added to.
+def parse_times(texts: pl.Series, orders: set[DateOrder]) -> pl.DataFrame:
+    """The `time` of each text, whether that is `zoned` and so in UTC, and whether it is `ambiguous`.
+
+    `time` is null for a text that is no time, and `zoned` for a date alone. `orders` are the orders of day and month
+    that have been proved so far, and the texts may add to them.
     """
     for layout, (length, zoned) in _COMMON.items():
         if texts.head(20).str.to_datetime(layout, time_unit="us", strict=False).count() == texts.head(20).count():

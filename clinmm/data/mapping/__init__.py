@@ -1,1 +1,1 @@
-"""From a site's own codes and units to a study's."""
+"""Mapping a site's own codes and units to those of a study."""

@@ -15,6 +15,8 @@ from clinmm.study.features import Feature
 
 @dataclass(frozen=True)
 class Concept:
+    """A common measurement or event, as concepts.toml describes it."""
+
     name: str
     codes: tuple[str, ...] = ()
     names: tuple[str, ...] = ()
@@ -24,20 +26,20 @@ class Concept:
 
 
 def name_key(name: str) -> str:
-    """`heart_rate` for `Heart rate`."""
+    """The name in one spelling, for lookup: `heart_rate` for `Heart rate`."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 @cache
 def concepts() -> dict[str, Concept]:
-    """By name and by each standard code."""
+    """All concepts, by name and by each standard code."""
     table = tomllib.loads((files(__package__) / "concepts.toml").read_text(encoding="utf-8"))
     known = TypeAdapter(list[Concept]).validate_python([{"name": name, **row} for name, row in table.items()])
     return {key: concept for concept in known for key in (concept.name, *concept.codes)}
 
 
 def concept_of(name: str, feature: Feature) -> Concept | None:
-    """By the feature's standard codes, or else by its name. None if its codes disagree."""
+    """The concept of a feature's standard codes, or else of its name. None if its codes disagree."""
     known = concepts()
     by_code = {known[code] for code in map(canonical, feature.codes) if code in known}
     if not by_code:

@@ -37,12 +37,12 @@ _IN_A_LINE = 6
 
 
 def add_draft(mapper: Mapper, suggested: list[Suggestion]) -> int:
-    """Write what the file does not yet mention, all as comments. Returns how many suggestions were new."""
+    """Add the suggestions that mapping.toml does not yet mention, as comments. Returns how many were new."""
     mapping = read_mapping(mapper.router.mapping.path.parent)
     by_parent = defaultdict(list)
-    for traffic in mapper.traffic:
-        if traffic.route.by == "parent" and traffic.route.number and not mapping.lists(traffic.route.code):
-            by_parent[traffic.route.number, traffic.route.code].append(traffic)
+    for usage in mapper.usage:
+        if usage.route.by == "parent" and usage.route.number and not mapping.lists(usage.route.code):
+            by_parent[usage.route.number, usage.route.code].append(usage)
     new = [each for each in suggested if not mapping.was_offered(each.code)]
     study, lines = quoted(mapper.router.study.name), []
     if new:

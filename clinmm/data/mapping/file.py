@@ -1,4 +1,4 @@
-"""A site's mapping.toml."""
+"""Reading and writing a site's mapping.toml."""
 
 import re
 import shutil
@@ -28,6 +28,8 @@ _Unit = Annotated[str, Field(max_length=LONGEST)]
 
 
 class Rule(Table):
+    """One rule for a code: where its events go and in what unit, perhaps only for some units or values."""
+
     to: Annotated[list[Code], Field(min_length=1, max_length=20)] | None = None
     unit: _Unit | None = None
     default_unit: _Unit | None = None
@@ -66,6 +68,7 @@ class Rule(Table):
         return [bound for bound in (self.if_at_least, self.if_below) if bound is not None]
 
     def covers(self, value: float | None) -> bool:
+        """Whether the rule applies to an event with this value, or with none."""
         if value is None:
             return not self.bounds
         is_low_enough = self.if_below is None or value < self.if_below
@@ -74,16 +77,18 @@ class Rule(Table):
 
 @dataclass(frozen=True)
 class MappingFile:
+    """A site's mapping.toml: its text, and the rules for each code."""
+
     path: Path
     text: str
     entries: dict[str, list[Rule]]
 
     def lists(self, code: str) -> bool:
-        """Whether it has an entry, be it only in a comment."""
+        """Whether the code has an entry, even one that is commented out."""
         return code in self.entries or quoted(code) in self._commented
 
     def was_offered(self, code: str) -> bool:
-        """Whether it has an entry, or has had a suggestion."""
+        """Whether the code has an entry, or has had a suggestion."""
         return code in self.entries or quoted(code) in self._pending or quoted(code) in self._remembered
 
     def awaits(self, code: str) -> bool:
@@ -105,7 +110,7 @@ class MappingFile:
 
 
 def read_mapping(site: Path) -> MappingFile:
-    """Whether it raises depends on the file alone, never on the site's patients."""
+    """The site's mapping, which is empty if it has none. An error depends on the file alone, never on patients."""
     path = site / NAME
     if path.exists() or path.is_symlink():
         return parse_mapping(read_text(path, MOST_BYTES), path)
@@ -116,6 +121,7 @@ def read_mapping(site: Path) -> MappingFile:
 
 
 def parse_mapping(text: str, path: Path) -> MappingFile:
+    """The mapping in this text. Raises with all of its problems at once."""
     content = read_toml(text, path)
     # A site may have a code called format, and no feature is called by a number.
     if re.fullmatch(r"[\d.]+", str(content.get("format"))) and str(version := content.pop("format")) != str(FORMAT):

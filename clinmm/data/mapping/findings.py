@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from clinmm.data.codes import is_standard
 from clinmm.data.mapping.concepts import concepts, name_key
 from clinmm.data.mapping.file import IGNORE, NAME, Rule, entry_line
-from clinmm.data.mapping.mapper import Mapper, Traffic
+from clinmm.data.mapping.mapper import Mapper, RouteUsage
 from clinmm.data.mapping.mismatch import Mismatch, find_mismatches
 from clinmm.data.mapping.routes import ICD_TARGETS, written_unit
 from clinmm.data.mapping.suggest import likely_unit
@@ -25,7 +25,7 @@ _MOST_RESPELLED = 200
 
 @dataclass(frozen=True)
 class Finding:
-    """An error stops a study at the site. A warning does not."""
+    """A problem in a site's data, with its remedy. An error stops a study at the site, and a warning does not."""
 
     topic: str
     text: str
@@ -39,14 +39,15 @@ class Finding:
 
 
 def mapping_findings(mapper: Mapper) -> list[Finding]:
+    """The problems with the units and the mapping of the events that the mapper has seen."""
     by_code = defaultdict(list)
-    for traffic in mapper.traffic:
-        if traffic.route.number and traffic.numbers:
-            by_code[traffic.route.code, traffic.route.number].append(traffic)
+    for usage in mapper.usage:
+        if usage.route.number and usage.numbers:
+            by_code[usage.route.code, usage.route.number].append(usage)
     found = [
         replace(finding, text=f"{name}: {finding.text}", feature=name)
         for (_, name), group in by_code.items()
-        for test in (_refusals, _bare_values, _mismatches)
+        for test in (_refused_units, _values_without_unit, _mismatches)
         for finding in test(mapper, name, group)
     ]
     return [*found, *_mixed_units(mapper), *_zeros_as_presence(mapper), *_unknown_targets(mapper), *_absent(mapper)]
@@ -59,10 +60,10 @@ def with_rules(mapper: Mapper, code: str, *rules: Rule) -> str:
 
 def values_of(mapper: Mapper, name: str) -> int:
     """How many values a feature gets, from all of its codes."""
-    return sum(each.numbers for each in mapper.traffic if each.route.number == name and not each.route.refusal)
+    return sum(each.numbers for each in mapper.usage if each.route.number == name and not each.route.refusal)
 
 
-def _put(mapper: Mapper, code: str) -> str:
+def _how_to_edit(mapper: Mapper, code: str) -> str:
     return f"replace its line in {NAME} with:" if code in mapper.router.mapping.entries else f"add to {NAME}:"
 
 
@@ -70,7 +71,7 @@ def _label(mapper: Mapper, code: str) -> str:
     return f"{code} ({name})" if (name := mapper.name_of(code)) else code
 
 
-def _refusals(mapper: Mapper, name: str, group: list[Traffic]) -> Iterator[Finding]:
+def _refused_units(mapper: Mapper, name: str, group: list[RouteUsage]) -> Iterator[Finding]:
     if not (refused := [each for each in group if each.route.refusal]):
         return
     code, feature = refused[0].route.code, mapper.router.study.features[name]
@@ -97,11 +98,11 @@ def _refusals(mapper: Mapper, name: str, group: list[Traffic]) -> Iterator[Findi
             is_known = is_unit(each.route.unit) or not unit
             rules.append(Rule(if_unit=each.route.unit, **{"to": IGNORE} if is_known else {"unit": unit}))
     remedy = f'Find out their unit. Then state it with unit, or leave them out with to = "{IGNORE}". For example, '
-    yield Finding("unit refused", text, remedy + _put(mapper, code), with_rules(mapper, code, *rules), is_error)
+    yield Finding("unit refused", text, remedy + _how_to_edit(mapper, code), with_rules(mapper, code, *rules), is_error)
 
 
-def _bare_values(mapper: Mapper, name: str, group: list[Traffic]) -> Iterator[Finding]:
-    """A value with no unit cannot be trusted to be in the study's where the same code also comes in another."""
+def _values_without_unit(mapper: Mapper, name: str, group: list[RouteUsage]) -> Iterator[Finding]:
+    """Yield an error if some of a code's values have no unit, and others are in another unit than the study's."""
     code, wanted = group[0].route.code, mapper.router.study.features[name].unit
     taken = [each for each in group if not each.route.refusal]
     bare = sum(each.numbers for each in taken if not each.route.unit)
@@ -109,12 +110,12 @@ def _bare_values(mapper: Mapper, name: str, group: list[Traffic]) -> Iterator[Fi
     if bare and other and wanted:
         text = f"{bare:,} values of {_label(mapper, code)} have no unit, and others are in {other}, not {wanted}."
         line = with_rules(mapper, code, Rule(default_unit=other))
-        yield Finding("no unit", text, f"State their unit. If it is {other}, {_put(mapper, code)}", line, True)
+        yield Finding("no unit", text, f"State their unit. If it is {other}, {_how_to_edit(mapper, code)}", line, True)
 
 
 def _mixed_units(mapper: Mapper) -> Iterator[Finding]:
     units: dict[str, dict[str, None]] = defaultdict(dict)
-    for route in (each.route for each in mapper.traffic if each.numbers):
+    for route in (each.route for each in mapper.usage if each.numbers):
         if route.number and route.unit and not mapper.router.study.features[route.number].unit:
             units[route.number][route.unit] = None
     for name, (first, *rest) in units.items():
@@ -123,24 +124,24 @@ def _mixed_units(mapper: Mapper) -> Iterator[Finding]:
             yield Finding("mixed units", text, f"Give features.{name} a unit in the study.", None, True, name)
 
 
-def _mismatches(mapper: Mapper, name: str, group: list[Traffic]) -> Iterator[Finding]:
+def _mismatches(mapper: Mapper, name: str, group: list[RouteUsage]) -> Iterator[Finding]:
     feature = mapper.router.study.features[name]
-    for traffic in group:
-        if not (parts := find_mismatches(traffic, name, feature)):
+    for usage in group:
+        if not (parts := find_mismatches(usage, name, feature)):
             continue
-        route = traffic.route
+        route = usage.route
         read_as = f"is read in {route.unit}" if route.unit else "has no unit"
         typical = f"{feature.centre:g} {feature.unit or ''}".strip()
         opening = f"{_label(mapper, route.code)} {read_as}, and the study expects about {typical}."
-        text = " ".join([opening, *(_describe(part, traffic.numbers) for part in parts)])
+        text = " ".join([opening, *(_describe(part, usage.numbers) for part in parts)])
         remedy = "Ask where they come from. Then give their true unit, or leave them out. For example, "
-        line = with_rules(mapper, route.code, *_rules_for(parts, traffic))
+        line = with_rules(mapper, route.code, *_rules_for(parts, usage))
         is_guess = bool(feature.unit and not route.unit and any(part.unit or part.is_whole for part in parts))
         is_most = sum(part.count for part in parts if part.unit) > MOST_WRONG * values_of(mapper, name)
         if is_most and not (is_guess or route.stated):
             remedy = f"If they are right, confirm it with unit = {route.unit!r}. Or give their true unit. For example, "
         is_error = is_guess or (is_most and not route.stated)
-        yield Finding("likely unit mismatch", text, remedy + _put(mapper, route.code), line, is_error)
+        yield Finding("likely unit mismatch", text, remedy + _how_to_edit(mapper, route.code), line, is_error)
 
 
 def _describe(part: Mismatch, total: int) -> str:
@@ -152,9 +153,9 @@ def _describe(part: Mismatch, total: int) -> str:
     )
 
 
-def _rules_for(parts: list[Mismatch], traffic: Traffic) -> list[Rule]:
-    """A group apart may as well be another test, so its rule leaves it out, which is never wrong."""
-    written, first = written_unit(traffic.route.code, traffic.route.recorded), parts[0]
+def _rules_for(parts: list[Mismatch], usage: RouteUsage) -> list[Rule]:
+    """The rules to suggest. An outlying group may as well be another test, so its rule leaves it out."""
+    written, first = written_unit(usage.route.code, usage.route.recorded), parts[0]
     if first.is_whole and first.unit:
         return [Rule(if_unit=written, unit=first.unit) if written else Rule(default_unit=first.unit)]
     if first.is_whole:
@@ -165,20 +166,20 @@ def _rules_for(parts: list[Mismatch], traffic: Traffic) -> list[Rule]:
 
 
 def _zeros_as_presence(mapper: Mapper) -> Iterator[Finding]:
-    for traffic in mapper.traffic:
-        route, zeros = traffic.route, traffic.counts[traffic.values == 0].sum()
+    for usage in mapper.usage:
+        route, zeros = usage.route, usage.counts[usage.values == 0].sum()
         flags = [mapper.router.study.features[name].any_value for name in route.features]
         counts_zeros = route.in_task or (flags and all(flags))
-        if zeros and route.by == "mapping" and counts_zeros and not route.number and set(traffic.values) <= {0, 1}:
+        if zeros and route.by == "mapping" and counts_zeros and not route.number and set(usage.values) <= {0, 1}:
             text = (
                 f"{route.code} is mapped to {route.to}, which counts whenever it occurs, but {zeros:,} of them are 0."
             )
             line = with_rules(mapper, route.code, Rule(to=[IGNORE], if_below=1))
-            yield Finding("mapping", text, f"If 0 means no, {_put(mapper, route.code)}", line, True)
+            yield Finding("mapping", text, f"If 0 means no, {_how_to_edit(mapper, route.code)}", line, True)
 
 
 def _unknown_targets(mapper: Mapper) -> Iterator[Finding]:
-    """A mapping serves several studies, so a target that this one does not read may still be right."""
+    """Yield a warning for targets that this study does not read. They may be right for another study."""
     router = mapper.router
     known = [*router.study.features, *router.study.task.codes, IGNORE]
     targets = {to: code for code, rules in router.mapping.entries.items() for rule in rules for to in rule.to or ()}
@@ -204,7 +205,7 @@ def _unknown_targets(mapper: Mapper) -> Iterator[Finding]:
 
 def _absent(mapper: Mapper) -> Iterator[Finding]:
     features = mapper.router.study.features
-    absent = set(features).difference(*(each.route.features for each in mapper.traffic))
+    absent = set(features).difference(*(each.route.features for each in mapper.usage))
     unmapped = mapper.unmapped()
     measured = sum(any(each.numbers for each in group) for group in unmapped.values())
     if len(absent) > MOST_ABSENT * len(features) and measured > len(features) - len(absent):

@@ -27,7 +27,7 @@ _EFFECTS = pl.Schema(
         "factor": pl.Float64(),
         "offset": pl.Float64(),
         "is_age": pl.Boolean(),
-        "is_judged": pl.Boolean(),
+        "keeps_values": pl.Boolean(),
     }
 )
 _TABLE = pl.Schema({"code": pl.String(), "unit": pl.String(), "route": pl.UInt32(), **_EFFECTS})
@@ -36,8 +36,8 @@ _MICROSECONDS_IN_HOUR = 3600e6
 
 
 @dataclass(frozen=True)
-class Traffic:
-    """All that took one route."""
+class RouteUsage:
+    """How many events and patients took one route, and a histogram of their values."""
 
     route: Route
     events: int
@@ -54,7 +54,7 @@ class Traffic:
 
 
 class Mapper:
-    """Takes each shard of a site to the study's codes and units."""
+    """Converts each shard of a site's events to the study's codes and units, and counts what it did."""
 
     keeps_all_values = False
 
@@ -69,8 +69,8 @@ class Mapper:
         self._histogram = pl.DataFrame(schema={"route": pl.UInt32, "value": pl.Float32, "count": pl.Int64})
 
     def apply(self, events: pl.DataFrame, *, count: bool = True) -> pl.DataFrame:
-        """A value whose unit is refused becomes missing. Nothing in the events can make this raise."""
-        self._learn(events.select(_PAIR).unique().join(self._table, _PAIR, "anti", nulls_equal=True))
+        """The events in the study's codes and units. It never raises: a value in a refused unit becomes missing."""
+        self._add_routes(events.select(_PAIR).unique().join(self._table, _PAIR, "anti", nulls_equal=True))
         rows = events.join(self._table.select(*_PAIR, "route"), _PAIR, nulls_equal=True, maintain_order="left_right")
         value = pl.col("numeric_value")
         if self._table["is_banded"].any():
@@ -91,35 +91,35 @@ class Mapper:
         return rows.drop_nulls("code").drop("route").cast({"numeric_value": pl.Float32})
 
     @cached_property
-    def traffic(self) -> list[Traffic]:
-        """Of every shard applied, the busiest route first."""
+    def usage(self) -> list[RouteUsage]:
+        """The usage of each route over all shards, the busiest first. Read it only after the last `apply`."""
         table = self._histogram.sort("route", "value")
         values, counts = table["value"].cast(pl.Float64).round_sig_figs(6).to_numpy(), table["count"].to_numpy()
         starts = np.searchsorted(table["route"].to_numpy(), np.arange(len(self._routes) + 1))
         found = []
         for route, events, patients, numbers, untimed in self._totals.iter_rows():
             own = slice(starts[route], starts[route + 1])
-            found.append(Traffic(self._routes[route], events, patients, numbers, values[own], counts[own], untimed))
+            found.append(RouteUsage(self._routes[route], events, patients, numbers, values[own], counts[own], untimed))
         return sorted(found, key=lambda each: (-each.events, each.route.code, str(each.route)))
 
-    def unmapped(self) -> dict[str, list[Traffic]]:
-        """By code, the commonest first: all that the study does not read and the mapping does not decide."""
-        used = {each.route.code for each in self.traffic if each.route.is_read or each.route.by == "mapping"}
+    def unmapped(self) -> dict[str, list[RouteUsage]]:
+        """The usage of each code that the study does not read and the mapping does not mention, commonest first."""
+        used = {each.route.code for each in self.usage if each.route.is_read or each.route.by == "mapping"}
         groups = defaultdict(list)
-        for traffic in self.traffic:
-            if traffic.route.code not in used:
-                groups[traffic.route.code].append(traffic)
+        for usage in self.usage:
+            if usage.route.code not in used:
+                groups[usage.route.code].append(usage)
         return dict(sorted(groups.items(), key=lambda item: -sum(each.events for each in item[1])))
 
     def name_of(self, code: str) -> str:
-        """Its description, where that says more than the code."""
+        """The code's description, or an empty text if that says no more than the code."""
         description = self.descriptions.get(code, "")
         return "" if description.replace(", ", "//") in code else description[:100]
 
     def _effect(self, name: str) -> pl.Expr:
         return pl.lit(self._table[name]).gather(pl.col("route"))
 
-    def _learn(self, pairs: pl.DataFrame) -> None:
+    def _add_routes(self, pairs: pl.DataFrame) -> None:
         rows = []
         for route in (route for pair in pairs.iter_rows() for route in self.router.routes(*pair)):
             low, high = route.band if isinstance(route.band, tuple) else (None, None)
@@ -138,7 +138,7 @@ class Mapper:
             e=pl.len(), p=pl.col("subject_id").n_unique(), n=value.is_finite().sum(), u=pl.col("time").null_count()
         )
         self._totals = pl.concat([self._totals, totals], how="vertical_relaxed").group_by("route").sum()
-        kept = value.is_finite() & (pl.lit(True) if self.keeps_all_values else self._effect("is_judged"))
+        kept = value.is_finite() & (pl.lit(True) if self.keeps_all_values else self._effect("keeps_values"))
         distinct = rows.select("route", value).filter(kept).group_by("route", value).len("count")
         short = pl.when(value.is_in(pl.Series(SUSPECTS).implode())).then(value).otherwise(value.round_sig_figs(3))
         rounded = distinct.select("route", short.alias("value"), "count")

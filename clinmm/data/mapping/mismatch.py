@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clinmm.data.mapping.concepts import concept_of
-from clinmm.data.mapping.mapper import Traffic
+from clinmm.data.mapping.mapper import RouteUsage
 from clinmm.data.mapping.units import Conversion, find_conversion, spelling
 from clinmm.study.features import Feature
 
@@ -29,7 +29,7 @@ _EVERYDAY_UNITS = ("Cel", "[degF]", "kg", "[lb_av]", "cm", "m", "[in_i]", "mm[Hg
 
 @dataclass(frozen=True)
 class Mismatch:
-    """Its numbers are as recorded."""
+    """A group of a code's values, or all of them, that do not fit the feature. Its numbers are as recorded."""
 
     count: int
     median: float
@@ -45,20 +45,23 @@ class Mismatch:
 
 
 def quantile(values: NDArray[np.float64], counts: NDArray[np.int64], share: float = 0.5) -> float:
+    """A quantile of sorted values that occur `counts` times each."""
     return float(values[np.searchsorted(counts.cumsum(), share * counts.sum())])
 
 
 def is_possible(feature: Feature, values: NDArray[np.float64] | float) -> NDArray[np.bool_]:
+    """Whether each value is within the feature's range."""
     low, high = feature.range or (-math.inf, math.inf)
     slack = 1e-6 * max(abs(low), abs(high))
     return np.asarray((values >= low - slack) & (values <= high + slack))
 
 
-def find_mismatches(traffic: Traffic, name: str, feature: Feature) -> list[Mismatch]:
-    route, values, counts = traffic.route, traffic.values, traffic.counts
-    if feature.elapsed or route.refusal or counts.sum() < LEAST_VALUES or traffic.patients < LEAST_PATIENTS:
+def find_mismatches(usage: RouteUsage, name: str, feature: Feature) -> list[Mismatch]:
+    """The outlying groups of a route's values or, if there is none and the median does not fit, all values."""
+    route, values, counts = usage.route, usage.values, usage.counts
+    if feature.elapsed or route.refusal or counts.sum() < LEAST_VALUES or usage.patients < LEAST_PATIENTS:
         return []
-    found = [part for side in (-1, 1) for part in _groups_apart(traffic, side, name, feature)]
+    found = [part for side in (-1, 1) for part in _outlying_groups(usage, side, name, feature)]
     if found and sum(part.count for part in found) <= (1 - LEAST_SHARE) * counts.sum():
         return found
     median = quantile(values, counts)
@@ -68,8 +71,8 @@ def find_mismatches(traffic: Traffic, name: str, feature: Feature) -> list[Misma
     return []
 
 
-def sites_apart(spreads: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
-    """The sites whose values hardly overlap most sites', with those sites' median. Each has `p10`, `median`, `p90`."""
+def outlying_sites(spreads: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    """The sites whose values hardly overlap the others', with the usual median. Spreads are `p10`, `median`, `p90`."""
     spreads, found = {site: own for site, own in spreads.items() if own["p10"] > 0}, {}
     for site, own in spreads.items() if len(spreads) > 1 else ():
         among = [each for at, each in spreads.items() if at != site or len(spreads) > 2]
@@ -92,8 +95,8 @@ def better_unit(median: float, now: Conversion, name: str, feature: Feature) -> 
     return best if best and distances[best] < limit else None
 
 
-def remoteness(feature: Feature, value: float) -> float:
-    """The distance from the centre, allowing that a widely spread feature, such as a volume, has a long tail."""
+def distance_from_centre(feature: Feature, value: float) -> float:
+    """How many scales a value is from the centre, allowing for the long tail of a feature such as a volume."""
     centre, scale = feature.centre or 0, feature.scale or 1
     if feature.log or not 0 < centre < value:
         return _distance(feature, value)
@@ -107,10 +110,10 @@ def _distance(feature: Feature, value: float) -> float:
     return abs(value - centre) / scale
 
 
-def _groups_apart(traffic: Traffic, side: int, name: str, feature: Feature) -> Iterator[Mismatch]:
+def _outlying_groups(usage: RouteUsage, side: int, name: str, feature: Feature) -> Iterator[Mismatch]:
     """The groups of values that lie far below the centre (-1) or far above it (1), the farthest first."""
-    convert, positive = traffic.route.convert, traffic.values > 0
-    values, counts = traffic.values[positive], traffic.counts[positive]
+    convert, positive = usage.route.convert, usage.values > 0
+    values, counts = usage.values[positive], usage.counts[positive]
     centre = ((feature.centre or 0) - convert.offset) / convert.factor
     while edge := _valley(values, counts, centre, side):
         apart = values < edge if side < 0 else values >= edge
@@ -118,17 +121,17 @@ def _groups_apart(traffic: Traffic, side: int, name: str, feature: Feature) -> I
             return
         count, median = int(counts[apart].sum()), quantile(values[apart], counts[apart])
         is_one_value = counts[apart].max() > 0.5 * count  # Such as 999, or an analyser's limit.
-        if not is_one_value and count >= max(LEAST_VALUES, LEAST_SHARE * traffic.numbers):
-            unit, distance = better_unit(median, convert, name, feature), remoteness(feature, convert(median))
+        if not is_one_value and count >= max(LEAST_VALUES, LEAST_SHARE * usage.numbers):
+            unit, distance = better_unit(median, convert, name, feature), distance_from_centre(feature, convert(median))
             # A few very ill patients, measured often, also make a small group of far but possible values.
-            is_large = count >= min(_LARGE_GROUP, 0.1 * traffic.numbers)
+            is_large = count >= min(_LARGE_GROUP, 0.1 * usage.numbers)
             if not is_possible(feature, convert(median)) or (is_large and distance > (FAR if unit else _VERY_FAR)):
                 yield Mismatch(count, median, unit, side, edge)
         values, counts = values[~apart], counts[~apart]
 
 
 def _valley(values: NDArray[np.float64], counts: NDArray[np.int64], centre: float, side: int) -> float | None:
-    """Where the values on one side of the centre part most clearly in two, if they do.
+    """The value that best splits those on one side of the centre into two modes, if there are two.
 
     A change of unit multiplies, so on a logarithmic axis it moves a group of values without changing its shape.
     """

@@ -14,7 +14,7 @@ import polars as pl
 from clinmm.data.codes import VISIT, Patterns, canonical, diagnoses, is_standard
 from clinmm.data.mapping.concepts import concept_of, concepts, name_key
 from clinmm.data.mapping.file import MappingFile, Rule
-from clinmm.data.mapping.units import Conversion, UnitError, conversion, is_plain, is_unit, spelling
+from clinmm.data.mapping.units import Conversion, UnitError, conversion, is_unit, is_unitless, spelling
 from clinmm.study.features import HOURS_IN
 from clinmm.study.schema import Study
 
@@ -25,6 +25,8 @@ DIAGNOSES = ("ICD9CM/", "ICD10CM/")
 
 @dataclass(frozen=True)
 class Route:
+    """What happens to the events of one code and unit: their new code, who reads them, and their conversion."""
+
     code: str
     recorded: str | None
     """The unit column."""
@@ -52,6 +54,8 @@ class Route:
 
 
 class Router:
+    """Works out the routes of a site's codes for one study."""
+
     def __init__(self, study: Study, mapping: MappingFile, codes: pl.DataFrame) -> None:
         """`codes` is the site's list of them, with their `parent_codes`."""
         self.study, self.mapping = study, mapping
@@ -72,7 +76,7 @@ class Router:
         self._parents = self._useful_parents(codes)
 
     def _useful_parents(self, codes: pl.DataFrame) -> dict[str, list[str]]:
-        """A concept of OMOP may have hundreds of ancestors, of which a study reads few."""
+        """Each code's parent codes that matter to the study. A concept of OMOP may have hundreds of others."""
         parents = pl.col("parent_codes")
         pairs = codes.lazy().select("code", parents).explode("parent_codes").drop_nulls()
         spelled = {code: canonical(code) for code in pairs.select(parents.unique()).collect().to_series()}
@@ -90,7 +94,7 @@ class Router:
         return list(dict.fromkeys([*self._entries.find(code), *self._entries.find(canonical(code))]))
 
     def _respelled(self, code: str) -> str:
-        """In the letter case of the mapping or the study, unless one of them has this very spelling.
+        """The code in the letter case of the mapping or the study, unless one of them has this very spelling.
 
         An import spells a code as most rows do, and one patient must not change what the others' codes mean.
         """
@@ -109,9 +113,11 @@ class Router:
         return canonical(target)
 
     def reads(self, code: str) -> bool:
+        """Whether a feature or the task reads this code."""
         return bool(self.features.find(code) or self.task.find(code))
 
     def routes(self, code: str, recorded: str | None) -> list[Route]:
+        """The routes of the events that have this code and this recorded unit."""
         found = [replace(route, code=code) for route in self._routes(self._respelled(code), recorded)]
         if code == VISIT and not any(str(route.to).upper() == VISIT for route in found):
             found.append(Route(code, recorded, to=VISIT))  # A table's row replaces the cells of the one before.
@@ -126,14 +132,14 @@ class Router:
         ]
         start = Route(code, recorded)
         if not (bounds := sorted({bound for rule in rules for bound in rule.bounds})):
-            return self._follow(start, rules)
-        routes = self._follow(replace(start, band="no value"), [rule for rule in rules if rule.covers(None)])
+            return self._apply_rules(start, rules)
+        routes = self._apply_rules(replace(start, band="no value"), [rule for rule in rules if rule.covers(None)])
         for band in pairwise([-math.inf, *bounds, math.inf]):
-            routes += self._follow(replace(start, band=band), [rule for rule in rules if rule.covers(band[0])])
+            routes += self._apply_rules(replace(start, band=band), [rule for rule in rules if rule.covers(band[0])])
         return routes
 
-    def _follow(self, start: Route, rules: list[Rule]) -> list[Route]:
-        """The first rule that has a `to` decides where, and the first that gives a unit decides the unit."""
+    def _apply_rules(self, start: Route, rules: list[Rule]) -> list[Route]:
+        """The routes under these rules. The first with a `to` gives the target, and the first with a unit the unit."""
         written = written_unit(start.code, start.recorded) if any(rule.default_unit for rule in rules) else None
         where = next((rule for rule in rules if rule.to), None)
         stated = next((rule for rule in rules if rule.unit or (rule.default_unit and not written)), None)
@@ -186,7 +192,7 @@ class Router:
         return not self.study.features[name].unit
 
     def _converted(self, route: Route, stated: Rule | None, is_named: bool) -> Route:
-        """`is_named`: the study itself lists this code under the feature, and so says what a bare value means."""
+        """The route with its conversion. Where the study lists the code (`is_named`), no unit means the feature's."""
         if not (name := route.number):
             return route
         feature, factor = self.study.features[name], (stated and stated.factor) or 1.0
@@ -199,7 +205,7 @@ class Router:
             return replace(route, refusal=f"the study reads {route.to} in two different units")
         route = replace(route, is_age=feature.elapsed)
         if not unit:
-            return route if is_named or is_plain(feature.unit) else replace(route, refusal="no unit is recorded")
+            return route if is_named or is_unitless(feature.unit) else replace(route, refusal="no unit is recorded")
         try:
             found = conversion(unit, feature.unit, concept_of(name, feature))
         except UnitError as error:
@@ -209,7 +215,7 @@ class Router:
 
 
 def written_unit(code: str, recorded: str | None) -> str | None:
-    """The unit column, or else the end of a code such as `LAB//50912//mg/dL`, which is where MEDS tools put it."""
+    """The unit column, or else the unit that ends a code such as `LAB//50912//mg/dL`, as MEDS tools write it."""
     if spelling(recorded):
         return recorded
     _, nested, last = code.rpartition("//")

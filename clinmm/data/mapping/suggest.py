@@ -12,10 +12,10 @@ from clinmm.data.codes import canonical, diagnoses, is_standard
 from clinmm.data.importers.mimic import items
 from clinmm.data.mapping.concepts import concept_of, concepts
 from clinmm.data.mapping.file import Rule
-from clinmm.data.mapping.mapper import Mapper, Traffic
-from clinmm.data.mapping.mismatch import FAR, better_unit, quantile, remoteness
+from clinmm.data.mapping.mapper import Mapper, RouteUsage
+from clinmm.data.mapping.mismatch import FAR, better_unit, distance_from_centre, quantile
 from clinmm.data.mapping.routes import written_unit
-from clinmm.data.mapping.units import Conversion, find_conversion, is_plain, is_unit
+from clinmm.data.mapping.units import Conversion, find_conversion, is_unit, is_unitless
 from clinmm.study.features import Feature
 
 # Words that do not change what is measured. Any other extra word, such as "urine" or "alarm", rules a name out.
@@ -37,6 +37,8 @@ _Words = frozenset[str]
 
 @dataclass(frozen=True)
 class Suggestion:
+    """A rule that may be right for a code, with the evidence by which a person can judge it."""
+
     code: str
     target: str
     rule: Rule
@@ -44,11 +46,11 @@ class Suggestion:
 
 
 def suggestions(mapper: Mapper) -> list[Suggestion]:
-    """For codes that reach no feature and that the mapping has no `to` for. It needs the values of every code."""
-    names, router = _Names(mapper), mapper.router
+    """Suggestions for the codes that reach no feature and have no `to`. The mapper must keep all values."""
+    names, router = _NameMatcher(mapper), mapper.router
     groups = defaultdict(list)
-    for traffic in mapper.traffic:
-        groups[traffic.route.code].append(traffic)
+    for usage in mapper.usage:
+        groups[usage.route.code].append(usage)
     # An entry for a code would also take those nested in it, such as pO2//venous.
     outer = {code[: at.start()] for code in groups for at in re.finditer("//", code)}
     free = {
@@ -72,14 +74,14 @@ def suggestions(mapper: Mapper) -> list[Suggestion]:
 
 
 def _mimic_item(mapper: Mapper, code: str) -> Iterator[tuple[str, str | None, str]]:
-    """MIMIC-IV often comes as MEDS with bare item numbers for names. Another source may use the same numbers."""
+    """Yield the feature that a bare item number would be in MIMIC-IV. Another source may use the same numbers."""
     if code not in mapper.descriptions and (item := _MIMIC_ITEM.match(code)):
-        standard, unit = items.meaning(f"MIMIC/{item[1]}")
+        standard, unit = items.info_of(f"MIMIC/{item[1]}")
         for name in mapper.router.features.find(standard or "")[:1]:
             yield name, unit, f"if this is MIMIC-IV's item {item[1]}; "
 
 
-def evidence(mapper: Mapper, group: list[Traffic]) -> str:
+def evidence(mapper: Mapper, group: list[RouteUsage]) -> str:
     """What a person needs in order to judge a code: its name, how common it is, and a typical value."""
     most = max(group, key=lambda each: each.numbers)
     code, events = most.route.code, sum(each.events for each in group)
@@ -90,15 +92,15 @@ def evidence(mapper: Mapper, group: list[Traffic]) -> str:
     return "; ".join(filter(None, parts))
 
 
-def likely_unit(traffic: Traffic, name: str, feature: Feature) -> str | None:
+def likely_unit(usage: RouteUsage, name: str, feature: Feature) -> str | None:
     """The unit that a code's values suggest, for a person to confirm."""
-    if not len(traffic.values):
+    if not len(usage.values):
         return feature.unit
-    return better_unit(quantile(traffic.values, traffic.counts), Conversion(), name, feature) or feature.unit
+    return better_unit(quantile(usage.values, usage.counts), Conversion(), name, feature) or feature.unit
 
 
 def _texts(code: str, description: str | None) -> Iterator[str]:
-    """A description has the last word: `LAB//K` may be anything if it is called "Potassium, urine"."""
+    """Yield the texts to match. A description overrides the code: `LAB//K` may be "Potassium, urine"."""
     if description and description != code:
         yield description
         return
@@ -108,15 +110,17 @@ def _texts(code: str, description: str | None) -> Iterator[str]:
 
 
 def _words(text: str) -> list[str]:
-    """Words may come in any order. Numbers may not, so each is marked with its place."""
+    """The text's meaningful words. They may match in any order, so each number is marked with its position."""
     words = [word for word in re.findall(r"[^\W_]+|[%<>+]", text.casefold()) if not _NEUTRAL.fullmatch(word)]
     return [f"{word}#{at}" if word.isdigit() else word for at, word in enumerate(words)]
 
 
-class _Names:
+class _NameMatcher:
+    """Matches texts against the names and synonyms of a study's features and of its task's codes."""
+
     def __init__(self, mapper: Mapper) -> None:
         study = mapper.router.study
-        occurring = {code for each in mapper.traffic for code in mapper.router.task.find(each.route.to or "")}
+        occurring = {code for each in mapper.usage for code in mapper.router.task.find(each.route.to or "")}
         known = {name: concept_of(name, feature) for name, feature in study.features.items()}
         # A site with dates of death may still record the moment of a death in hospital only as a kind of discharge.
         wanted = [code for code in study.task.codes if code not in occurring or code == meds.death_code]
@@ -143,7 +147,7 @@ class _Names:
                         yield target, unit or None
 
     def match_diagnosis(self, text: str) -> Iterator[tuple[str, None]]:
-        """Further words narrow a diagnosis: chronic kidney disease stage 3 is still chronic kidney disease."""
+        """Yield the diagnoses whose names are in the text, such as chronic kidney disease in "... stage 3"."""
         words = frozenset(() if _NOT_PRESENT.search(text) else _words(text[:300]))
         for target, part in (entry for word in sorted(words) for entry in self._by_word.get(word, ())):
             if target in self._diagnoses and part <= words:
@@ -154,7 +158,7 @@ def _is_diagnosis(feature: Feature) -> bool:
     return not feature.range and any(canonical(code).startswith("ICD") for code in feature.codes)
 
 
-def _number(name: str, feature: Feature, group: list[Traffic], hint: str | None) -> Rule | None:
+def _number(name: str, feature: Feature, group: list[RouteUsage], hint: str | None) -> Rule | None:
     most = max(group, key=lambda each: each.numbers)
     if not len(most.values):
         is_age = feature.elapsed and "MEDS_BIRTH" in feature.codes
@@ -162,7 +166,7 @@ def _number(name: str, feature: Feature, group: list[Traffic], hint: str | None)
     bare = next(
         (each for each in group if each.numbers and not written_unit(each.route.code, each.route.recorded)), None
     )
-    needs_unit = bare and feature.unit and not is_plain(feature.unit)
+    needs_unit = bare and feature.unit and not is_unitless(feature.unit)
     default = (hint or likely_unit(bare, name, feature)) if bare and needs_unit else None
     unit = written_unit(most.route.code, most.route.recorded) or default
     concept = concept_of(name, feature)
@@ -170,17 +174,17 @@ def _number(name: str, feature: Feature, group: list[Traffic], hint: str | None)
     if not convert:
         return None
     median = quantile(most.values, most.counts)
-    fits = remoteness(feature, convert(median)) < FAR or better_unit(median, convert, name, feature)
+    fits = distance_from_centre(feature, convert(median)) < FAR or better_unit(median, convert, name, feature)
     return Rule(to=[name], default_unit=default) if fits else None
 
 
-def _event(target: str, group: list[Traffic]) -> Rule | None:
+def _event(target: str, group: list[RouteUsage]) -> Rule | None:
     values = {value for each in group for value in each.values}
     return Rule(to=[target], if_at_least=1 if 0 in values else None) if values <= {0, 1} else None
 
 
 def _diagnosis_columns(mapper: Mapper, codes: list[str]) -> Iterator[Suggestion]:
-    """Families such as `diag_1//428`, whose last parts are ICD codes."""
+    """Yield a suggestion for each family of codes such as `diag_1//428`, whose last parts are ICD codes."""
     if not any(map(_is_diagnosis, mapper.router.study.features.values())):
         return
     families = defaultdict(list)

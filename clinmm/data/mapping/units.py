@@ -90,11 +90,13 @@ _FACTOR = re.compile(r"(1e\d\d?|10*|24|1\.73)? ?(?:([a-z#%\[][a-z_\]]*|cmh2o)(?:
 
 
 class UnitError(ValueError):
-    """Its message says why the values cannot be converted."""
+    """Values cannot be converted between two units. The message says why."""
 
 
 @dataclass(frozen=True)
 class Conversion:
+    """A change of unit: value * factor + offset."""
+
     factor: float = 1.0
     offset: float = 0.0
 
@@ -103,14 +105,14 @@ class Conversion:
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _ParsedUnit:
     size: Any
     cancelled: frozenset[str]
     """What a ratio such as mmol/mol is a ratio of. Ratios of different things do not convert by their size."""
 
 
 def spelling(unit: str | None) -> str:
-    """The same text for units that differ only in case, spacing or typography. Empty for no unit."""
+    """The unit in one spelling, whatever its case, spacing or typography. It is empty for no unit."""
     text = re.sub(r"[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", r"^\g<0>", re.sub(r"(?<=^[mµμunp])M$", "mol/L", (unit or "").strip()))
     text = unicodedata.normalize("NFKC", text.replace("º", "°")).casefold()
     text = text.translate({0x3BC: "u", 0xD7: "x", 0xB7: ".", 0x2212: "-"})
@@ -118,21 +120,25 @@ def spelling(unit: str | None) -> str:
     return "" if text in _NONE else text
 
 
-def is_plain(unit: str | None) -> bool:
-    """Whether it names a number that has only one scale, such as a pH or a score."""
+def is_unitless(unit: str | None) -> bool:
+    """Whether the unit names a number that has only one scale, such as a pH or a score."""
     return bool(_PLAIN.fullmatch(spelling(unit)))
 
 
 def is_unit(text: str) -> bool:
+    """Whether the text is a unit that clinmm knows."""
     written = spelling(text)
-    return bool(written) and bool(is_plain(written) or _temperature(written) or _readings(written))
+    return bool(written) and bool(is_unitless(written) or _temperature(written) or _parse(written))
 
 
 @lru_cache(maxsize=4096)
 def conversion(source: str, target: str, concept: Concept | None = None) -> Conversion:
-    """Raises `UnitError` unless there is exactly one way. Mass, moles and equivalents need the `concept`."""
+    """The conversion between two units. Raises `UnitError` unless there is exactly one.
+
+    Converting between mass, moles and equivalents needs the `concept`.
+    """
     have, want = spelling(source), spelling(target)
-    if have == want or ({have, want} <= {"1", *filter(is_plain, (have, want))}):
+    if have == want or ({have, want} <= {"1", *filter(is_unitless, (have, want))}):
         return Conversion()
     if unknown := [unit for unit in (source, target) if not is_unit(unit)]:
         raise UnitError(f"clinmm does not know the unit {unknown[0]!r}")
@@ -140,14 +146,14 @@ def conversion(source: str, target: str, concept: Concept | None = None) -> Conv
         zero, one = (_registry().Quantity(value, first).m_as(second) for value in (0.0, 1.0))
         return Conversion(_rounded(one - zero), round(zero, 9))
     notes = [set(re.findall(r"\{([^{}]*)\}", unit)) for unit in (have, want)]
-    comparable = not (is_plain(have) or is_plain(want) or (all(notes) and notes[0] != notes[1]))
-    ratios = [a.size / b.size for a, b in product(_readings(have), _readings(want)) if a.cancelled == b.cancelled]
-    for bridges in ([1], _bridges(concept)) if comparable else ():
-        scaled = [ratio * bridge for ratio in ratios for bridge in bridges]
+    comparable = not (is_unitless(have) or is_unitless(want) or (all(notes) and notes[0] != notes[1]))
+    ratios = [a.size / b.size for a, b in product(_parse(have), _parse(want)) if a.cancelled == b.cancelled]
+    for molar in ([1], _molar_factors(concept)) if comparable else ():
+        scaled = [ratio * factor for ratio in ratios for factor in molar]
         factors = {_rounded(ratio.m_as("")) for ratio in scaled if ratio.dimensionless}
         if len(factors) == 1:
             return Conversion(factors.pop())
-    if any((ratio * bridge).dimensionless for ratio in ratios for bridge in _bridges(_ANY_ION)) and comparable:
+    if any((ratio * factor).dimensionless for ratio in ratios for factor in _molar_factors(_ANY_ION)) and comparable:
         raise UnitError(f"going from {source} to {target} needs a molar mass or a charge that clinmm does not know")
     raise UnitError(f"{source} cannot be converted to {target}")
 
@@ -166,15 +172,15 @@ def _rounded(number: float) -> float:
     return float(f"{number:.12g}")
 
 
-def _bridges(concept: Concept | None) -> list[Any]:
+def _molar_factors(concept: Concept | None) -> list[Any]:
     """The quantities that equal one for this analyte, such as 113.12 g/mol."""
-    quantity, bridges = _registry().Quantity, []
+    quantity, molar = _registry().Quantity, []
     if concept and concept.grams_per_mole:
-        bridges.append(quantity(concept.grams_per_mole, "gram / mole"))
+        molar.append(quantity(concept.grams_per_mole, "gram / mole"))
     if concept and concept.charge:
         charge = quantity(concept.charge, "equivalent / mole")
-        bridges += [charge, *(mass / charge for mass in bridges)]
-    return [*bridges, *(1 / bridge for bridge in bridges)]
+        molar += [charge, *(mass / charge for mass in molar)]
+    return [*molar, *(1 / factor for factor in molar)]
 
 
 def _temperature(written: str) -> str | None:
@@ -182,8 +188,8 @@ def _temperature(written: str) -> str | None:
 
 
 @lru_cache(maxsize=4096)
-def _readings(written: str) -> list[_Reading]:
-    """More than one where only the other unit can tell: G/L is grams or 10^9 cells."""
+def _parse(written: str) -> list[_ParsedUnit]:
+    """Each way to read a unit. There may be several: G/L is grams or 10^9 cells in a litre."""
     if len(written) > LONGEST:
         return []
     for pattern, replacement in _RESPELLED:
@@ -198,15 +204,15 @@ def _readings(written: str) -> list[_Reading]:
     ]
     if len(factors) > 6 or not all(part.strip() for part in below):
         return []
-    readings = []
+    parsed = []
     for choice in product(*factors):
         size = _registry().Quantity(1.0)
         for factor in choice:
             size = size * factor
         kinds = {str(factor.dimensionality) for factor in choice if not factor.dimensionless}
         by_volume = kinds == {"[length] ** 3", "1 / [length] ** 3"}  # L/L is a plain fraction, as in haematocrit.
-        readings.append(_Reading(size, frozenset(kinds if size.dimensionless and not by_volume else ())))
-    return readings
+        parsed.append(_ParsedUnit(size, frozenset(kinds if size.dimensionless and not by_volume else ())))
+    return parsed
 
 
 def _factor(text: str, sign: int, *, counts: bool) -> list[Any]:

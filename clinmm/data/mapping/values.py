@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from clinmm.data.codes import Patterns
 from clinmm.data.mapping.file import IGNORE, NAME, Rule
 from clinmm.data.mapping.findings import MOST_WRONG, Finding, values_of, with_rules
-from clinmm.data.mapping.mapper import Mapper, Traffic
+from clinmm.data.mapping.mapper import Mapper, RouteUsage
 from clinmm.data.mapping.mismatch import LEAST_VALUES, is_possible
 from clinmm.data.missing_codes import SUSPECTS, MissingCode, missing_codes
 from clinmm.study.words import counted, listed
@@ -20,7 +20,7 @@ _LEAST_SHARE = 0.01
 
 
 def value_findings(mapper: Mapper, known: Collection[Finding]) -> list[Finding]:
-    """`known` are the findings about units, which explain some implausible values."""
+    """The problems with the values that the mapper has seen, apart from those that `known` findings explain."""
     found = [*_missing_codes(mapper), *_untimed(mapper), *_numbered_levels(mapper)]
     explained = {each.feature for each in (*known, *found)}
     refused = {each.feature for each in (*known, *found) if each.is_error}
@@ -30,29 +30,29 @@ def value_findings(mapper: Mapper, known: Collection[Finding]) -> list[Finding]:
 
 
 def _missing_codes(mapper: Mapper) -> Iterator[Finding]:
-    """A code that the model would take for a value is an error, if there can be no doubt of it."""
+    """Yield the likely codes for a missing value. One that is certain and within the range is an error."""
     study, seen = mapper.router.study, set()
-    for traffic in (each for each in mapper.traffic if each.numbers and not each.route.refusal):
-        route = traffic.route
-        if not (name := route.number or _yes_or_no(mapper, traffic)) or study.features[name].elapsed:
+    for usage in (each for each in mapper.usage if each.numbers and not each.route.refusal):
+        route = usage.route
+        if not (name := route.number or _yes_or_no(mapper, usage)) or study.features[name].elapsed:
             continue
         for code in missing_codes(*_histogram(mapper, route.code)):
-            took_this_route = np.isclose(traffic.values, code.value, rtol=0.006).any()
+            took_this_route = np.isclose(usage.values, code.value, rtol=0.006).any()
             is_decided = isinstance(route.band, tuple) and route.band[0] == code.value
             if took_this_route and not is_decided and (name, route.code, code.value) not in seen:
                 seen.add((name, route.code, code.value))
-                yield from _missing_code(mapper, traffic, name, code)
+                yield from _missing_code(mapper, usage, name, code)
 
 
-def _yes_or_no(mapper: Mapper, traffic: Traffic) -> str | None:
+def _yes_or_no(mapper: Mapper, usage: RouteUsage) -> str | None:
     """The flag that takes a column of mostly 0 and 1, if there is one."""
     features = mapper.router.study.features
-    flags = (name for name in traffic.route.features if not (features[name].any_value or features[name].reference))
-    return next(flags, None) if traffic.counts[np.isin(traffic.values, [0, 1])].sum() > traffic.numbers / 2 else None
+    flags = (name for name in usage.route.features if not (features[name].any_value or features[name].reference))
+    return next(flags, None) if usage.counts[np.isin(usage.values, [0, 1])].sum() > usage.numbers / 2 else None
 
 
-def _missing_code(mapper: Mapper, traffic: Traffic, name: str, code: MissingCode) -> Iterator[Finding]:
-    route, feature = traffic.route, mapper.router.study.features[name]
+def _missing_code(mapper: Mapper, usage: RouteUsage, name: str, code: MissingCode) -> Iterator[Finding]:
+    route, feature = usage.route, mapper.router.study.features[name]
     events = counted(code.count, "event")
     text = f"{name}: {route.code} is {code.value:g} in {events}, which looks like a code for no value."
     if is_possible(feature, route.convert(code.value)):
@@ -63,7 +63,7 @@ def _missing_code(mapper: Mapper, traffic: Traffic, name: str, code: MissingCode
         )
         line = with_rules(mapper, route.code, rule)
         yield Finding("missing values", f"{text} The study takes it for real.", remedy, line, code.is_certain, name)
-    elif code.count >= max(3, _LEAST_SHARE * traffic.numbers):
+    elif code.count >= max(3, _LEAST_SHARE * usage.numbers):
         text += " It is outside the range, and counts as missing."
         yield Finding("missing values", text, "If it is real, widen the range in the study.", feature=name)
 
@@ -72,7 +72,7 @@ def _histogram(mapper: Mapper, code: str) -> tuple[NDArray[np.float64], NDArray[
     """A code's values as recorded, in order, and their counts. An event that takes several routes counts once."""
     parts = {
         (each.route.recorded, each.route.band): each
-        for each in mapper.traffic
+        for each in mapper.usage
         if each.route.code == code and len(each.values)
     }.values()
     values, places = np.unique(np.concatenate([each.values for each in parts]), return_inverse=True)
@@ -80,21 +80,21 @@ def _histogram(mapper: Mapper, code: str) -> tuple[NDArray[np.float64], NDArray[
 
 
 def _implausible(mapper: Mapper) -> Iterator[Finding]:
-    """It is an error where most of a feature's values are lost, unless they are only codes for no value."""
-    for traffic in mapper.traffic:
-        route = traffic.route
+    """Yield the features with many values outside their range. Losing most real values is an error."""
+    for usage in mapper.usage:
+        route = usage.route
         if not route.number or route.refusal:
             continue
         feature = mapper.router.study.features[route.number]
-        outside = ~is_possible(feature, route.convert(traffic.values))
-        count = traffic.counts[outside].sum()
-        if feature.range and not feature.elapsed and count >= max(LEAST_VALUES, MOST_IMPLAUSIBLE * traffic.numbers):
-            commonest = traffic.values[outside][traffic.counts[outside].argmax()]
+        outside = ~is_possible(feature, route.convert(usage.values))
+        count = usage.counts[outside].sum()
+        if feature.range and not feature.elapsed and count >= max(LEAST_VALUES, MOST_IMPLAUSIBLE * usage.numbers):
+            commonest = usage.values[outside][usage.counts[outside].argmax()]
             text = (
-                f"{route.number}: {count:,} values of {route.code} ({count / traffic.numbers:.0%}) are outside "
+                f"{route.number}: {count:,} values of {route.code} ({count / usage.numbers:.0%}) are outside "
                 f"{feature.range[0]:g} to {feature.range[1]:g}, and count as missing. The commonest is {commonest:g}."
             )
-            blanks = traffic.counts[outside & np.isin(traffic.values.astype(np.float32), [0, *SUSPECTS])].sum()
+            blanks = usage.counts[outside & np.isin(usage.values.astype(np.float32), [0, *SUSPECTS])].sum()
             is_error = count - blanks >= LEAST_VALUES and (
                 count - blanks > MOST_WRONG * (values_of(mapper, route.number) - blanks)
             )
@@ -108,16 +108,15 @@ def _implausible(mapper: Mapper) -> Iterator[Finding]:
 
 
 def _untimed(mapper: Mapper) -> Iterator[Finding]:
-    """Every prediction would see a diagnosis that has no time, and none would see such a measurement."""
+    """Yield the events with no time. Every prediction would see such a diagnosis, and none such a measurement."""
     study, events, untimed = mapper.router.study, Counter[str](), defaultdict[str, Counter[str]](Counter)
     linked = Patterns((code, code) for code in (study.knowledge.codes if study.knowledge else ()))
     always = Counter[str]()
-    for each in mapper.traffic:
+    for each in mapper.usage:
         route = each.route
         modalities = {study.features[name].modality for name in route.features}
-        is_diagnosis = (
-            "codes" in modalities or (study.task.visit_history and route.in_task) or linked.find(route.to or "")
-        )
+        is_visit_code = study.task.visit_history and route.in_task
+        is_diagnosis = "codes" in modalities or is_visit_code or linked.find(route.to or "")
         if each.untimed and is_diagnosis and "static" not in modalities:
             always[route.code] += each.untimed
         for name in route.features:
@@ -139,10 +138,10 @@ def _untimed(mapper: Mapper) -> Iterator[Finding]:
 
 
 def _numbered_levels(mapper: Mapper) -> Iterator[Finding]:
-    """A table that holds only `3` and `4` of the levels `1/2, 3, 4` looks like numbers when it is imported alone."""
+    """Yield the categories that were imported as numbers, as when a table has only `3` and `4` of `1/2, 3, 4`."""
     levels = (code.rpartition("//") for each in mapper.router.study.features.values() for code in each.codes)
     columns = {column for column, _, level in levels if column and level.replace(".", "", 1).isdigit()}
-    read = {each.route.code.rpartition("//")[0] or each.route.code for each in mapper.traffic if each.route.features}
+    read = {each.route.code.rpartition("//")[0] or each.route.code for each in mapper.usage if each.route.features}
     for column, group in mapper.unmapped().items() if columns else ():
         if column in columns - read and any(each.numbers for each in group):
             text = f"The column {column} was imported as numbers, but the study reads it as categories."

@@ -11,7 +11,7 @@ import polars as pl
 from scipy.special import expit
 
 from clinmm.data.importers.offsets import events
-from clinmm.data.synthetic.chart import Chart, Hospital
+from clinmm.data.synthetic.recorder import Hospital, Recorder
 from clinmm.study.features import built_in_dictionary
 
 HOSPITALS = (
@@ -36,24 +36,24 @@ _LOADINGS = {
 }
 
 
-def records(chart: Chart) -> Iterator[pl.DataFrame]:
-    random, count, dictionary = chart.random, len(chart), built_in_dictionary("hematoma")
-    yield from chart.people()
-    yield events(chart.patients, "STROKE_ADMISSION", 0)
-    size, onset = random.normal(chart.hospital.severity, 1, count), np.exp(random.normal(1.2, 0.7, count))
+def records(recorder: Recorder) -> Iterator[pl.DataFrame]:
+    random, count, dictionary = recorder.random, len(recorder), built_in_dictionary("hematoma")
+    yield from recorder.people()
+    yield events(recorder.patients, "STROKE_ADMISSION", 0)
+    size, onset = random.normal(recorder.hospital.severity, 1, count), np.exp(random.normal(1.2, 0.7, count))
     anticoagulated = random.random(count) < 0.15
     state, drift = random.normal(0, 1, (count, 3)), random.normal(0, 2, (count, 3)) * (1, 0, 1)
     state[:, 1] += 1.5 * anticoagulated - 0.2
     state[:, 2] = 0.7 * size + 0.7 * state[:, 2]
     pressure, clotting = state[:, 0] + drift[:, 0] * _OBSERVED / 24, state[:, 1]
     tendency = 0.6 * pressure + 0.6 * clotting + 0.3 * size - 0.8 * np.log(onset / 3.3)
-    bleeds = random.random(count) < expit(chart.hospital.log_odds + 0.5 + tendency)
+    bleeds = random.random(count) < expit(recorder.hospital.log_odds + 0.5 + tendency)
     drift[:, 2] += 3 * bleeds
 
-    yield events(chart.patients.with_columns(onset=onset), "STROKE_ONSET", -pl.col("onset"))
-    yield from chart.coded("medication", anticoagulated, "RXNORM/11289", 0)
-    yield from chart.coded("codes", random.random(count) < np.where(bleeds, 0.55, 0.12), "FINDING//spot_sign", 0.5)
-    yield from chart.measured(dictionary, _LOADINGS, state, drift, (0, _OBSERVED), {"labs": 3})
+    yield events(recorder.patients.with_columns(onset=onset), "STROKE_ONSET", -pl.col("onset"))
+    yield from recorder.codes("medication", anticoagulated, "RXNORM/11289", 0)
+    yield from recorder.codes("codes", random.random(count) < np.where(bleeds, 0.55, 0.12), "FINDING//spot_sign", 0.5)
+    yield from recorder.measurements(dictionary, _LOADINGS, state, drift, (0, _OBSERVED), {"labs": 3})
 
     growth = np.where(bleeds, random.gamma(4, 0.11 * np.exp(0.15 * tendency)), 0) + random.normal(0, 0.05, count)
     hours_to_level, shrinking = np.exp(random.normal(2.2, 0.4, count)), random.normal(0.03, 0.03, count)
@@ -62,6 +62,6 @@ def records(chart: Chart) -> Iterator[pl.DataFrame]:
     for hour, share in [(np.full(count, 0.5), 1.0), *planned]:
         change = growth * -np.expm1(-hour / hours_to_level) - shrinking * hour / 72
         value = 14 * np.exp(0.8 * size + change + random.normal(0, _SCAN_ERROR, count))
-        rows = chart.patients.with_columns(hour=hour, value=value.clip(*volume["range"]).round(1))
+        rows = recorder.patients.with_columns(hour=hour, value=value.clip(*volume["range"]).round(1))
         rows = rows.filter(random.random(count) < share)
         yield events(rows, volume["codes"][0], pl.col("hour"), pl.col("value"), pl.lit(volume["unit"]))

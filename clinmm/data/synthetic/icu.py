@@ -12,7 +12,7 @@ import polars as pl
 from scipy.special import expit
 
 from clinmm.data.importers.offsets import events
-from clinmm.data.synthetic.chart import Chart, Hospital
+from clinmm.data.synthetic.recorder import Hospital, Recorder
 from clinmm.study.features import built_in_dictionary
 
 _HOURS = 48
@@ -58,16 +58,16 @@ HOSPITALS = (
 )
 
 
-def records(chart: Chart) -> Iterator[pl.DataFrame]:
-    hospital, random, dictionary = chart.hospital, chart.random, built_in_dictionary("icu")
-    age = yield from chart.people()
+def records(recorder: Recorder) -> Iterator[pl.DataFrame]:
+    hospital, random, dictionary = recorder.hospital, recorder.random, built_in_dictionary("icu")
+    age = yield from recorder.people()
     coder = random.spawn(1)[0]
     log_odds = hospital.log_odds + 0.035 * (age - 65)
     for code, (share, effect) in _DIAGNOSES.items():
-        has = random.random(len(chart)) < share * age / 65
+        has = random.random(len(recorder)) < share * age / 65
         log_odds += effect * has
-        yield from chart.coded("codes", has, f"ICD10CM/{code}", -24)
-    stays = chart.patients.with_columns(log_odds=log_odds)
+        yield from recorder.codes("codes", has, f"ICD10CM/{code}", -24)
+    stays = recorder.patients.with_columns(log_odds=log_odds)
     for start in (0.0, 24.0 * 200):
         state = random.normal(hospital.severity, 1, (len(stays), 4))
         drift = random.normal(0, 0.5, state.shape)  # A day's change: who is getting worse matters too.
@@ -76,7 +76,7 @@ def records(chart: Chart) -> Iterator[pl.DataFrame]:
         end = start + _HOURS + 1 + 24 * (days * np.exp(0.2 * (state + drift).sum(1))).clip(max=180)
         stays = stays.with_columns(end=end)
         yield events(stays, "ICU_ADMISSION", start)
-        yield from replace(chart, patients=stays).measured(
+        yield from replace(recorder, patients=stays).measurements(
             dictionary, _LOADINGS, state, drift, (start, _HOURS), {"labs": 14}
         )
         ventilated = random.random(len(stays)) < expit(state[:, 0] + state[:, 1] - 1)

@@ -11,7 +11,7 @@ import polars as pl
 from scipy.special import expit
 
 from clinmm.data.importers.offsets import events
-from clinmm.data.synthetic.chart import Chart, Hospital
+from clinmm.data.synthetic.recorder import Hospital, Recorder
 from clinmm.study.features import built_in_dictionary
 
 HOSPITALS = (
@@ -46,26 +46,26 @@ _LUNG_DISEASES = ["J41.0", "J41.1", "J42", "J43.1", "J43.2", "J43.9", "J44.0", "
 _OTHER_DISEASES = ["I10", "I48.0", "I50.9", "E11.9", "E78.5", "E03.9", "K21.9", "M17.9", "M81.0", "N18.9", "F32.9"]
 
 
-def records(chart: Chart) -> Iterator[pl.DataFrame]:
-    random, count = chart.random, len(chart)
-    age = yield from chart.people()
-    yield events(chart.patients, "HOSPITAL_ADMISSION", 0)
+def records(recorder: Recorder) -> Iterator[pl.DataFrame]:
+    random, count = recorder.random, len(recorder)
+    age = yield from recorder.people()
+    yield events(recorder.patients, "HOSPITAL_ADMISSION", 0)
     lung_disease, steroids = random.random(count) < 0.25, random.random(count) < 0.1
     for has, codes in ((lung_disease, _LUNG_DISEASES), (random.random(count) < 0.7, _OTHER_DISEASES)):
-        yield from chart.coded("codes", has, np.char.add("ICD10CM/", random.choice(codes, count)), -24 * 90)
-    yield from chart.coded("medication", steroids, "RXNORM/8640", 2)
+        yield from recorder.codes("codes", has, np.char.add("ICD10CM/", random.choice(codes, count)), -24 * 90)
+    yield from recorder.codes("medication", steroids, "RXNORM/8640", 2)
     ill = random.random(count) < expit(
-        chart.hospital.log_odds + 0.02 * (age - 65) + 1.2 * lung_disease + 0.7 * steroids
+        recorder.hospital.log_odds + 0.02 * (age - 65) + 1.2 * lung_disease + 0.7 * steroids
     )
 
-    state = random.normal(chart.hospital.severity - 0.3, 0.9, (count, 2)) + 0.3 * ill[:, None]
+    state = random.normal(recorder.hospital.severity - 0.3, 0.9, (count, 2)) + 0.3 * ill[:, None]
     drift = random.normal(0, 0.6, (count, 2)) + 0.5 * ill[:, None]
-    yield from chart.measured(built_in_dictionary("icu"), _LOADINGS, state, drift, (0, 24), {"labs": 14})
+    yield from recorder.measurements(built_in_dictionary("icu"), _LOADINGS, state, drift, (0, 24), {"labs": 14})
     findings = {words: random.random(count) < np.where(ill, *shares[::-1]) for words, shares in _FINDINGS.items()}
-    yield from chart.noted("NOTE//admission", 3, findings)
+    yield from recorder.notes("NOTE//admission", 3, findings)
     shadow = random.normal(0.15 + 0.4 * ill, 0.3).clip(0, 1.2)
-    yield from chart.imaged("IMAGE//chest_xray", 5, random.random(count) < 0.85, shadow)
+    yield from recorder.images("IMAGE//chest_xray", 5, random.random(count) < 0.85, shadow)
 
-    stays = chart.patients.with_columns(end=25 + random.exponential(96, count))
+    stays = recorder.patients.with_columns(end=25 + random.exponential(96, count))
     yield events(stays, "HOSPITAL_DISCHARGE", pl.col("end"))
     yield events(stays.filter(ill), "ICD10CM/J18.9", pl.col("end"))

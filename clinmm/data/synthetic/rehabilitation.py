@@ -11,7 +11,7 @@ import polars as pl
 from scipy.special import expit
 
 from clinmm.data.importers.offsets import events
-from clinmm.data.synthetic.chart import Chart, Hospital
+from clinmm.data.synthetic.recorder import Hospital, Recorder
 from clinmm.study.features import built_in_dictionary
 
 HOSPITALS = (
@@ -52,39 +52,40 @@ _DISEASES = {
 }
 
 
-def records(chart: Chart) -> Iterator[pl.DataFrame]:
-    random, count = chart.random, len(chart)
-    age = yield from chart.people()
-    yield events(chart.patients, "REHABILITATION_ADMISSION", 0)
+def records(recorder: Recorder) -> Iterator[pl.DataFrame]:
+    random, count = recorder.random, len(recorder)
+    age = yield from recorder.people()
+    yield events(recorder.patients, "REHABILITATION_ADMISSION", 0)
     shares, effects = np.array(list(_DISEASES.values())).T
     disease = random.choice(len(_DISEASES), count, p=shares)
-    yield from chart.coded("codes", disease >= 0, np.char.add("ICD10CM/", np.array(list(_DISEASES))[disease]), -_WEEK)
+    codes = np.char.add("ICD10CM/", np.array(list(_DISEASES))[disease])
+    yield from recorder.codes("codes", disease >= 0, codes, -_WEEK)
 
-    first = random.normal(chart.hospital.severity, 0.9, (count, len(_RISK)))
+    first = random.normal(recorder.hospital.severity, 0.9, (count, len(_RISK)))
     change = random.normal(0, 0.8, first.shape)
     dictionary, window = built_in_dictionary("rehabilitation"), (0, _WEEK * _WEEKS)
     gaps = {"labs": 3 * _WEEK, "scales": _WEEK}
-    yield from chart.measured(dictionary, _LOADINGS, first, change / (7 * _WEEKS), window, gaps)
+    yield from recorder.measurements(dictionary, _LOADINGS, first, change / (7 * _WEEKS), window, gaps)
     for week in range(_WEEKS):
         _, _, function, mood, lungs, pain = (first + change * week / _WEEKS).T
         hour = _WEEK * week + 12
-        yield from chart.coded("medication", random.random(count) < expit(2 * pain - 1.5), "RXNORM/7052", hour)
-        yield from chart.coded("medication", random.random(count) < expit(function - 1.5), "RXNORM/1292", hour)
+        yield from recorder.codes("medication", random.random(count) < expit(2 * pain - 1.5), "RXNORM/7052", hour)
+        yield from recorder.codes("medication", random.random(count) < expit(function - 1.5), "RXNORM/1292", hour)
         if week % 4 == 3:
             findings = {words: random.random(count) < expit(1.5 * mood - 0.7) for words in _MOODS}
-            yield from chart.noted("NOTE//nursing", hour, findings)
+            yield from recorder.notes("NOTE//nursing", hour, findings)
         if week == _WEEKS - 3:
-            yield from chart.imaged(
+            yield from recorder.images(
                 "IMAGE//chest_xray", hour, random.random(count) < 0.8, 1.2 * expit(1.5 * lungs - 0.5)
             )
 
     last = first + change
-    risk = last @ _RISK + 0.3 * change @ _RISK + effects[disease] + 0.025 * (age - 45) + chart.hospital.log_odds
+    risk = last @ _RISK + 0.3 * change @ _RISK + effects[disease] + 0.025 * (age - 45) + recorder.hospital.log_odds
     stratum = np.digitize(risk + random.logistic(0, 0.45, count), _CUTS)
     now = _WEEK * _WEEKS
-    yield from chart.coded("risk", stratum >= 0, np.char.add("RISK//", np.array(STRATA)[stratum]), now + 1)
+    yield from recorder.codes("risk", stratum >= 0, np.char.add("RISK//", np.array(STRATA)[stratum]), now + 1)
     for order, (action, chosen) in enumerate(_plan(last + random.normal(0, 0.3, last.shape), stratum).items()):
-        yield from chart.coded("plan", chosen, f"ACTION//{action}", now + 2 + order)
+        yield from recorder.codes("plan", chosen, f"ACTION//{action}", now + 2 + order)
 
 
 def _plan(state: np.ndarray, stratum: np.ndarray) -> dict[str, np.ndarray]:

@@ -10,7 +10,7 @@ import polars as pl
 from scipy.special import expit, logit
 
 from clinmm.data.importers.offsets import events
-from clinmm.data.synthetic.chart import Chart, Hospital
+from clinmm.data.synthetic.recorder import Hospital, Recorder
 from clinmm.study.features import built_in_dictionary
 
 HOSPITALS = (
@@ -38,10 +38,10 @@ _BY_AGE = np.array([0.04, 0.01, 0.01, -0.02, 0.06, 0.04, -0.03, 0.02])
 _LOADINGS = {"creatinine": (0, 0, 1.5), "glucose": (1.5, 0, 0), "haemoglobin": (0, -1.5, -0.5)}
 
 
-def records(chart: Chart) -> Iterator[pl.DataFrame]:
-    random, count, stages = chart.random, len(chart), _CHRONIC.shape[1]
-    age = yield from chart.people()
-    prone = logit(_PREVALENCE) + chart.hospital.severity + (age[:, None] - 65) * _BY_AGE
+def records(recorder: Recorder) -> Iterator[pl.DataFrame]:
+    random, count, stages = recorder.random, len(recorder), _CHRONIC.shape[1]
+    age = yield from recorder.people()
+    prone = logit(_PREVALENCE) + recorder.hospital.severity + (age[:, None] - 65) * _BY_AGE
     has = np.zeros((count, *_CHRONIC.shape), bool)
     has[..., 0] = random.random(prone.shape) < expit(prone)
 
@@ -56,20 +56,20 @@ def records(chart: Chart) -> Iterator[pl.DataFrame]:
     for visit in range(_MOST_VISITS):
         progress()
         acute = (0.004 + 0.11 * has.sum(-1, keepdims=True)) * 0.75 ** np.arange(stages)
-        coded = [has & (random.random(has.shape) < expit(chart.hospital.log_odds)), random.random(has.shape) < acute]
+        coded = [has & (random.random(has.shape) < expit(recorder.hospital.log_odds)), random.random(has.shape) < acute]
         row, column = np.nonzero(np.hstack([each.reshape(count, -1) for each in coded]) & (visits > visit)[:, None])
         names = np.char.add("ICD10CM/", np.append(_CHRONIC, _ACUTE))[column]
-        stays = chart.patients.with_columns(hour=hours + _HOURS_IN_STAY)
+        stays = recorder.patients.with_columns(hour=hours + _HOURS_IN_STAY)
         yield events(stays.filter(visits > visit), "HOSPITAL_DISCHARGE", pl.col("hour"))
         yield events(stays[row].with_columns(name=names), pl.col("name"), pl.col("hour"))
         state = np.stack([has[:, code == _CHRONIC][:, 0] for code in ("E11", "C18", "N18")], 1).astype(float)
-        yield from _labs(chart, state, hours, visits > visit)
+        yield from _labs(recorder, state, hours, visits > visit)
         hours = hours + _HOURS_IN_STAY + random.gamma(2, 2000, count).round() + 24
 
 
-def _labs(chart: Chart, state: np.ndarray, hours: np.ndarray, came: np.ndarray) -> Iterator[pl.DataFrame]:
-    starts = chart.patients.select("subject_id", start=hours.astype(int)).filter(came)
+def _labs(recorder: Recorder, state: np.ndarray, hours: np.ndarray, came: np.ndarray) -> Iterator[pl.DataFrame]:
+    starts = recorder.patients.select("subject_id", start=hours.astype(int)).filter(came)
     dictionary, window = built_in_dictionary("icu"), (0, _HOURS_IN_STAY)
-    for rows in chart.measured(dictionary, _LOADINGS, state, 0 * state, window, {"labs": 48}):
+    for rows in recorder.measurements(dictionary, _LOADINGS, state, 0 * state, window, {"labs": 48}):
         timed = rows.join(starts, on="subject_id", maintain_order="left")
         yield timed.with_columns(pl.col("time") + pl.duration(hours="start")).drop("start")

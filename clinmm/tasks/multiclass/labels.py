@@ -9,9 +9,10 @@ import torch
 
 from clinmm.data.cohort import STAY, follow_stays
 from clinmm.data.mapping.file import NAME
-from clinmm.data.mapping.findings import Finding, listed
+from clinmm.data.mapping.findings import Finding
 from clinmm.data.task_labels import TaskLabels, many_left_out
 from clinmm.study.schema import Study
+from clinmm.study.words import listed
 from clinmm.tasks.multiclass.config import Config
 from clinmm.tasks.multiclass.events import named_events, one_of, unnamed_events, with_plans
 

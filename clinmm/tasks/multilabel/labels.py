@@ -9,9 +9,10 @@ import torch
 
 from clinmm.data.codes import Patterns
 from clinmm.data.cohort import STAY, follow_stays
-from clinmm.data.mapping.findings import Finding, listed
+from clinmm.data.mapping.findings import Finding
 from clinmm.data.task_labels import TaskLabels, many_left_out
 from clinmm.study.schema import Study
+from clinmm.study.words import listed
 from clinmm.tasks.multilabel.config import Config
 
 

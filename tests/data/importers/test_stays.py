@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clinmm.data.importers import Job
-from clinmm.data.importers.stays import DEATHS, STAYS, at_discharge, joined, stay_events
+from clinmm.data.importers.stays import DEATHS, STAYS, at_discharge, merged, stay_events
 from tests.data.importers.exports import at, died_in_hospital
 
 START = at("2020-01-01")
@@ -35,7 +35,7 @@ def slowly_joined(rows):
 @given(spans, st.lists(st.tuples(st.sampled_from("12"), st.integers(0, 40)), max_size=6))
 def test_stays_are_joined_and_discharge_codes_moved_as_a_plain_loop_does(rows, codes):
     job, expected = Job(), slowly_joined(rows)
-    found = joined(stays(*((who, day(start), day(start + length)) for who, start, length in rows)), job, "stays")
+    found = merged(stays(*((who, day(start), day(start + length)) for who, start, length in rows)), job, "stays")
     assert found.select("subject_id", "start", "end").rows() == expected
     assert job.left_out.total() == len(rows) - len(expected)
 

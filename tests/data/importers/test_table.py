@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow.parquet as pq
 import pytest
 
-from clinmm.data.importers import Columns, Job, delimited, grouping, import_sites, tables
+from clinmm.data.importers import Columns, Job, delimited, grouping, import_sites, table_file
 from clinmm.data.labels import read_labels
 from clinmm.data.store import find_sites
 from clinmm.runtime.errors import ClinmmError
@@ -297,7 +297,7 @@ def test_dealing_is_the_same_in_any_order_and_any_shards(run, monkeypatch):
     whole = dealt(rows)
     assert [len(patients) for patients in whole.values()] == [11, 7, 12, 10]  # A later version must deal alike.
     monkeypatch.setattr(grouping, "SHARD_BYTES", 8000)
-    monkeypatch.setattr(grouping, "_PILES", 3)
+    monkeypatch.setattr(grouping, "_PARTITIONS", 3)
     assert dealt(rows[::-1]) == whole
 
 
@@ -315,9 +315,9 @@ def test_a_source_larger_than_memory_gives_what_a_plain_loop_gives(run, monkeypa
     ]
     first_site = {who: site for who, _, site, *_ in sorted(rows, reverse=True)}
     monkeypatch.setattr(grouping, "SHARD_BYTES", 20_000)
-    monkeypatch.setattr(grouping, "_PILES", 3)
+    monkeypatch.setattr(grouping, "_PARTITIONS", 3)
     monkeypatch.setattr(delimited, "BLOCK_BYTES", 4000)
-    monkeypatch.setattr(tables, "BATCH_BYTES", 1)
+    monkeypatch.setattr(table_file, "BATCH_BYTES", 1)
     text = "mrn,day,site,test,result\n" + "".join(",".join(map(str, row)) + "\n" for row in rows)
     _, sites = run(text, Columns(time="day", code="test"), site_by="site", ids="shared")
     stored = Counter(

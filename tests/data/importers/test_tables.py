@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from clinmm.data.importers import Job, delimited
 from clinmm.data.importers.rows import Rows
-from clinmm.data.importers.tables import TableFile
+from clinmm.data.importers.table_file import TableFile
 from clinmm.runtime.errors import ClinmmError
 
 CLEAN = "id,day,value,note\n007,2024-01-31,1.25,fine\n8,2024-02-01,1234.5,\n9,2024-02-02,,Ödem\n"

@@ -87,7 +87,7 @@ def test_a_study_may_write_its_diagnoses_with_dots(tmp_path):
     )
     found = mapper(tmp_path, of_study=dotted)
     found.apply(event_table((1, 0, "ICD10CM/J449"), (1, 0, "ICD10/J44.9"), (1, 0, "ICD10CM/J441")))
-    assert {each.route.code for each in found.traffic if each.route.features} == {"ICD10CM/J449", "ICD10/J44.9"}
+    assert {each.route.code for each in found.usage if each.route.features} == {"ICD10CM/J449", "ICD10/J44.9"}
 
 
 def test_an_age_becomes_a_time_of_birth_and_a_date_of_birth_stays_one(tmp_path):

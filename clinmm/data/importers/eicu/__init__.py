@@ -11,8 +11,8 @@ from clinmm.data.importers.eicu.tables import STAY, TABLES, by_column
 from clinmm.data.importers.eicu.timeline import BETWEEN_STAYS, OF_HOSPITALS, minutes, stay_events, unit_stays
 from clinmm.data.importers.export import Export
 from clinmm.data.importers.job import Job
-from clinmm.data.importers.meanings import Meaning, explained, with_glasgow_totals
 from clinmm.data.importers.source import Source
+from clinmm.data.importers.standard_codes import CodeInfo, with_code_info, with_glasgow_totals
 
 
 def read(paths: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
@@ -21,24 +21,27 @@ def read(paths: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
     export.expect("diagnosis", "lab", "vitalperiodic", "nursecharting")
     stays = unit_stays(export)
     yield from stay_events(stays)
-    starts, meaning = stays.select(STAY, "subject_id", "start"), _meaning(export)
+    starts, info_of = stays.select(STAY, "subject_id", "start"), _info_of(export)
 
-    def placed(table: str, events: pl.DataFrame) -> pl.DataFrame:
+    def with_times(table: str, events: pl.DataFrame) -> pl.DataFrame:
         events = events.join(starts, on=STAY, how="left")
         events = events.with_columns(time=pl.col("start") + minutes(pl.col("offset")))
-        return explained(export.usable(table, events, pl.col("subject_id").is_not_null()), job, meaning)
+        return with_code_info(export.valid_events(table, events, pl.col("subject_id").is_not_null()), job, info_of)
 
     for offset, columns in ((0, ["admissionheight", "admissionweight"]), ("unitdischargeoffset", ["dischargeweight"])):
         for events in by_column(stays.with_columns(offset=offset), "patient", columns):
-            yield placed("patient", events)
+            yield with_times("patient", events)
     for table, read_events in TABLES.items():
         for events in read_events(export, table) if table in export else ():
-            yield placed(table, events)
+            yield with_times(table, events)
 
 
-def _meaning(export: Export) -> Callable[[str], Meaning]:
-    """APACHE's worst values would pass for the day's last readings, so they stand in only for an absent table."""
-    worst: dict[str, Meaning] = {}
+def _info_of(export: Export) -> Callable[[str], CodeInfo]:
+    """A function from a code to its standard code and unit.
+
+    APACHE's worst values would pass for the day's last readings, so they get standard codes only if a table is absent.
+    """
+    worst: dict[str, CodeInfo] = {}
     recipe, part = export.job.recipe, export.job.part
     for table, known in (("vitalperiodic", items.APACHE_VITALS), ("lab", items.APACHE_LABS)):
         name = f"{part}/{table}" if part else table
@@ -46,12 +49,12 @@ def _meaning(export: Export) -> Callable[[str], Meaning]:
             recipe.stand_ins.append(name)
         stands_in = name in recipe.stand_ins
         worst |= {
-            f"EICU//apacheapsvar//{item}": of if stands_in else Meaning(unit=of.unit) for item, of in known.items()
+            f"EICU//apacheapsvar//{item}": of if stands_in else CodeInfo(unit=of.unit) for item, of in known.items()
         }
         if stands_in:
             remedy = " Now that the export has that table, --new-recipe ends this." * (table in export)
             export.job.remarks.append(f"APACHE's worst values stand in for {table}, at hour 24.{remedy}")
-    return lambda code: worst.get(code) or items.meaning(code)
+    return lambda code: worst.get(code) or items.info_of(code)
 
 
 SOURCE = Source(

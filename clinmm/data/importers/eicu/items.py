@@ -1,10 +1,10 @@
-"""The eICU items whose meaning is certain."""
+"""The standard codes of eICU's items, where they are certain."""
 
 import re
 from functools import lru_cache
 
 from clinmm.data.importers.crosswalk import EICU_LABS
-from clinmm.data.importers.meanings import GLASGOW_TOTAL, VENTILATION, Meaning, loinc
+from clinmm.data.importers.standard_codes import GLASGOW_TOTAL, VENTILATION, CodeInfo, loinc
 
 GLASGOW_PARTS = tuple(f"EICU//physicalexam//Neurologic//GCS//{part} Score" for part in ("Eyes", "Verbal", "Motor"))
 
@@ -12,7 +12,7 @@ _PULSE, _BREATHING, _OXIMETRY = loinc("8867-4", "/min"), loinc("9279-1", "/min")
 _SYSTOLIC, _DIASTOLIC, _MEAN = (loinc(number, "mm[Hg]") for number in ("8480-6", "8462-4", "8478-0"))
 _CUFF_SYSTOLIC, _CUFF_DIASTOLIC, _CUFF_MEAN = (loinc(number, "mm[Hg]") for number in ("76534-7", "76535-4", "76536-2"))
 _CELSIUS, _OXYGEN, _WEIGHT = loinc("8310-5", "Cel"), loinc("3150-0", "%"), loinc("29463-7", "kg")
-_GLASGOW = Meaning(GLASGOW_TOTAL, "{score}")
+_GLASGOW = CodeInfo(GLASGOW_TOTAL, "{score}")
 _EXAMINED = "Constitutional//Vital Sign and Physiological Data"
 
 APACHE_VITALS = {"heartrate": _PULSE, "respiratoryrate": _BREATHING, "temperature": _CELSIUS, "meanbp": _MEAN}
@@ -73,26 +73,26 @@ _BY_TABLE = {
         f"{_EXAMINED}//FiO2%//FiO2%": _OXYGEN,
         "Neurologic//GCS": _GLASGOW,
     },
-    "apacheapsvar": {"vent": Meaning(VENTILATION)},
-    "apachepredvar": {"metastaticcancer": Meaning("ICD10CM/C79")},
+    "apacheapsvar": {"vent": CodeInfo(VENTILATION)},
+    "apachepredvar": {"metastaticcancer": CodeInfo("ICD10CM/C79")},
 }
-_MEANINGS = {f"EICU//{table}//{item}": known for table, items in _BY_TABLE.items() for item, known in items.items()}
+_CODES = {f"EICU//{table}//{item}": known for table, items in _BY_TABLE.items() for item, known in items.items()}
 _URINE = "Urine$|URINE CATHETER|Urinary Catheter Output|Indwelling Catheter Output|Urine Output|Voided Amount"
 _PATTERNS = {
     rf"intakeoutput//Output \(ml\)//({_URINE})": loinc("9187-6", "mL"),
-    r"intakeoutput//\w+ \(ml\)": Meaning(unit="mL"),
-    r"treatment//.*//mechanical ventilation($|//(?!non-invasive))": Meaning(VENTILATION),
-    r"careplangeneral//Ventilation//Ventilated": Meaning(VENTILATION),
-    r"pasthistory//.*//Congestive Heart Failure//": Meaning("ICD10CM/I50"),
-    r"pasthistory//.*//COPD//": Meaning("ICD10CM/J44"),
-    r"pasthistory//.*//Renal (Failure|Insufficiency)//": Meaning("ICD10CM/N18"),
-    r"pasthistory//.*//Metastases//nodes": Meaning("ICD10CM/C77"),
-    r"pasthistory//.*//Metastases//(lung|liver|intra-abdominal)": Meaning("ICD10CM/C78"),
-    r"pasthistory//.*//Metastases//": Meaning("ICD10CM/C79"),
+    r"intakeoutput//\w+ \(ml\)": CodeInfo(unit="mL"),
+    r"treatment//.*//mechanical ventilation($|//(?!non-invasive))": CodeInfo(VENTILATION),
+    r"careplangeneral//Ventilation//Ventilated": CodeInfo(VENTILATION),
+    r"pasthistory//.*//Congestive Heart Failure//": CodeInfo("ICD10CM/I50"),
+    r"pasthistory//.*//COPD//": CodeInfo("ICD10CM/J44"),
+    r"pasthistory//.*//Renal (Failure|Insufficiency)//": CodeInfo("ICD10CM/N18"),
+    r"pasthistory//.*//Metastases//nodes": CodeInfo("ICD10CM/C77"),
+    r"pasthistory//.*//Metastases//(lung|liver|intra-abdominal)": CodeInfo("ICD10CM/C78"),
+    r"pasthistory//.*//Metastases//": CodeInfo("ICD10CM/C79"),
 }
 
 
 @lru_cache(maxsize=1 << 16)
-def meaning(code: str) -> Meaning:
+def info_of(code: str) -> CodeInfo:
     matching = (known for pattern, known in _PATTERNS.items() if re.match("EICU//" + pattern, code))
-    return _MEANINGS.get(code) or next(matching, Meaning())
+    return _CODES.get(code) or next(matching, CodeInfo())

@@ -19,7 +19,7 @@ APACHE_DAY = 24 * 60
 
 
 @dataclass(frozen=True)
-class Long:
+class LongTable:
     """A table with a row for each event."""
 
     offsets: Sequence[str]
@@ -54,7 +54,7 @@ class Long:
 
 
 @dataclass(frozen=True)
-class Wide:
+class WideTable:
     """A table with a column for each item. One with no `offset` is APACHE's, in which -1 is missing."""
 
     columns: Sequence[str]
@@ -77,6 +77,7 @@ class Wide:
 
 
 def by_column(rows: pl.DataFrame, table: str, items: Sequence[str]) -> Events:
+    """Yield the events of each of these columns of a wide table."""
     for item in items:
         code = pl.lit(f"EICU//{table}//{item}")
         yield rows.drop_nulls(item).select(STAY, "offset", code=code, description=pl.lit(item), numeric_value=item)
@@ -90,14 +91,14 @@ def _named(table: str, path: pl.Expr) -> dict[str, pl.Expr]:
 
 
 def _examination(export: Export, table: str) -> Events:
-    """A score's path ends in its value."""
-    long = Long(["physicalexamoffset"], ["physicalexampath"], ["physicalexamtext"], under=_EXAMINATION)
+    """Yield the physical examination, with each score's value taken off the end of its path."""
+    long = LongTable(["physicalexamoffset"], ["physicalexampath"], ["physicalexamtext"], under=_EXAMINATION)
     for events in long(export, table):
         yield events.with_columns(**_named(table, pl.col("name").str.replace(r"(\|GCS(?:\|\w+ Score)?)\|\d+$", "$1")))
 
 
 def _diagnoses(export: Export, table: str) -> Events:
-    """`icd9code` lists codes of both revisions. Its V codes, and E codes with three digits, are ICD-9's."""
+    """Yield each diagnosis by name, and by its ICD codes. V codes, and E codes with three digits, are ICD-9's."""
     icd = pl.col("icd9code")
     system = (
         pl.when(icd.str.contains(r"^\d\d\.")).then(pl.lit("ICD9PROC/"))
@@ -113,7 +114,7 @@ def _diagnoses(export: Export, table: str) -> Events:
 
 
 def _medication(export: Export, table: str) -> Events:
-    """A third of the orders have no name, but most of those have the drug's HICL number."""
+    """Yield the orders that were not cancelled, by the drug's name or, for the third with none, its HICL number."""
     named = _named(table, pl.coalesce("drugname", "HICL " + pl.col("drughiclseqno")))
     columns = {"drugordercancelled": text, "drugname": text, "drughiclseqno": key, "dosage": text}
     for rows in export.read(table, patientunitstayid=key, drugorderoffset=number, drugstartoffset=number, **columns):
@@ -124,9 +125,9 @@ def _medication(export: Export, table: str) -> Events:
 
 
 def _scores(export: Export, table: str) -> Events:
-    """Versions IV and IVa have a row each, with the same scores."""
+    """Yield the APACHE scores once. Versions IV and IVa have a row each, with the same scores."""
     scores = ["acutephysiologyscore", "apachescore"]
-    rows = export.whole(table, patientunitstayid=key, **dict.fromkeys(scores, number))
+    rows = export.read_all(table, patientunitstayid=key, **dict.fromkeys(scores, number))
     rows = export.job.keep(rows, pl.col(STAY).is_first_distinct(), f"rows of {table} for a second version of APACHE")
     rows = rows.with_columns(pl.col(scores).replace(-1, None), offset=APACHE_DAY)
     rows = export.job.keep(rows, pl.any_horizontal(pl.col(scores).is_not_null()), f"rows of {table} with no value")
@@ -134,7 +135,7 @@ def _scores(export: Export, table: str) -> Events:
 
 
 def _notes(export: Export, table: str) -> Events:
-    """eICU's notes are the fields of a form, a row each. Their prose was removed."""
+    """Yield each field of a note's form as a line of text. eICU has removed the notes' prose."""
     path, words = pl.col("notepath"), pl.col("notetext")
     field = path.str.replace(r"^notes/[^/]*/", "").str.replace_all("/", ", ", literal=True)
     line = pl.when(path.str.ends_with(words).fill_null(True)).then(field).otherwise(field + ": " + words)
@@ -154,47 +155,47 @@ _TAKEN = "noninvasivesystolic noninvasivediastolic noninvasivemean paop cardiaco
 _CHRONIC = "aids hepaticfailure lymphoma metastaticcancer leukemia immunosuppression cirrhosis diabetes"
 
 TABLES: dict[str, Callable[[Export, str], Events]] = {
-    "lab": Long(
+    "lab": LongTable(
         ["labresultoffset", "labresultrevisedoffset"],
         ["labname"],
         ["labresult", "labresulttext"],
         "labmeasurenamesystem",
     ),
-    "customlab": Long(["labotheroffset"], ["labothername"], ["labothervaluetext"]),
-    "vitalperiodic": Wide(_MONITORED.split(), "observationoffset"),
-    "vitalaperiodic": Wide(_TAKEN.split(), "observationoffset"),
-    "nursecharting": Long(
+    "customlab": LongTable(["labotheroffset"], ["labothername"], ["labothervaluetext"]),
+    "vitalperiodic": WideTable(_MONITORED.split(), "observationoffset"),
+    "vitalaperiodic": WideTable(_TAKEN.split(), "observationoffset"),
+    "nursecharting": LongTable(
         ["nursingchartoffset", "nursingchartentryoffset"],
         ["nursingchartcelltypevallabel", "nursingchartcelltypevalname"],
         ["nursingchartvalue"],
     ),
-    "nurseassessment": Long(
+    "nurseassessment": LongTable(
         ["nurseassessoffset", "nurseassessentryoffset"], ["cellattributepath"], ["cellattributevalue"], under=_FLOWSHEET
     ),
-    "respiratorycharting": Long(
+    "respiratorycharting": LongTable(
         ["respchartoffset", "respchartentryoffset"], ["respchartvaluelabel"], ["respchartvalue"]
     ),
-    "intakeoutput": Long(
+    "intakeoutput": LongTable(
         ["intakeoutputoffset", "intakeoutputentryoffset"], ["cellpath"], ["cellvaluenumeric"], under=_FLOWSHEET
     ),
     "physicalexam": _examination,
     "diagnosis": _diagnoses,
-    "admissiondx": Long(["admitdxenteredoffset"], ["admitdxpath"], under=r"admission diagnosis\|"),
-    "pasthistory": Long(
+    "admissiondx": LongTable(["admitdxenteredoffset"], ["admitdxpath"], under=r"admission diagnosis\|"),
+    "pasthistory": LongTable(
         ["pasthistoryoffset", "pasthistoryenteredoffset"],
         ["pasthistorypath"],
         under="notes/Progress Notes/Past History/",
     ),
-    "allergy": Long(["allergyoffset", "allergyenteredoffset"], ["allergyname"]),
-    "treatment": Long(["treatmentoffset"], ["treatmentstring"]),
-    "careplangeneral": Long(["cplitemoffset"], ["cplgroup", "cplitemvalue"]),
+    "allergy": LongTable(["allergyoffset", "allergyenteredoffset"], ["allergyname"]),
+    "treatment": LongTable(["treatmentoffset"], ["treatmentstring"]),
+    "careplangeneral": LongTable(["cplitemoffset"], ["cplgroup", "cplitemvalue"]),
     "medication": _medication,
-    "admissiondrug": Long(["drugoffset", "drugenteredoffset"], ["drugname"]),
-    "infusiondrug": Long(["infusionoffset"], ["drugname"], ["drugrate"]),
-    "apacheapsvar": Wide(
+    "admissiondrug": LongTable(["drugoffset", "drugenteredoffset"], ["drugname"]),
+    "infusiondrug": LongTable(["infusionoffset"], ["drugname"], ["drugrate"]),
+    "apacheapsvar": WideTable(
         [*APACHE_VITALS, *APACHE_LABS, "eyes", "verbal", "motor", "urine"], flags=["intubated", "vent", "dialysis"]
     ),
-    "apachepredvar": Wide([], flags=_CHRONIC.split()),
+    "apachepredvar": WideTable([], flags=_CHRONIC.split()),
     "apachepatientresult": _scores,
     "note": _notes,
 }

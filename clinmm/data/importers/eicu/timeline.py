@@ -10,7 +10,7 @@ from clinmm.data.cohort import PERIOD_END, PERIOD_START, UNTIMED
 from clinmm.data.importers.export import Export, key, number, optional, text
 from clinmm.data.importers.rows import Rows
 from clinmm.data.importers.source import ADMISSION
-from clinmm.data.importers.stays import bounds
+from clinmm.data.importers.stays import start_and_end_events
 from clinmm.study.features import HOURS_IN
 
 BETWEEN_STAYS = timedelta(days=91)
@@ -26,7 +26,7 @@ def minutes(offset: pl.Expr) -> pl.Expr:
 
 def unit_stays(export: Export) -> pl.DataFrame:
     """The table `patient`, with `subject_id`, `site`, and the `start` from which a stay's offsets count."""
-    stays = export.whole(
+    stays = export.read_all(
         "patient",
         **dict.fromkeys(("patientunitstayid", "patienthealthsystemstayid", "hospitalid"), key),
         **dict.fromkeys(("uniquepid", "gender", "hospitaldischargestatus", "unitdischargestatus"), text),
@@ -37,7 +37,7 @@ def unit_stays(export: Export) -> pl.DataFrame:
         unittype=optional(text),
         wardid=optional(key),
     )
-    stays = export.each_once("patient", stays, "patientunitstayid")
+    stays = export.deduplicated("patient", stays, "patientunitstayid")
     placed = pl.all_horizontal(pl.col("uniquepid", "patienthealthsystemstayid", "hospitaladmitoffset").is_not_null())
     stays = export.job.keep(stays, placed, "rows of patient with no person, hospital stay or time of admission")
     in_hospital, in_unit = (pl.col(f"{place}dischargestatus").str.to_lowercase() for place in ("hospital", "unit"))
@@ -56,7 +56,7 @@ def unit_stays(export: Export) -> pl.DataFrame:
 
 
 def _age(rows: Rows, column: str) -> pl.Series:
-    """`> 89` is 90."""
+    """The column as ages, with `> 89` as 90."""
     return rows.number(column) + rows.text(column).str.starts_with(">")
 
 
@@ -64,8 +64,8 @@ def _with_sites(export: Export, stays: pl.DataFrame) -> pl.DataFrame:
     column = export.job.site_by
     if column in OF_HOSPITALS:
         export.require("hospital", f"--site-by {column}")
-        hospitals = export.whole("hospital", hospitalid=key, **{column: text})
-        stays = stays.join(export.each_once("hospital", hospitals, "hospitalid"), on="hospitalid", how="left")
+        hospitals = export.read_all("hospital", hospitalid=key, **{column: text})
+        stays = stays.join(export.deduplicated("hospital", hospitals, "hospitalid"), on="hospitalid", how="left")
     site = {
         None: pl.lit(None, pl.String),
         "hospital": "hospital-" + pl.col("hospitalid"),
@@ -76,7 +76,7 @@ def _with_sites(export: Export, stays: pl.DataFrame) -> pl.DataFrame:
 
 
 def _admissions(stays: pl.DataFrame) -> pl.DataFrame:
-    """When each hospital stay began. They go by year and age, and one that ended in death goes last."""
+    """A start for each hospital stay. They are ordered by year and age, and one that ended in death goes last."""
     spans = stays.group_by(_HOSPITAL_STAY).agg(
         pl.col("died", "hospitaldischargeyear", "age").max(),
         first=pl.min_horizontal(pl.col("start").min(), timedelta(0)),
@@ -96,7 +96,7 @@ def stay_events(stays: pl.DataFrame) -> Iterator[pl.DataFrame]:
     yield births.drop_nulls().unique("subject_id", keep="first")
     sex = pl.col("gender").str.to_lowercase().replace_strict({"male": "GENDER//M", "female": "GENDER//F"}, default=None)
     yield stays.select("subject_id", code=sex).drop_nulls().unique("subject_id", keep="first")
-    yield from bounds(stays, "ICU")
+    yield from start_and_end_events(stays, "ICU")
 
     hospital = stays.group_by(_HOSPITAL_STAY).agg(
         pl.col("died").max(),
@@ -118,6 +118,6 @@ def stay_events(stays: pl.DataFrame) -> Iterator[pl.DataFrame]:
     yield deaths.drop_nulls().with_columns(code=pl.lit(meds.death_code))
     # A discharge would say that the patient survived, so a last stay of unknown outcome is left open.
     is_last = pl.col("start") == pl.col("start").max().over("subject_id")
-    yield from bounds(
+    yield from start_and_end_events(
         hospital.with_columns(end=pl.when(pl.col("died").is_not_null() | ~is_last).then("end")), "HOSPITAL"
     )

@@ -7,7 +7,7 @@ from email.message import Message
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from clinmm.data.importers.fhir.codings import words
+from clinmm.data.importers.fhir.codings import as_text
 from clinmm.data.importers.fhir.files import Json
 
 _PAGES = ("text/html", "application/xhtml+xml")
@@ -19,7 +19,7 @@ def is_image(attachment: Json) -> bool:
 
 
 def best_text(attachments: list[Json]) -> Json | None:
-    """A document's attachments are one note in several forms."""
+    """The easiest to read of a document's attachments, which are one note in several forms."""
     readable = [
         item for item in attachments if _type(item).get_content_type() in _TEXTS and ("data" in item or "url" in item)
     ]
@@ -29,7 +29,7 @@ def best_text(attachments: list[Json]) -> Json | None:
 
 
 def note_text(attachment: Json) -> str | None:
-    """Of an Attachment or a Binary. Null if it is empty, or not in the encoding that it names."""
+    """The text of an Attachment or a Binary, or None if it is empty or not in the encoding that it names."""
     kind = _type(attachment)
     try:
         text = base64.b64decode(attachment.get("data", "")).decode(kind.get_content_charset("utf-8"))
@@ -42,14 +42,15 @@ def note_text(attachment: Json) -> str | None:
 
 
 def local_path(attachment: Json, folder: Path) -> str | None:
-    """Null for what is inline or on a server: clinmm fetches nothing. A relative path starts at `folder`."""
-    url = urlsplit(words(attachment.get("url")) or "")
+    """The path of an attached file, relative ones from `folder`. None if it is inline or remote: nothing is fetched."""
+    url = urlsplit(as_text(attachment.get("url")) or "")
     if url.scheme not in ("", "file") or url.netloc or not url.path or binary_id(attachment):
         return None
     return str(folder.resolve() / unquote(url.path))
 
 
 def binary_id(attachment: Json) -> str | None:
+    """The id of the Binary resource that an attachment refers to, if any."""
     found = re.search(r"(?:(?:^|/)Binary/|^urn:uuid:)([^/]+)", attachment.get("url", ""))
     return found[1] if found else None
 

@@ -7,13 +7,13 @@ from datetime import datetime
 from typing import NamedTuple
 
 from clinmm.data.importers.fhir import attachments
-from clinmm.data.importers.fhir.clock import Clock
-from clinmm.data.importers.fhir.codings import Coded, codes, label, values, words
-from clinmm.data.importers.fhir.directory import Directory
+from clinmm.data.importers.fhir.codings import Coded, as_text, code_values, codes, label
 from clinmm.data.importers.fhir.files import Entry, Json
-from clinmm.data.importers.fhir.modifiers import LeftOut, require_plain, subject_of
+from clinmm.data.importers.fhir.lookups import Lookups
+from clinmm.data.importers.fhir.modifiers import LeftOut, require_factual, subject_of
 from clinmm.data.importers.fhir.references import target
-from clinmm.data.importers.meanings import ICD
+from clinmm.data.importers.fhir.times import Clock
+from clinmm.data.importers.standard_codes import ICD
 
 _UCUM = "http://unitsofmeasure.org"
 _NUMBER = re.compile(r"[<>]?=? ?(-?\d+(?:\.\d+)?)")
@@ -22,6 +22,8 @@ _DISCHARGE_SUMMARY = "18842-5"
 
 
 class Event(NamedTuple):
+    """One event from a clinical resource."""
+
     code: str
     description: str | None
     time: datetime | None
@@ -34,14 +36,14 @@ class Event(NamedTuple):
     """The id of the Binary that has a note's text."""
 
 
-def events_of(entry: Entry, directory: Directory, clocks: Mapping[str, Clock]) -> tuple[str, list[Event]]:
-    """The `subject_id` and the events. Raises `LeftOut` if there are none."""
+def events_of(entry: Entry, lookups: Lookups, clocks: Mapping[str, Clock]) -> tuple[str, list[Event]]:
+    """The resource's `subject_id` and events. Raises `LeftOut` if it has none."""
     resource = entry.resource
     if entry.kind not in _READERS:
         raise LeftOut("of a type that is not imported")
-    require_plain(resource)
-    subject_id = subject_of(resource, directory.people)
-    if not (events := list(_READERS[entry.kind](_Reader(directory, subject_id, clocks[subject_id]), entry))):
+    require_factual(resource)
+    subject_id = subject_of(resource, lookups.people)
+    if not (events := list(_READERS[entry.kind](_Reader(lookups, subject_id, clocks[subject_id]), entry))):
         raise LeftOut("with no code")
     if any(event.time is None for event in events):
         raise LeftOut("that do not say when they were known")
@@ -49,16 +51,17 @@ def events_of(entry: Entry, directory: Directory, clocks: Mapping[str, Clock]) -
 
 
 def is_unissued_lab(entry: Entry) -> bool:
+    """Whether the resource is a laboratory result that does not say when it was issued."""
     if entry.kind != "Observation" or "issued" in entry.resource:
         return False
-    return "laboratory" in values(*entry.resource.get("category", ()))
+    return "laboratory" in code_values(*entry.resource.get("category", ()))
 
 
 class _Reader:
-    """Of one patient's resources."""
+    """Makes events from one patient's resources, with a method for each type."""
 
-    def __init__(self, directory: Directory, subject_id: str, clock: Clock) -> None:
-        self._directory, self._subject_id, self._clock = directory, subject_id, clock
+    def __init__(self, lookups: Lookups, subject_id: str, clock: Clock) -> None:
+        self._lookups, self._subject_id, self._clock = lookups, subject_id, clock
 
     def _issued(self, resource: Json) -> datetime | None:
         effective, issued = _when(resource, "effective", "end", "start"), resource.get("issued")
@@ -68,7 +71,7 @@ class _Reader:
 
     def _encounter_end(self, reference: Json | None) -> str | None:
         cited = target(reference, "Encounter")
-        encounter = self._directory.encounter(self._subject_id, cited and cited.name)
+        encounter = self._lookups.encounter(self._subject_id, cited and cited.name)
         return encounter.end if encounter else None
 
     def observation(self, entry: Entry) -> Iterator[Event]:
@@ -83,10 +86,10 @@ class _Reader:
                 yield Event(code, name, time, *value)
 
     def condition(self, entry: Entry) -> Iterator[Event]:
-        """An onset is before the diagnosis, so it never serves alone."""
+        """Yield a diagnosis at the time when it was recorded. Its onset is earlier, and so is never used alone."""
         resource = entry.resource
         recorded = resource.get("recordedDate")
-        is_problem = bool(recorded) and "problem-list-item" in values(*resource.get("category", ()))
+        is_problem = bool(recorded) and "problem-list-item" in code_values(*resource.get("category", ()))
         ended = None if is_problem else self._encounter_end(resource.get("encounter"))
         time = self._clock.latest(recorded, ended) or self._clock.latest(resource.get("meta", {}).get("lastUpdated"))
         if time and (onset := _when(resource, "onset", "start")):
@@ -109,7 +112,7 @@ class _Reader:
 
         def medication(reference: Json) -> Json:
             name = cited.name if (cited := target(reference, "Medication")) else ""
-            found = contained.get(name) or self._directory.medications.get(name, entry.file)
+            found = contained.get(name) or self._lookups.medications.get(name, entry.file)
             return found or {"code": {"text": reference.get("display")}}
 
         drug = medication(resource.get("medicationReference", {}))
@@ -160,7 +163,7 @@ class _Reader:
 
     def report(self, entry: Entry) -> Iterator[Event]:
         resource = entry.resource
-        attached, conclusion = resource.get("presentedForm", []), words(resource.get("conclusion"))
+        attached, conclusion = resource.get("presentedForm", []), as_text(resource.get("conclusion"))
         return self._attached(entry, resource.get("code"), self._issued(resource), attached, conclusion)
 
     def media(self, entry: Entry) -> Iterator[Event]:
@@ -179,11 +182,11 @@ class _Reader:
         name = label(kind)
         paths = [attachments.local_path(item, entry.file.parent) for item in attached if attachments.is_image(item)]
         images = [Event(f"IMAGE//{name or 'image'}", name, time, text_value=path) for path in paths if path]
-        is_summary = _DISCHARGE_SUMMARY in values(kind) or "discharge" in (name or "").lower()
+        is_summary = _DISCHARGE_SUMMARY in code_values(kind) or "discharge" in (name or "").lower()
         note = Event(f"NOTE//{name or 'note'}", name, time, at_discharge=is_summary)
         best = attachments.best_text(attached) or {}
         if text := attachments.note_text(best) or conclusion:
-            return iter([*images, note._replace(text_value=words(text))])
+            return iter([*images, note._replace(text_value=as_text(text))])
         if binary := attachments.binary_id(best):
             return iter([*images, note._replace(binary=binary)])
         if not images:
@@ -192,7 +195,7 @@ class _Reader:
 
 
 def _when(resource: Json, stem: str, *ends: str) -> str | None:
-    """A choice element such as effective[x]. Of a period, the first of `ends` that it has."""
+    """The time in a choice element such as effective[x]. For a period, it is the first of `ends` that is there."""
     period = resource.get(f"{stem}Period", {})
     choices = [resource.get(f"{stem}DateTime"), resource.get(f"{stem}Instant"), *map(period.get, ends)]
     return next(filter(None, choices), None)
@@ -204,16 +207,17 @@ def _value(result: Json) -> tuple[float | None, str | None, str | None] | None:
         return *_quantity(result["valueQuantity"]), None
     if (whole := result.get("valueInteger", result.get("valueBoolean"))) is not None:
         return float(whole), None, None
-    text = words(result.get("valueString") or result.get("valueDateTime")) or label(result.get("valueCodeableConcept"))
-    if number := _NUMBER.fullmatch(words(result.get("valueString")) or ""):
+    if number := _NUMBER.fullmatch(as_text(result.get("valueString")) or ""):
         return float(number[1]), None, None
+    text = as_text(result.get("valueString") or result.get("valueDateTime"))
+    text = text or label(result.get("valueCodeableConcept"))
     return (None, None, text) if text else None
 
 
 def _quantity(quantity: Json) -> tuple[float | None, str | None]:
     code, spelled, value = quantity.get("code"), quantity.get("unit"), float(quantity.get("value", math.nan))
     unit = code or spelled if quantity.get("system") == _UCUM else spelled or code
-    return value if math.isfinite(value) else None, words(unit)
+    return value if math.isfinite(value) else None, as_text(unit)
 
 
 _READERS: dict[str, Callable[[_Reader, Entry], Iterator[Event]]] = {

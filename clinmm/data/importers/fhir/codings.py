@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 
 from clinmm.data.importers.fhir.files import Json
-from clinmm.data.importers.meanings import ICD
+from clinmm.data.importers.standard_codes import ICD
 
 Coded = tuple[str, str | None]
 """A code and its description."""
@@ -31,50 +31,52 @@ _OXIMETRY, _ARTERIAL_SATURATION = "LOINC/59408-5", "LOINC/2708-6"
 
 
 def codes(concept: Json | None, *, of_procedure: bool = False) -> list[Coded]:
-    """One for each standard coding. Failing those, the first local coding, or else the text."""
+    """The code and description of each standard coding or, failing those, of the first local one or of the text."""
     if not concept:
         return []
     standard: dict[str, str | None] = {}
     local: list[Coded] = []
     for coding in concept.get("coding", ()):
-        system, own = words(coding.get("system")) or "", words(coding.get("code"))
-        name = words(coding.get("display") or concept.get("text"))
+        system, own = as_text(coding.get("system")) or "", as_text(coding.get("code"))
+        name = as_text(coding.get("display") or concept.get("text"))
         if not own or system.endswith(_NO_CODE):
             continue
-        if prefix := _PREFIXES.get(bare(system).lower()):
+        if prefix := _PREFIXES.get(system_key(system).lower()):
             prefix = "ICD9PROC" if of_procedure and prefix == "ICD9CM" else prefix
             standard[f"{prefix}/{own.replace('.', '') if re.match(ICD, prefix) else own}"] = name
         else:
-            local.append((f"FHIR//{bare(system) or 'local'}//{own}", name))
+            local.append((f"FHIR//{system_key(system) or 'local'}//{own}", name))
     if _OXIMETRY in standard:
         standard.pop(_ARTERIAL_SATURATION, None)  # The vital signs profile demands it of pulse oximetry too.
-    text = words(concept.get("text"))
+    text = as_text(concept.get("text"))
     return list(standard.items()) or local[:1] or ([(f"FHIR//text//{text}", text)] if text else [])
 
 
-def values(*concepts: Json | None) -> set[str]:
-    """The bare codes, for those of a fixed list such as a status."""
+def code_values(*concepts: Json | None) -> set[str]:
+    """The concepts' codes without their systems, for a fixed list such as the statuses."""
     return {coding.get("code") for concept in concepts if concept for coding in concept.get("coding", ())} - {None}
 
 
 def label(concept: Json | None) -> str | None:
-    """What a person would call it."""
+    """The concept's text, or else its first display or code."""
     codings = (concept or {}).get("coding", ())
     names = [(concept or {}).get("text"), *(coding.get(key) for key in ("display", "code") for coding in codings)]
-    return words(next(filter(None, names), None))
+    return as_text(next(filter(None, names), None))
 
 
 def mimic_id(resource: Json, kind: str) -> str | None:
+    """The resource's MIMIC-IV identifier of this kind, if it has one."""
     system = f"http://mimic.mit.edu/fhir/mimic/identifier/{kind}"
     return next((item.get("value") for item in resource.get("identifier", ()) if item.get("system") == system), None)
 
 
-def words(value: object) -> str | None:
-    """JSON can hold half of a surrogate pair, which is not text."""
+def as_text(value: object) -> str | None:
+    """A JSON value as stripped text, or None if it is empty. Half of a surrogate pair is replaced."""
     text = "" if value is None else str(value).strip()
     return (text if text.isascii() else text.encode(errors="replace").decode()) or None
 
 
 @lru_cache(maxsize=1024)
-def bare(system: str) -> str:
+def system_key(system: str) -> str:
+    """A code system's URL without its scheme, `www.` and final slash."""
     return re.sub(r"^https?://(www\.)?|/$", "", system.strip())

@@ -25,6 +25,8 @@ _TYPE = re.compile("[A-Za-z]{1,60}").fullmatch
 
 @dataclass(frozen=True)
 class Entry:
+    """One resource, with its place in a file."""
+
     resource: Json
     file: Path
     line: int
@@ -39,7 +41,7 @@ class Entry:
 
     @property
     def kind(self) -> str:
-        """Empty for a bulk export's manifest or log."""
+        """The `resourceType`, which is empty for a bulk export's manifest or log."""
         return str(self.resource.get("resourceType", ""))
 
     @property
@@ -48,7 +50,7 @@ class Entry:
 
     @contextmanager
     def checked(self) -> Iterator[None]:
-        """A resource of the wrong shape fails in the code that reads it, as a wrong type or a bad date."""
+        """Turn the exceptions that reading a malformed resource causes into an error that names it and its line."""
         try:
             yield
         except (AttributeError, TypeError, LookupError, ValueError, OverflowError) as error:
@@ -65,7 +67,7 @@ def entries(file: Path, left_out: Counter[str], kinds: Collection[str] = ()) -> 
     for line, text in _documents(file):
         if kinds and not mentions(text):
             continue
-        pending: list[tuple[Any, str | None]] = [(_parsed(text, file, line), None)]
+        pending: list[tuple[Any, str | None]] = [(_parse_json(text, file, line), None)]
         numbers = count()
         while pending:
             resource, url = pending.pop()
@@ -99,7 +101,7 @@ def _deleted(item: Json, bundle: Json) -> Json | None:
 
 
 def _documents(file: Path) -> Iterator[tuple[int, bytes]]:
-    """Each line or, if the first does not close what it opens, the whole file."""
+    """Yield each line with its number or, if the first is not a whole JSON value, the whole file."""
     try:
         with gzip.open(file) if file.suffix.lower() == ".gz" else file.open("rb") as stream:
             started = False
@@ -119,7 +121,7 @@ def _documents(file: Path) -> Iterator[tuple[int, bytes]]:
         raise ClinmmError(f"{file}: cannot be unpacked, so it may be cut short. Export it again.") from None
 
 
-def _parsed(text: bytes, file: Path, line: int) -> Any:
+def _parse_json(text: bytes, file: Path, line: int) -> Any:
     try:
         return json.loads(text.decode("utf-8-sig"))
     except UnicodeError:

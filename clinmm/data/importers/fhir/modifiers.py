@@ -1,6 +1,6 @@
-"""The elements that change what a resource means, so that it is no plain fact about its patient."""
+"""Leaving out resources that record no fact about their patient, such as cancelled ones."""
 
-from clinmm.data.importers.fhir.codings import values
+from clinmm.data.importers.fhir.codings import code_values
 from clinmm.data.importers.fhir.files import Json
 from clinmm.data.importers.fhir.patients import People
 from clinmm.data.importers.fhir.references import target
@@ -15,11 +15,12 @@ _OWN = ("Condition/", "Procedure/", "Encounter/", "Observation/", "Device/")
 
 
 class LeftOut(Exception):
-    """Its message completes "12 Observation resources ..."."""
+    """A resource is not imported. The message gives the reason, and completes "12 Observation resources ..."."""
 
 
-def require_plain(resource: Json) -> None:
-    statuses = {resource.get("status"), resource.get("docStatus"), *values(resource.get("verificationStatus"))}
+def require_factual(resource: Json) -> None:
+    """Raise `LeftOut` if the resource did not happen, or has a modifier that may change its meaning."""
+    statuses = {resource.get("status"), resource.get("docStatus"), *code_values(resource.get("verificationStatus"))}
     if statuses & _VOID or resource.get("doNotPerform") or resource.get("intent") in ("proposal", "option"):
         raise LeftOut("whose status says that they did not happen")
     found = [resource[name] for name in _PARTS_READ if name in resource]

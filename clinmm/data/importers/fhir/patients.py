@@ -4,14 +4,16 @@ from collections import defaultdict
 from datetime import datetime
 from typing import NamedTuple
 
-from clinmm.data.importers.fhir.clock import birth, dated
-from clinmm.data.importers.fhir.codings import mimic_id, words
+from clinmm.data.importers.fhir.codings import as_text, mimic_id
 from clinmm.data.importers.fhir.files import Entry
 from clinmm.data.importers.fhir.references import Target, names, target
+from clinmm.data.importers.fhir.times import birth, valid_date
 from clinmm.data.importers.fhir.versions import Resources
 
 
 class Patient(NamedTuple):
+    """What the import needs of a Patient resource."""
+
     id: str
     born: datetime | None
     gender: str | None
@@ -23,7 +25,7 @@ class Patient(NamedTuple):
 
 
 class People:
-    """Add every Patient, and then `link` them."""
+    """The people of an export. `add` every Patient, and then `link` them."""
 
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
@@ -36,14 +38,14 @@ class People:
 
     def add(self, entry: Entry, organization: str | None) -> None:
         resource, url = entry.resource, target({"reference": entry.url}, "Patient")
-        if not (own := words(mimic_id(resource, "patient") or resource.get("id") or (url and url.name))):
+        if not (own := as_text(mimic_id(resource, "patient") or resource.get("id") or (url and url.name))):
             raise ValueError("it has no id")
         links = ((link.get("type"), target(link.get("other"), "Patient")) for link in resource.get("link", ()))
         patient = Patient(
             own,
             birth(resource["birthDate"]) if resource.get("birthDate") else None,
-            words(resource.get("gender")),
-            dated(resource.get("deceasedDateTime")) or resource.get("deceasedBoolean") is True,
+            as_text(resource.get("gender")),
+            valid_date(resource.get("deceasedDateTime")) or resource.get("deceasedBoolean") is True,
             url.server if url else None,
             tuple((kind, other) for kind, other in links if other),
             organization,
@@ -53,7 +55,7 @@ class People:
             self._by_name[name].append(patient)
 
     def link(self) -> None:
-        """Every type of link says that two records are of one person. The one that is still in use names them."""
+        """Merge the records that have a link of any type. The record that is still in use gives the person's id."""
         groups = {patient.id: {patient.id} for patient in self._patients}
         retired = set()
         for patient in self._patients:
@@ -70,7 +72,7 @@ class People:
             self.records.setdefault(self.present[patient.id], []).append(patient)
 
     def subject_id(self, cited: Target | None) -> str | None:
-        """Null for a patient who is not listed, is another server's, or is one of several with that identifier."""
+        """The person that a reference cites, or None if that is unlisted, ambiguous or at another server."""
         if not cited:
             return None
         if cited.name not in self._by_name:
@@ -79,13 +81,14 @@ class People:
         return found.pop() if len(found) == 1 else None
 
     def is_elsewhere(self, cited: Target | None) -> bool:
+        """Whether the reference has a listed patient's name, but another server."""
         return bool(cited and cited.name in self._by_name and not self._found(cited))
 
     def _found(self, cited: Target) -> list[Patient]:
         return [patient for patient in self._by_name.get(cited.name, ()) if self._is_ours(cited, patient.server)]
 
     def _is_ours(self, cited: Target, home: str | None) -> bool:
-        """Where nothing names the patient's server, it is the one at which all of their records cite them."""
+        """Whether the reference is to the patient's server: `home`, or else the one that all their records cite."""
         if cited.server in (None, home) or cited.server in self._resources.servers:
             return True
         return not (home or self._resources.servers) and self._resources.cited_at.get(cited.name) == {cited.server}

@@ -1,4 +1,4 @@
-"""What a FHIR reference points to."""
+"""Resolving FHIR references."""
 
 import re
 from pathlib import Path
@@ -11,13 +11,15 @@ _Value = TypeVar("_Value")
 
 
 class Target(NamedTuple):
+    """The name of the resource that a reference points to."""
+
     name: str
     server: str | None = None
     """Of an absolute reference."""
 
 
 def target(reference: Json | None, kind: str) -> Target | None:
-    """Of a relative, absolute, `urn:`, conditional or logical reference. Null for one to another type."""
+    """The target of a relative, absolute, `urn:`, conditional or logical reference. None if it is of another type."""
     if not isinstance(reference, dict) or not reference.get("type", kind).endswith(kind):
         return None
     if not (url := reference.get("reference")):
@@ -32,6 +34,7 @@ def target(reference: Json | None, kind: str) -> Target | None:
 
 
 def server(url: str) -> str:
+    """A server's URL in one spelling."""
     return re.sub(r"^https?://|/+$", "", url.lower())
 
 
@@ -47,7 +50,7 @@ def _identifier(identifier: Json) -> str:
 
 
 class Index(Generic[_Value]):
-    """Resources that patients share, by name. A file's own come first, since each Bundle may number its own."""
+    """Shared resources by name. A lookup tries the same file first, since each Bundle may number its own."""
 
     def __init__(self) -> None:
         self._by_name: dict[tuple[Path | None, str], _Value] = {}

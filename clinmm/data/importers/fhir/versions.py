@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from clinmm.data.importers.export import SEVERAL_EXPORTS, find_files
-from clinmm.data.importers.fhir.clock import parsed
 from clinmm.data.importers.fhir.files import SUFFIXES, Entry, Json, entries
 from clinmm.data.importers.fhir.references import server, target
+from clinmm.data.importers.fhir.times import parse_time
 from clinmm.data.importers.job import Job
 from clinmm.runtime.errors import ClinmmError
 
@@ -37,7 +37,10 @@ class _Copy(NamedTuple):
 
 
 class Resources:
-    """A first pass finds the ids that recur, in 8 bytes a resource. Only their copies are then compared."""
+    """The resources of some files, without those that are repeated, changed later or deleted.
+
+    A first pass finds the ids that recur, in 8 bytes a resource. Only their copies are then compared.
+    """
 
     def __init__(self, paths: Sequence[Path], job: Job) -> None:
         self._kinds = {file: set[str]() for file in find_files(paths, SUFFIXES, job)}
@@ -58,10 +61,10 @@ class Resources:
                     keys.append(hash(key))
         ordered = np.sort(np.frombuffer(keys, np.int64))
         if recurring := set(ordered[1:][ordered[1:] == ordered[:-1]].tolist()):
-            self._settle(recurring, job.left_out)
+            self._find_outdated(recurring, job.left_out)
 
     def current(self, kinds: Collection[str] = ()) -> Iterator[Entry]:
-        """The resources of these `kinds`, or of all."""
+        """Yield the current resources of these `kinds`, or of all."""
         for file in (file for file, found in self._kinds.items() if not kinds or found.intersection(kinds)):
             for entry in entries(file, Counter(), kinds):
                 if not entry.is_deletion and entry.kind and (place := entry.place) not in self._outdated:
@@ -79,7 +82,7 @@ class Resources:
         elif found := target(resource.get("subject") or resource.get("patient"), "Patient"):
             self.cited_at[found.name].add(found.server)
 
-    def _settle(self, recurring: set[int], left_out: Counter[str]) -> None:
+    def _find_outdated(self, recurring: set[int], left_out: Counter[str]) -> None:
         copies = defaultdict(list)
         for entry in (entry for file in self._kinds for entry in entries(file, Counter())):
             if (key := _key(entry)) and hash(key) in recurring:
@@ -123,7 +126,7 @@ def _key(entry: Entry) -> tuple[str, str] | None:
 
 
 def _instant(text: str) -> datetime:
-    moment = parsed(text)
+    moment = parse_time(text)
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
@@ -133,7 +136,7 @@ def _person(patient: Json) -> tuple[str | None, frozenset[str]]:
 
 
 def _is_before(one: _Copy, other: _Copy) -> bool:
-    """By the first part of their `order` that both have, and that differs."""
+    """Whether `one` is older, by the first part of their `order` that both have and that differs."""
     known = [pair for pair in zip(one.order, other.order, strict=True) if None not in pair]
     return [first for first, _ in known] < [second for _, second in known]
 
@@ -143,7 +146,7 @@ def _latest(copies: Iterable[_Copy]) -> _Copy:
 
 
 def _successors(kind: str, name: str, copies: list[_Copy]) -> Iterator[tuple[_Copy, _Copy]]:
-    """Each copy that gives way, and the copy or the deletion that it gives way to.
+    """Yield each outdated copy, with the copy or the deletion that replaces it.
 
     Where each Bundle numbers its own resources, one id names several. So only a higher `versionId` moves a resource to
     another patient, or replaces a shared one that is in the same folder.
@@ -184,7 +187,7 @@ def _is_revised(one: _Copy, other: _Copy) -> bool:
 
 
 def _require_one_patient(name: str, earlier: _Copy, later: _Copy) -> None:
-    """Two hospitals may give one id to two people, and neither is a later version of the other."""
+    """Raise unless two Patients with one id are versions of one person. Two hospitals may use the same ids."""
     assert earlier.person
     assert later.person
     (born, identifiers), (born_later, identifiers_later) = earlier.person, later.person

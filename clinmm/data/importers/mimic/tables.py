@@ -25,16 +25,16 @@ _GIVEN = r"(?i)^(delayed |partial )?(administered|started|restarted|applied)|app
 
 
 class Mimic:
-    """`discharges` has each `subject_id` and `hadm_id`, and its `discharge`."""
+    """The readers of MIMIC-IV's tables. `discharges` has the `discharge` time of each `subject_id` and `hadm_id`."""
 
     def __init__(self, export: Export, discharges: pl.DataFrame) -> None:
         self.export, self.job, self._discharges = export, export.job, discharges
 
     @cached_property
     def _labels(self) -> pl.DataFrame:
-        labs = self.export.whole("d_labitems", itemid=key, label=text, fluid=text)
+        labs = self.export.read_all("d_labitems", itemid=key, label=text, fluid=text)
         labs = labs.select("itemid", label=pl.concat_str("label", "fluid", separator=", ", ignore_nulls=True))
-        labels = pl.concat([labs, self.export.whole("d_items", itemid=key, label=text)])
+        labels = pl.concat([labs, self.export.read_all("d_items", itemid=key, label=text)])
         return labels.unique("itemid", keep="first").rename({"label": "description"})
 
     def _items(self, rows: pl.DataFrame, **columns: pl.Expr | str) -> pl.DataFrame:
@@ -45,9 +45,9 @@ class Mimic:
         return rows.join(self._discharges, on=["subject_id", "hadm_id"], how="left")
 
     def coded(self, name: str) -> Events:
-        """Procedures too are put at discharge: a code such as "ventilation for over 96 hours" tells what came later."""
+        """Yield diagnoses or procedures at discharge, since "ventilation for over 96 hours" tells what came later."""
         code = pl.col("icd_version").replace_strict(_SYSTEMS[name], default=None) + pl.col("icd_code")
-        titles = self.export.whole(
+        titles = self.export.read_all(
             f"d_icd_{name.removesuffix('_icd')}", icd_code=text, icd_version=key, long_title=text
         )
         titles = titles.select(code=code, description="long_title").unique("code", keep="first")
@@ -68,7 +68,7 @@ class Mimic:
         yield from self._charted(name, code, specimen_id=key, comments=optional(text))
 
     def _arterial(self, name: str) -> pl.Series:
-        """A specimen's type is in a row of its own, anywhere in the table, so this takes a pass of its own."""
+        """The arterial specimens. It takes a pass of its own, since a specimen's type may be in any row."""
         uncounted = copy(self.export)
         uncounted.job = replace(self.job, left_out=Counter())
         found = [pl.Series(dtype=pl.String)]
@@ -98,7 +98,7 @@ class Mimic:
             yield self._items(rows, time=_STORED, numeric_value="value", unit="valueuom")
 
     def inputs(self, name: str) -> Events:
-        """A rate is known when an infusion starts. Its amount, and a dose given without a rate, only when it ends."""
+        """Yield an infusion's rate at its start. A dose with no rate is known only at its end."""
         infused = pl.col("rate").is_not_null()
         columns = {"starttime": time, "endtime": time, "amount": number, "amountuom": text, "rate": number}
         for rows in self.export.read(name, subject_id=key, itemid=key, rateuom=text, **columns):
@@ -110,7 +110,7 @@ class Mimic:
             )
 
     def interventions(self, name: str) -> Events:
-        """Without their `value`, which is how long they went on to last."""
+        """Yield procedures at their start, without their `value`, which is how long they went on to last."""
         for rows in self.export.read(name, subject_id=key, itemid=key, starttime=time):
             yield self._items(rows, time="starttime")
 
@@ -169,7 +169,7 @@ class Mimic:
             )
 
     def radiographs(self, name: str) -> Events:
-        """`StudyTime` is a number that reads HHMMSS.fff."""
+        """Yield the path of each chest X-ray. Its `StudyTime` is a number that reads HHMMSS.fff."""
         clock = pl.col("studytime").floor().cast(pl.Int64)
         since_midnight = pl.duration(hours=clock // 10000, minutes=clock // 100 % 100, seconds=clock % 100)
         taken = (pl.col("studydate") + since_midnight).fill_null(end_of_day(pl.col("studydate")))

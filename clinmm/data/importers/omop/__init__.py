@@ -8,23 +8,23 @@ import polars as pl
 
 from clinmm.data.importers.export import Export, key, number, optional, text, time
 from clinmm.data.importers.job import Job
-from clinmm.data.importers.meanings import explained, icd_category
 from clinmm.data.importers.omop.clinical import TABLES, Clinical
 from clinmm.data.importers.omop.concepts import Concepts, concept_id
 from clinmm.data.importers.omop.periods import period_events
 from clinmm.data.importers.omop.times import span
 from clinmm.data.importers.omop.visits import Visits
 from clinmm.data.importers.source import Source
+from clinmm.data.importers.standard_codes import icd_category, with_code_info
 from clinmm.data.importers.stays import DEATHS
 
-_FRAME = ["person", "death", "observation_period", "visit_occurrence", "visit_detail", "care_site", "location"]
-_FRAME += ["concept", "concept_ancestor"]
+_BASE_TABLES = ["person", "death", "observation_period", "visit_occurrence", "visit_detail", "care_site", "location"]
+_BASE_TABLES += ["concept", "concept_ancestor"]
 _SEXES = {8507: "M", 8532: "F"}
 _SPELLED = {"m": "M", "male": "M", "f": "F", "female": "F"}
 
 
 def read(paths: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
-    export = Export(paths, job, [*_FRAME, *TABLES], unquoted=["concept"])  # As Athena gives the vocabulary.
+    export = Export(paths, job, [*_BASE_TABLES, *TABLES], unquoted=["concept"])  # As Athena gives the vocabulary.
     export.require("person", "OMOP")
     people = _people(export)
     deaths = [] if people["death_datetime"].struct.field("time").count() else ["death"]  # CDM 6 has no such table.
@@ -39,7 +39,7 @@ def read(paths: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
     unknown = 0
     for events in Clinical(export, concepts, visits, listed).read():
         unknown += int(events["code"].str.contains(r"^OMOP/\d").sum())
-        yield explained(events, job, icd_category)
+        yield with_code_info(events, job, icd_category)
     if unknown:
         job.remarks.append(
             f"{unknown:,} events have a concept that no table `concept` here lists, and so codes like OMOP/123. "
@@ -48,7 +48,7 @@ def read(paths: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
 
 
 def _people(export: Export) -> pl.DataFrame:
-    people = export.whole(
+    people = export.read_all(
         "person",
         person_id=key,
         gender_concept_id=concept_id,
@@ -59,7 +59,7 @@ def _people(export: Export) -> pl.DataFrame:
         gender_source_value=optional(text),
         care_site_id=optional(key),
     )
-    return export.each_once("person", people, "person_id").rename({"person_id": "subject_id"})
+    return export.deduplicated("person", people, "person_id").rename({"person_id": "subject_id"})
 
 
 def _demographics(people: pl.DataFrame, job: Job) -> Iterator[pl.DataFrame]:
@@ -80,12 +80,12 @@ def _demographics(people: pl.DataFrame, job: Job) -> Iterator[pl.DataFrame]:
 
 
 def _deaths(export: Export, people: pl.DataFrame, listed: pl.Expr) -> pl.DataFrame:
-    deaths = export.whole("death", person_id=key, death_date=span, death_datetime=optional(span))
+    deaths = export.read_all("death", person_id=key, death_date=span, death_datetime=optional(span))
     timed = pl.col("death_datetime").struct.field("time").is_not_null()
     when = pl.when(timed).then("death_datetime").otherwise("death_date").struct.unnest()
     deaths = deaths.select(when, subject_id="person_id", code=pl.lit(meds.death_code))
     of_people = people.select("subject_id", pl.col("death_datetime").struct.unnest()).drop_nulls("time")
-    return pl.concat([export.usable("death", deaths, listed).select(DEATHS.names()), of_people])
+    return pl.concat([export.valid_events("death", deaths, listed).select(DEATHS.names()), of_people])
 
 
 SOURCE = Source(

@@ -7,10 +7,10 @@ from pathlib import Path
 import polars as pl
 
 from clinmm.data.importers.export import Column, Export, key, number, optional, text
-from clinmm.data.importers.meanings import ICD
 from clinmm.data.importers.omop.concepts import CONCEPT, Concepts, concept_id
-from clinmm.data.importers.omop.times import known, time_columns
+from clinmm.data.importers.omop.times import best_time, time_columns
 from clinmm.data.importers.omop.visits import Visits
+from clinmm.data.importers.standard_codes import ICD
 from clinmm.data.importers.stays import REST_OF_DAY, at_discharge
 
 Events = Iterator[pl.DataFrame]
@@ -34,6 +34,8 @@ _VALUES: dict[str, Column] = {
 
 @dataclass(frozen=True)
 class Clinical:
+    """The reader of OMOP's clinical tables. `listed` is true for the rows of a patient in the table `person`."""
+
     export: Export
     concepts: Concepts
     visits: Visits
@@ -53,7 +55,7 @@ class Clinical:
     def _rows(self, table: str, clock: str, **columns: Column) -> Events:
         columns |= time_columns(clock)
         for rows in self.export.read(table, person_id=key, visit_occurrence_id=optional(key), **columns):
-            yield rows.with_columns(subject_id="person_id", time=known(clock))
+            yield rows.with_columns(subject_id="person_id", time=best_time(clock))
 
     def _coded(self, table: str, stem: str, clock: str) -> Events:
         standard_id, source_id, source_value = f"{stem}_concept_id", f"{stem}_source_concept_id", f"{stem}_source_value"
@@ -69,7 +71,7 @@ class Clinical:
                 icd_name=source["name"],
             )
             rows = self._with_values(rows) if "value_as_number" in rows else rows
-            rows = self.export.usable(table, rows, self.listed)
+            rows = self.export.valid_events(table, rows, self.listed)
             # Codes such as "do not resuscitate" are filed as observations, but are discharge diagnoses all the same.
             billed = pl.col("icd").is_not_null() | pl.col("code").str.contains(ICD) | (stem == "condition")
             listed_problem = pl.col(f"{stem}_type_concept_id").is_in(_PROBLEM_LIST).fill_null(False)
@@ -100,7 +102,7 @@ class Clinical:
         )
 
     def _at_end_of_visit(self, rows: pl.DataFrame, which: pl.Expr) -> pl.DataFrame:
-        """Most exports date a discharge diagnosis to the day of admission."""
+        """Move these rows to the end of their visit, since most exports date a discharge diagnosis to the admission."""
         if not rows.select(which.any()).item():
             return rows
         rows = at_discharge(rows, self.visits.timeline.hospital, which)
@@ -115,14 +117,15 @@ class Clinical:
             rows = rows.with_columns(code="NOTE//" + kind, text_value="note_text")
             rows = self.export.job.keep(rows, pl.col("note_text").is_not_null(), "rows of note with no text")
             is_summary = pl.any_horizontal(pl.col("code", "note_title").str.contains("(?i)discharge"))
-            yield self._at_end_of_visit(self.export.usable("note", rows, self.listed), is_summary)
+            yield self._at_end_of_visit(self.export.valid_events("note", rows, self.listed), is_summary)
 
     def _images(self) -> Events:
-        """The table of the medical imaging extension. A relative `local_path` starts at that table's folder."""
+        """Yield the images of the medical imaging extension. A relative `local_path` starts at its table's folder."""
         table = "image_occurrence"
         for rows in self._rows(table, table, local_path=text, modality_concept_id=CONCEPT):
             rows = self.export.job.keep(rows, pl.col("local_path").is_not_null(), f"rows of {table} with no local_path")
             folder = self.export.files[table][0].resolve().parent
             paths = pl.Series([str(folder / Path(path)) for path in rows["local_path"]], dtype=pl.String)
             kind = self.concepts.find(rows["modality_concept_id"])["name"].fill_null("image")
-            yield self.export.usable(table, rows.with_columns(code="IMAGE//" + kind, text_value=paths), self.listed)
+            rows = rows.with_columns(code="IMAGE//" + kind, text_value=paths)
+            yield self.export.valid_events(table, rows, self.listed)

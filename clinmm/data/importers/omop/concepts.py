@@ -5,12 +5,12 @@ from typing import Literal
 import polars as pl
 
 from clinmm.data.importers.export import Export, optional, text
-from clinmm.data.importers.meanings import ICD
 from clinmm.data.importers.rows import Rows
+from clinmm.data.importers.standard_codes import ICD
 
 
 def concept_id(rows: Rows, column: str) -> pl.Series:
-    """Null for 0, which is "no matching concept"."""
+    """A column of concept ids, with null for 0, which is "no matching concept"."""
     return rows.number(column).cast(pl.Int64, strict=False).replace(0, None)
 
 
@@ -23,7 +23,7 @@ def _plain_id(rows: Rows, column: str) -> pl.Series:
 
 
 class Concepts:
-    """Looks ids up by bisection, since a join would go through millions of concepts for every batch."""
+    """The table `concept`. Ids are found by bisection, since a join would scan millions of rows for every batch."""
 
     def __init__(self, export: Export) -> None:
         self._export = export
@@ -37,7 +37,7 @@ class Concepts:
         self._table = pl.concat(parts).sort("id")
 
     def find(self, ids: pl.Series) -> pl.DataFrame:
-        """The `code` and the `name` of each, or null."""
+        """The `code` and the `name` of each concept, or null."""
         found = self._table[self._table["id"].search_sorted(ids.fill_null(0)).clip(0, len(self._table) - 1)]
         return found.select(pl.when(pl.col("id") == ids).then(pl.col("code", "name")))
 
@@ -54,7 +54,7 @@ class Concepts:
         return pl.concat([none, *(rows.rename(columns).filter(wanted) for rows in batches)])
 
     def parent_codes(self, ids: pl.Series) -> pl.DataFrame:
-        """The `code` of each that has ancestors, and theirs as `parent_codes`."""
+        """The `code` of each of these concepts that has ancestors, and their codes as `parent_codes`."""
         pairs = self.ancestry("descendant", ids)
         ancestors = pairs["ancestor"].unique().sort()
         named = pairs.with_columns(

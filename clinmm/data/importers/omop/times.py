@@ -12,8 +12,8 @@ _ZONED = r"(?i):\d\d(\.\d*)? ?(z|utc|gmt|[+-]\d)"
 _MIDNIGHT = r"(?i)[ T]0?0:00(:00(\.0*)?)? ?[a-z+-]"
 
 
-def latest(rows: Rows, column: str) -> pl.Series:
-    """The last moment that the cell can mean."""
+def latest_time(rows: Rows, column: str) -> pl.Series:
+    """The last moment that each cell can mean, which for a date is the end of its day."""
     times, kind = rows.time(column), rows.table[column].dtype
     is_date = times.dt.time() == time()
     if kind == pl.String or (isinstance(kind, pl.Datetime) and kind.time_zone):
@@ -26,14 +26,18 @@ def latest(rows: Rows, column: str) -> pl.Series:
 
 def span(rows: Rows, column: str) -> pl.Series:
     """The first and the last moment that the cell can mean, as `since` and `time`."""
-    return pl.DataFrame({"since": rows.time(column), "time": latest(rows, column)}).to_struct()
+    return pl.DataFrame({"since": rows.time(column), "time": latest_time(rows, column)}).to_struct()
 
 
 def time_columns(*stems: str) -> dict[str, Column]:
+    """The readers of the columns `STEM_date` and `STEM_datetime`, for each stem."""
     return {
-        f"{stem}_{part}": read for stem in stems for part, read in (("date", latest), ("datetime", optional(latest)))
+        f"{stem}_{part}": read
+        for stem in stems
+        for part, read in (("date", latest_time), ("datetime", optional(latest_time)))
     }
 
 
-def known(stem: str) -> pl.Expr:
+def best_time(stem: str) -> pl.Expr:
+    """The column `STEM_datetime` where it is filled, and otherwise `STEM_date`."""
     return pl.coalesce(f"{stem}_datetime", f"{stem}_date")

@@ -16,7 +16,7 @@ from clinmm.data.importers.encounters import (
 )
 from clinmm.data.importers.export import Export, key, optional, text
 from clinmm.data.importers.omop.concepts import CONCEPT, Concepts
-from clinmm.data.importers.omop.times import known, time_columns
+from clinmm.data.importers.omop.times import best_time, time_columns
 
 _SETTINGS = {
     # Non-hospital institution, skilled nursing facility. Only the site can say whether a study means these.
@@ -42,7 +42,11 @@ _setting = pl.col("setting")
 
 
 class Visits:
-    """Once `read` is spent: the stays in `timeline.hospital`, and the `ends` of visits that are stays or last days."""
+    """The reader of OMOP's visits.
+
+    After `read` has been read to its end, `timeline.hospital` has the stays, and `ends` has the end of each visit that
+    is a stay or lasts for days.
+    """
 
     def __init__(self, export: Export, concepts: Concepts, listed: pl.Expr) -> None:
         self._export, self._concepts, self._listed = export, concepts, listed
@@ -57,10 +61,10 @@ class Visits:
         return rows.with_columns(site="state" if by == "state" else pl.coalesce(by or "care_site", "care_site_id"))
 
     def read(self, deaths: pl.DataFrame) -> Iterator[pl.DataFrame]:
-        """Yields the events of visits, of stays and of `DEATHS`."""
+        """Yield the events of visits, of stays and of `DEATHS`."""
         ends, admitted = [self.ends], [self.ends.rename({"end": "start"})]
         for details in self._visits("visit_detail", "visit_detail"):
-            details = self._placed(details)
+            details = self._with_care_site_icu(details)
             is_ward = (_setting == Setting.HOSPITAL) | pl.col("care_site").str.contains(r"(?i)\bobservation\b")
             admitted.append(details.filter((_setting == Setting.ICU) | (is_ward & OVERNIGHT)).select(*_VISIT, "start"))
             yield from self.timeline.add(self._units(details))
@@ -75,8 +79,8 @@ class Visits:
         yield from self.timeline.close(deaths)
         self.ends = pl.concat(ends).group_by(_VISIT).max()
 
-    def _placed(self, details: pl.DataFrame) -> pl.DataFrame:
-        """The care site may show intensive care where the concept says only that the patient was in hospital."""
+    def _with_care_site_icu(self, details: pl.DataFrame) -> pl.DataFrame:
+        """The details, set to intensive care where the care site shows that and the concept does not."""
         by_service = self._settings(details["place_of_service"]) == Setting.ICU
         by_name = _setting.is_in([Setting.HOSPITAL, Setting.UNKNOWN]) & _is_intensive(pl.col("care_site"))
         return details.with_columns(setting=pl.when(by_name | by_service).then(pl.lit(Setting.ICU)).otherwise(_setting))
@@ -93,14 +97,14 @@ class Visits:
         )
 
     def _visits(self, table: str, stem: str) -> Iterator[pl.DataFrame]:
-        fates, words = ([f"{start}_{part}" for start in _DISCHARGED_TO] for part in ("concept_id", "source_value"))
-        columns = dict.fromkeys((f"{stem}_concept_id", f"{stem}_type_concept_id", *fates), CONCEPT)
+        went_to, words = ([f"{start}_{part}" for start in _DISCHARGED_TO] for part in ("concept_id", "source_value"))
+        columns = dict.fromkeys((f"{stem}_concept_id", f"{stem}_type_concept_id", *went_to), CONCEPT)
         columns |= dict.fromkeys((f"{stem}_source_value", *words), optional(text))
         columns |= {"person_id": key, "visit_occurrence_id": key, "care_site_id": optional(key)}
         # The end of a visit that goes on is filled with the day of the export.
-        goes_on = pl.any_horizontal(pl.col(f"{stem}_type_concept_id", *fates) == _STILL_PATIENT)
-        fate, said = pl.coalesce(fates), pl.coalesce(words)
-        died = fate.is_in(_DIED) | said.str.contains(DEATH) & ~said.str.contains(NOT_DEATH)
+        goes_on = pl.any_horizontal(pl.col(f"{stem}_type_concept_id", *went_to) == _STILL_PATIENT)
+        disposition, said = pl.coalesce(went_to), pl.coalesce(words)
+        died = disposition.is_in(_DIED) | said.str.contains(DEATH) & ~said.str.contains(NOT_DEATH)
         # Some sources put the visit's number in its source value.
         own = pl.col(f"{stem}_source_value")
         own = pl.when(pl.col("concept").is_null() & ~own.str.contains(r"\d{5}")).then(own)
@@ -108,9 +112,9 @@ class Visits:
             rows = self.with_sites(rows).rename({"person_id": "subject_id", f"{stem}_concept_id": "concept"})
             rows = self._export.job.keep(rows, self._listed, f"rows of {table} of an unlisted patient")
             yield rows.with_columns(
-                start=known(f"{stem}_start"),
-                end=pl.when(~goes_on.fill_null(False)).then(known(f"{stem}_end")),
-                died=pl.when(died).then(True).when(fate.is_in(_LEFT_ALIVE)).then(False),
+                start=best_time(f"{stem}_start"),
+                end=pl.when(~goes_on.fill_null(False)).then(best_time(f"{stem}_end")),
+                died=pl.when(died).then(True).when(disposition.is_in(_LEFT_ALIVE)).then(False),
                 setting=self._settings(rows["concept"]),
                 kind=pl.concat_str(pl.col("concept").fill_null(0), own, separator="//", ignore_nulls=True),
                 description=self._concepts.find(rows["concept"])["name"],
@@ -135,8 +139,8 @@ class Visits:
     def _read_care_sites(self) -> pl.DataFrame:
         export, by_state = self._export, self._export.job.site_by == "state"
         columns = {"care_site_name": optional(text), "location_id": optional(key)}
-        sites = export.whole("care_site", care_site_id=key, place_of_service_concept_id=CONCEPT, **columns)
-        sites = export.each_once("care_site", sites, "care_site_id")
+        sites = export.read_all("care_site", care_site_id=key, place_of_service_concept_id=CONCEPT, **columns)
+        sites = export.deduplicated("care_site", sites, "care_site_id")
         # The table also has every patient's address, so only the care sites' rows are kept.
         places = [pl.DataFrame(schema={"location_id": pl.String, "state": pl.String})]
         for rows in export.read("location", location_id=key, state=text) if by_state else ():

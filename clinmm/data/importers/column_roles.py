@@ -1,4 +1,4 @@
-"""Which column of a plain table is which: as the user named them, or else by their names and first rows."""
+"""Which column of a plain table is the id, the time or a measurement: as the user says, or by its name and cells."""
 
 import re
 import shlex
@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from clinmm.data.importers.clock import is_dated
 from clinmm.data.importers.header import words
 from clinmm.data.importers.recipe import FileFormat, Role
 from clinmm.data.importers.rows import Rows
+from clinmm.data.importers.time_column import is_dated
 from clinmm.runtime.errors import ClinmmError
 
 _NUMBER = "(id|identifier|nbr|nr|no|num|number|key|code)"
@@ -45,6 +45,7 @@ class Columns:
     predict_after: str | None = None
 
     def check(self) -> None:
+        """Raise if the options contradict each other."""
         if self.subject and self.one_row_per_patient:
             raise ClinmmError("--subject and --one-row-per-patient both say who the patients are. Give one of them.")
         if not self.label and (flags := [flag for flag in ("positive", "unknown", "known") if getattr(self, flag)]):
@@ -56,11 +57,15 @@ class Columns:
             raise ClinmmError(f"Two options name the column {twice[0]}. Give it to one of them.")
 
     def roles(self) -> list[str]:
+        """The names of the columns that are the id, the time, the label, the code, the value and the unit."""
         return [name for name in (self.subject, self.time, self.label, self.code, self.value, self.unit) if name]
 
 
-def complete(columns: Columns, rows: Rows, site: str | None, format: FileFormat, *, is_new: bool) -> Columns:
-    """Fill in the roles that the user left out. A format that `is_new` records them, and any other gives them."""
+def with_found_roles(columns: Columns, rows: Rows, site: str | None, format: FileFormat, *, is_new: bool) -> Columns:
+    """The columns with the roles that the user left out filled in.
+
+    If the `format` `is_new`, the roles are inferred and recorded in it. Otherwise they are taken from it.
+    """
     taken = format.roles
     columns = replace(columns, **{role: name for role, name in taken.items() if not getattr(columns, role)})  # type: ignore[arg-type]
     free = [name for name in rows.table.columns if name not in (*columns.roles(), site)]
@@ -77,7 +82,7 @@ def complete(columns: Columns, rows: Rows, site: str | None, format: FileFormat,
     if is_new and not columns.code and "code" in free and {"value", "numeric_value"} & set(free):
         columns = replace(columns, code=find("code", "code"))
     if not columns.subject and (columns.code or not columns.one_row_per_patient):
-        raise _asking_for_the_id(rows.path, free, may_be_rows=not columns.code)
+        raise _missing_id_error(rows.path, free, may_be_rows=not columns.code)
     if not is_new:
         return columns
     if columns.code:
@@ -90,8 +95,8 @@ def complete(columns: Columns, rows: Rows, site: str | None, format: FileFormat,
     return replace(columns, time=time or (find("time", _OFFSETS) if columns.code else None))
 
 
-def _asking_for_the_id(path: Path, names: Sequence[str], *, may_be_rows: bool) -> ClinmmError:
-    """Taking one patient's rows for several patients would make the stated epsilon false."""
+def _missing_id_error(path: Path, names: Sequence[str], *, may_be_rows: bool) -> ClinmmError:
+    """The error that asks for the patient's id. Counting one patient as several would make epsilon false."""
     likely = [name for name in names if re.fullmatch(IDENTIFIER, words(name))] or names[:1]
     offers = " or ".join(f"--subject {shlex.quote(name)}" for name in likely[:4]) or "--subject COLUMN"
     lines = [

@@ -1,4 +1,4 @@
-"""What every encoder of notes or images is to the rest of clinmm."""
+"""The interface that all encoders of notes and images have."""
 
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from clinmm.runtime.errors import ClinmmError
 
-Reader = Callable[[bytes], NDArray[np.float32]]
+Embedder = Callable[[bytes], NDArray[np.float32]]
 """From one note's UTF-8 text, or one image file's content, to its embedding."""
 
 
@@ -17,6 +17,7 @@ class UnreadableError(Exception):
 
 
 def require_extra(extra: str, module: str) -> None:
+    """Raise, with the command that installs clinmm's `extra`, unless this module is installed."""
     if not find_spec(module):
         raise ClinmmError(
             f"This needs clinmm's {extra} extra, and {module} is not installed. "

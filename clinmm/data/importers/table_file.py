@@ -17,11 +17,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from clinmm.data.importers import spreadsheet
+from clinmm.data.importers.cell_parser import CellParser
 from clinmm.data.importers.delimited import BLOCK_BYTES, Delimited
-from clinmm.data.importers.grouping import ahead, filled
+from clinmm.data.importers.grouping import prefetched, rebatched
 from clinmm.data.importers.header import column_name
 from clinmm.data.importers.job import Job
-from clinmm.data.importers.notation import Notation
 from clinmm.data.importers.rows import Rows
 from clinmm.runtime.errors import ClinmmError
 
@@ -31,7 +31,7 @@ BATCH_BYTES = 48 << 20
 
 
 def table_name(path: Path) -> str:
-    """`Labs` for `Labs.csv.gz`."""
+    """The file's name without its suffixes: `Labs` for `Labs.csv.gz`."""
     return re.sub(r"(?i)\.[a-z]{2,7}(\.gz)?$", "", path.name)
 
 
@@ -52,12 +52,12 @@ class _Parquet:
 
 
 class TableFile:
-    """`columns` are the names in lower case, and `headers` gives each as the file spells it."""
+    """A table in any supported file. `columns` has the names in lower case, and `headers` the file's spellings."""
 
     def __init__(
         self, path: Path, job: Job, expected: Sequence[str] = (), *, name: str = "", bare_tabs: bool = False
     ) -> None:
-        """`name` is the table's in the recipe. With `bare_tabs`, quotation marks in a file of tabs are plain text."""
+        """Open the table that the recipe calls `name`. With `bare_tabs`, a file of tabs has no quoted cells."""
         self.path, self.job, suffix = path, job, path.suffix.lower()
         self.format, self.is_new = job.recipe.format_of("/".join(filter(None, [job.part, name or table_name(path)])))
         expected = [*expected, *self.format.roles.values()]
@@ -72,7 +72,7 @@ class TableFile:
         if len(header) > MOST_COLUMNS:
             raise ClinmmError(f"{path}: has more than {MOST_COLUMNS:,} columns. Save it with those that matter.")
         cells = {cell.strip() for row in below for cell in row if len(cell) < 40}
-        self._notation = Notation(
+        self._parser = CellParser(
             self.format, list(cells), is_new=self.is_new, has_types=not isinstance(file, Delimited)
         )
         self._names = [column_name(cell) or f"unnamed {number}" for number, cell in enumerate(header, 1)]
@@ -80,12 +80,14 @@ class TableFile:
         self.columns = list(self.headers)
 
     def require(self, columns: Sequence[str]) -> None:
+        """Raise unless the file has all of these columns."""
         if missing := [column for column in dict.fromkeys(columns) if column not in self.headers]:
             raise ClinmmError(
                 f"{self.path}: has no column {', '.join(missing)}. Its columns are: {', '.join(self.columns[:60])}."
             )
 
     def batches(self, columns: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Rows]:
+        """Yield batches of these columns. An `optional` column that the file lacks is all null."""
         self.require(columns)
         wanted = [column for column in dict.fromkeys([*columns, *optional]) if column in self.headers]
         if twice := [name for name, count in Counter(self._names).items() if count > 1 and name in wanted]:
@@ -94,14 +96,14 @@ class TableFile:
         self.job.left_out["rows above a header"] += sum(any(map(str.strip, row)) for row in self._above)
         next_row = len(self._above) + 2
         blocks = self._file.read([self._names.index(column) for column in wanted])
-        with self._errors(), closing(ahead(filled(blocks, BATCH_BYTES))) as tables:
+        with self._errors(), closing(prefetched(rebatched(blocks, BATCH_BYTES))) as tables:
             for table in tables:
                 table.columns = wanted
                 text = pl.col(pl.String)
                 table = table.with_columns(text.str.strip_chars()).with_columns(pl.when(text != "").then(text))
                 numbers = pl.int_range(next_row, next_row + len(table), eager=True)
                 next_row += len(table)
-                rows = Rows(self.path, table.with_columns(absent), self.job, numbers, self._notation)
+                rows = Rows(self.path, table.with_columns(absent), self.job, numbers, self._parser)
                 used = table.select(pl.any_horizontal(pl.all().is_not_null())).to_series()
                 self.job.left_out["empty rows"] += len(table) - int(used.sum())
                 if used.any():

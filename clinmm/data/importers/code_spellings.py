@@ -1,4 +1,4 @@
-"""One spelling for the codes of a table of measurements that differ only in letter case or spacing."""
+"""Merging the codes in a table of measurements that differ only in letter case or spacing."""
 
 from collections import Counter
 
@@ -12,8 +12,8 @@ _COMMONEST = 300
 """How many codes a recipe spells, beside those that its file spelled in several ways."""
 
 
-class Spellings:
-    """A new recipe takes each code's commonest spelling. Under an earlier one, a code it lacks stays as it is."""
+class CodeSpellings:
+    """Gives each code one spelling: its commonest in a new recipe, or else the one that the recipe has, if any."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._is_new = job, not job.recipe.path
@@ -21,7 +21,7 @@ class Spellings:
         self._counts = Counter[str]()
 
     def read(self, rows: Rows, column: str) -> pl.Series:
-        """`NA` is a code: it is sodium."""
+        """The column's codes, respelled. `NA` is kept as a code, since it is sodium."""
         codes = rows.table[column] if rows.table[column].dtype == pl.String else rows.text(column)
         changes: dict[str, str | None] = {}
         counts = codes.drop_nulls().rename("code").value_counts().sort("count", "code", descending=True)
@@ -36,6 +36,7 @@ class Spellings:
         return codes.replace(changes) if changes else codes
 
     def conclude(self) -> None:
+        """Record the spellings in a new recipe, or remark on the codes that an earlier one left apart."""
         ways = Counter(map(column_name, self._counts))
         several = [key for key, count in ways.items() if count > 1]
         if self._is_new:

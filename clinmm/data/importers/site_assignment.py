@@ -1,4 +1,4 @@
-"""Which site each patient of an import goes to. A patient is never in two."""
+"""Assigning each patient of an import to exactly one site."""
 
 import re
 import unicodedata
@@ -17,14 +17,14 @@ MOST_SITES = 1000
 
 
 def folder_name(text: str) -> str:
-    """Letters, digits and hyphens, so that no value can name a path or a hidden folder."""
+    """The text as letters, digits and hyphens, so that no value can name a path or a hidden folder."""
     text = unicodedata.normalize("NFKC", text).replace("'", "").replace("\u2019", "")
     kept = "".join(c if c == "_" or unicodedata.category(c)[0] in "LNM" else " " for c in re.sub(r"\.0$", "", text))
     return "-".join(kept.split()).lstrip("_-").encode()[:200].decode(errors="ignore")
 
 
-class Placing:
-    """Values that differ only in letter case or punctuation are one site, as the recipe or most events spell it."""
+class SiteAssigner:
+    """Assigns patients to sites. Names that differ only in letter case or punctuation are one site."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -32,8 +32,8 @@ class Placing:
         self._moved = 0
         self._names = {name.casefold(): folder_name(name) for name in job.recipe.sites}
 
-    def learn(self, events: pl.DataFrame) -> None:
-        """Every event passes here before any patient is placed."""
+    def observe(self, events: pl.DataFrame) -> None:
+        """Count the spellings of the sites' names. Every event must pass here before any patient is assigned."""
         if self._job.deal:
             return
         for text, count in events["site"].drop_nulls().value_counts().iter_rows():
@@ -45,15 +45,15 @@ class Placing:
                 )
 
     def key(self) -> pl.Expr:
-        """One key for all spellings of a `site`."""
+        """An expression that gives all spellings of a `site` the same value."""
         keys = {text: key for key, spellings in self._spellings.items() for text in spellings}
         return pl.col("site").cast(pl.String).replace_strict(keys | {"": None}, default=None, return_dtype=pl.String)
 
-    def place(self, events: pl.DataFrame) -> pl.DataFrame:
-        """`subject_id` and `site`, for the events of whole patients."""
+    def assign(self, events: pl.DataFrame) -> pl.DataFrame:
+        """Each patient's `subject_id` and `site`, which is that of their earliest event that has one."""
         if self._job.deal:
             given = events.group_by("subject_id").agg(pl.col("site").drop_nulls().first().cast(pl.String))
-            return given.with_columns(pl.col("site").fill_null(dealt(given["subject_id"], self._job.deal)))
+            return given.with_columns(pl.col("site").fill_null(random_sites(given["subject_id"], self._job.deal)))
         visits = events.group_by("subject_id", "site").agg(pl.col("time").min())
         visits = visits.group_by("subject_id", self.key()).agg(pl.col("time").min())
         known = visits.drop_nulls("site")
@@ -65,6 +65,7 @@ class Placing:
         return visits.unique("subject_id", keep="first").select("subject_id", site)
 
     def conclude(self, *, ids_may_be_local: bool) -> None:
+        """Raise if the sites are unclear. Otherwise record their names in the recipe, and remark on them."""
         job = self._job
         if job.site_by and not self._spellings:
             raise ClinmmError(f"--site-by {job.site_by}: no patient has a value there. Name another column, or --deal.")
@@ -89,8 +90,8 @@ class Placing:
         return self._names.get(key) or folder_name(max(sorted(spellings), key=spellings.__getitem__))
 
 
-def dealt(numbers: pl.Series, count: int) -> pl.Series:
-    """One of `count` sites for each Int64, by a fixed hash (SplitMix64) of it alone."""
+def random_sites(numbers: pl.Series, count: int) -> pl.Series:
+    """The name of one of `count` sites for each integer, chosen by a fixed hash (SplitMix64) of it alone."""
     mixed = numbers.to_numpy().view(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
@@ -98,7 +99,7 @@ def dealt(numbers: pl.Series, count: int) -> pl.Series:
 
 
 class RowDealer:
-    """Deals rows that have no id by what they hold, since their numbers shift when one is added.
+    """Assigns rows with no id to random sites by a hash of their cells, since row numbers shift on a refresh.
 
     Identical rows are different patients, so each also goes by how many like it came before.
     """
@@ -109,5 +110,5 @@ class RowDealer:
     def deal(self, contents: pl.Series) -> pl.Series:
         hashes = pl.concat([self._before, pl.Series("row", map(hashed_id, contents), pl.Int64)])
         copies = hashes.to_frame().select(pl.col("row") + pl.int_range(pl.len()).over("row")).to_series()
-        sites, self._before = dealt(copies[len(self._before) :], self._count), hashes
+        sites, self._before = random_sites(copies[len(self._before) :], self._count), hashes
         return sites

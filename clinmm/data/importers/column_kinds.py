@@ -1,4 +1,4 @@
-"""Choosing, from a table's first rows, whether a column with no role is read and as what."""
+"""Inferring from a table's first rows whether each column holds numbers, categories, words or dates."""
 
 import re
 import shlex
@@ -8,13 +8,13 @@ from pathlib import Path
 import polars as pl
 
 from clinmm.data.importers import cells
-from clinmm.data.importers.clock import is_dated, is_named_a_date
+from clinmm.data.importers.column_roles import IDENTIFIER, PATIENT_ID, Columns
 from clinmm.data.importers.header import words
 from clinmm.data.importers.job import Job
-from clinmm.data.importers.layout import IDENTIFIER, PATIENT_ID, Columns
-from clinmm.data.importers.personal import personal
+from clinmm.data.importers.personal_data import personal_kind
 from clinmm.data.importers.recipe import KINDS, NOT_READ
 from clinmm.data.importers.rows import NO_NUMBER, Rows
+from clinmm.data.importers.time_column import is_dated, is_named_a_date
 from clinmm.runtime.errors import ClinmmError
 
 _MOST_LEVELS = 12
@@ -22,8 +22,8 @@ _NO_RESULT = [*NO_NUMBER, "nd", "n/d", "n.d.", "not done", "not measured", "not 
 _RANGE = r"^\d+ ?([-/\u2013]|to|or) ?\d+$|^\d+ ?\+$"
 
 
-class Kinds:
-    """The recipe's `columns`. A new recipe chooses each from the first batch in which the column has results."""
+class ColumnKinds:
+    """Keeps the recipe's `columns`. A new recipe infers each kind from the first batch where the column has values."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._kinds = job, job.recipe.columns
@@ -31,10 +31,11 @@ class Kinds:
         self._chosen_in: dict[str, Path] = {}
 
     def is_open(self, column: str) -> bool:
+        """Whether the column's kind is still to be inferred."""
         return self._is_new and column not in self._chosen_in
 
     def of(self, rows: Rows, free: Sequence[str], columns: Columns, *, has_dates: bool) -> dict[str, str]:
-        """The kind of each of the `free` columns that is read."""
+        """The kind of each column that is read, among the `free` ones, which have no role such as id or label."""
         self._met |= dict.fromkeys(free)
         self._kinds |= {column: "category" for column in free if column in columns.category}
         for column in free if self._is_new else ():
@@ -49,7 +50,7 @@ class Kinds:
         return {column: self._kinds[column] for column in free if self._kinds.get(column) in KINDS}
 
     def _compare(self, rows: Rows, column: str) -> None:
-        """Another file has the column too. What was read of the earlier ones must stay right."""
+        """Reconcile a column's kind with its values in another file, without changing what was already read."""
         kind = _kind_of_values(rows, column)
         if self._kinds[column] == "words" and kind == "number" and _has_results(rows, column):
             self._kinds[column] = kind
@@ -60,7 +61,7 @@ class Kinds:
             )
 
     def conclude(self, where: str) -> None:
-        """A column that the recipe reads must be there. One that it does not know is not read."""
+        """Raise if a column that the recipe reads was absent, and tell the user of those that it does not know."""
         options = self._job.recipe.options
         named = {*options.exclude, options.label, options.site_by}
         for column in named.intersection(self._kinds):
@@ -81,7 +82,7 @@ def _kind_of(rows: Rows, column: str, columns: Columns, *, has_dates: bool) -> s
     filled = pl.DataFrame({"who": people, "what": texts}).drop_nulls()
     patients = filled["who"].n_unique()
     is_date = is_dated(rows, column) if len(filled) else is_named_a_date(column)
-    if not is_date and (held := personal(column, filled["what"], patients)):
+    if not is_date and (held := personal_kind(column, filled["what"], patients)):
         return NOT_READ + held
     if _is_identifier(column, filled["what"]):
         return f"{NOT_READ}they only name or number the rows or the patients"
@@ -100,7 +101,10 @@ def _has_results(rows: Rows, column: str) -> bool:
 
 
 def _kind_of_values(rows: Rows, column: str) -> str:
-    """Numbers among words are levels of one category, as in `1/2, 3, 4, 5/6`, unless they are many or the words few."""
+    """Whether the column holds numbers, words or categories.
+
+    Numbers among words are levels of one category, as in `1/2, 3, 4, 5/6`, unless they are many or the words are few.
+    """
     counts = rows.text(column).drop_nulls().rename("text").value_counts()
     counts = counts.filter(~pl.col("text").str.to_lowercase().is_in(_NO_RESULT))
     # Whether a cell is a number does not depend on the decimal mark, so these rows leave that unsettled.

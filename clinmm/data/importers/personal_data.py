@@ -1,4 +1,4 @@
-"""Telling names, phone numbers, addresses and the like from clinical data, so that they are never imported."""
+"""Detecting names, phone numbers, addresses and the like, so that they are never imported."""
 
 import re
 import unicodedata
@@ -63,8 +63,8 @@ def is_personal_code(code: str) -> bool:
     return any(re.fullmatch(pattern, plain) for pattern in _BY_NAME.values())
 
 
-def personal(column: str, cells: pl.Series, patients: int) -> str | None:
-    """What the column holds, if that is personal. `cells` are those that some `patients` have filled."""
+def personal_kind(column: str, cells: pl.Series, patients: int) -> str | None:
+    """The kind of personal data in a column, or None. `cells` are its non-empty ones, from so many `patients`."""
     distinct, name = cells.unique(), _plain(column)
     is_clinical = re.search(_CLINICAL, name)
 
@@ -91,6 +91,6 @@ def is_contact(cells: pl.Series) -> pl.Series:
 
 
 def _plain(name: str) -> str:
-    """In lower case and without accents, as words."""
+    """The name's words, in lower case and without accents."""
     letters = unicodedata.normalize("NFKD", name.casefold())
     return words(unicodedata.normalize("NFC", re.sub("[\u0300-\u036f]", "", letters)))

@@ -1,11 +1,11 @@
-"""Diagnoses that a study misses, since it lists one revision of ICD and the site coded in the other."""
+"""Finding the diagnoses that a study misses because it lists one revision of ICD, and the site uses the other."""
 
 from collections.abc import Iterable, Iterator
 
 from clinmm.data.codes import canonical
 from clinmm.data.mapping.file import NAME, quoted
 from clinmm.data.mapping.findings import MOST_WRONG, Finding
-from clinmm.data.mapping.mapper import Mapper, Traffic
+from clinmm.data.mapping.mapper import Mapper, RouteUsage
 from clinmm.data.mapping.routes import DIAGNOSES
 from clinmm.study.words import listed
 
@@ -15,7 +15,7 @@ MOST_OUTSIDE = 0.2
 
 
 def revision_findings(mapper: Mapper) -> list[Finding]:
-    coded = [each for each in mapper.traffic if str(each.route.to).startswith(DIAGNOSES)]
+    coded = [each for each in mapper.usage if str(each.route.to).startswith(DIAGNOSES)]
     found = [each for revision in ("9", "10") for each in _missed(mapper, coded, revision)]
     return found + list(_outside_vocabulary(mapper, coded))
 
@@ -24,14 +24,14 @@ def _systems(codes: Iterable[str]) -> set[str]:
     return {canonical(code).partition("/")[0] for code in codes}
 
 
-def _missed(mapper: Mapper, coded: list[Traffic], revision: str) -> Iterator[Finding]:
-    """What the study defines in the other revision alone, unless the site's mapping leads to it from this one."""
+def _missed(mapper: Mapper, coded: list[RouteUsage], revision: str) -> Iterator[Finding]:
+    """Yield what the study defines only in the other revision, unless the site's mapping leads there from this one."""
     study, task, other = mapper.router.study, mapper.router.study.task, "ICD10CM" if revision == "9" else "ICD9CM"
     own = [each for each in coded if str(each.route.to).startswith(f"ICD{revision}CM/")]
     if not (count := sum(each.events for each in own)):
         return
     sources, share = {each.route.code for each in own}, count / sum(each.events for each in coded)
-    routes = [each.route for each in mapper.traffic if each.route.code in sources]
+    routes = [each.route for each in mapper.usage if each.route.code in sources]
     reached = {code for route in routes for code in mapper.router.task.find(route.to or "")}
     served = {name for route in routes for name in route.features}
     for code in filter(None, (task.index, task.outcome)):
@@ -45,18 +45,18 @@ def _missed(mapper: Mapper, coded: list[Traffic], revision: str) -> Iterator[Fin
     features = [name for name, each in study.features.items() if _systems(each.codes) == {other} and name not in served]
     # A draft has a flag for each common code of either revision.
     is_most = share > MOST_WRONG and not (study.drafted and served)
-    for blind, is_error in ((phenotypes, share > MOST_MISLABELLED), (features, is_most)):
-        if blind:
-            text = f"The site has {count:,} ICD-{revision} diagnoses, but only {other} codes define {listed(blind)}."
+    for affected, is_error in ((phenotypes, share > MOST_MISLABELLED), (features, is_most)):
+        if affected:
+            text = f"The site has {count:,} ICD-{revision} diagnoses, but only {other} codes define {listed(affected)}."
             remedy = f"Add ICD{revision}CM codes to them in the study, or map the site's to them in {NAME}."
             yield Finding("diagnoses", text, remedy, is_error=is_error)
 
 
-def _outside_vocabulary(mapper: Mapper, coded: list[Traffic]) -> Iterator[Finding]:
-    """A narrow vocabulary may be meant. One that lacks the revision of most diagnoses is an error."""
+def _outside_vocabulary(mapper: Mapper, coded: list[RouteUsage]) -> Iterator[Finding]:
+    """Yield a finding if the task's vocabulary lacks many diagnoses. Lacking the revision of most is an error."""
     if not (visits := mapper.router.study.task.visit_history):
         return
-    read = {each.route.code for each in mapper.traffic if each.route.in_task}
+    read = {each.route.code for each in mapper.usage if each.route.in_task}
     outside, total = [each for each in coded if each.route.code not in read], sum(each.events for each in coded)
     if (count := sum(each.events for each in outside)) > MOST_OUTSIDE * total:
         served = _systems(str(each.route.to) for each in coded if each.route.code in read)

@@ -18,6 +18,8 @@ _DENIED = ("No {}.", "Denies {}.", "{}: absent.", "Without {}.")
 
 @dataclass(frozen=True)
 class Hospital:
+    """A synthetic hospital: its relative size, mean age, mean severity, baseline log-odds and what it records."""
+
     kind: str
     size: float
     age: float
@@ -29,8 +31,8 @@ class Hospital:
 
 
 @dataclass(frozen=True)
-class Chart:
-    """Some patients of one hospital. Arrays have a row for each, and times are hours since admission."""
+class Recorder:
+    """Makes events for some patients of one hospital. Arrays have a row each; times are hours since admission."""
 
     patients: pl.DataFrame
     hospital: Hospital
@@ -47,12 +49,13 @@ class Chart:
         yield from demographics(self.patients.with_columns(age=age, gender=gender))
         return age
 
-    def coded(self, modality: str, has: np.ndarray, code: str | np.ndarray, hour: float) -> Iterator[pl.DataFrame]:
+    def codes(self, modality: str, has: np.ndarray, code: str | np.ndarray, hour: float) -> Iterator[pl.DataFrame]:
+        """Yield a code at this hour for the patients who have it, unless the hospital lacks the modality."""
         if modality not in self.hospital.lacks:
             rows = self.patients.with_columns(code=pl.Series(np.broadcast_to(code, len(self)))).filter(has)
             yield events(rows, pl.col("code"), hour)
 
-    def measured(
+    def measurements(
         self,
         dictionary: Mapping[str, Any],
         loadings: Mapping[str, Sequence[float]],
@@ -61,7 +64,7 @@ class Chart:
         window: tuple[float, float],
         hours_between: Mapping[str, float],
     ) -> Iterator[pl.DataFrame]:
-        """Noisy readings at random times. `drift` is a day's change in the state, and `window` a start and a length."""
+        """Yield noisy readings at random times. `drift` is a day's change in the state; `window` a start and length."""
         random, (start, hours) = self.random, window
         for name, loading in loadings.items():
             feature = dictionary[name]
@@ -76,8 +79,8 @@ class Chart:
             rows = self.patients[row].with_columns(hour=start + hour, value=value.clip(*feature["range"]).round(2))
             yield events(rows, feature["codes"][0], pl.col("hour"), pl.col("value"), pl.lit(feature["unit"]))
 
-    def noted(self, code: str, hour: float, findings: Mapping[tuple[str, ...], np.ndarray]) -> Iterator[pl.DataFrame]:
-        """A note that names the findings that a patient has, each by one of its synonyms, and denies many others."""
+    def notes(self, code: str, hour: float, findings: Mapping[tuple[str, ...], np.ndarray]) -> Iterator[pl.DataFrame]:
+        """Yield a note that names each finding that a patient has, by one of its synonyms, and denies many others."""
         if "notes" in self.hospital.lacks:
             return
         random, sentences = self.random, []
@@ -88,8 +91,8 @@ class Chart:
         texts = [" ".join(["Seen on the ward.", *filter(None, own)]) for own in zip(*sentences, strict=True)]
         yield events(self.patients, code, hour).with_columns(text_value=pl.Series(texts))
 
-    def imaged(self, code: str, hour: float, taken: np.ndarray, shadow: np.ndarray) -> Iterator[pl.DataFrame]:
-        """A PNG file of two dark lungs, with a pale patch at one base that is as strong as `shadow`, up to about 1."""
+    def images(self, code: str, hour: float, taken: np.ndarray, shadow: np.ndarray) -> Iterator[pl.DataFrame]:
+        """Write a PNG of two dark lungs with a pale patch as strong as `shadow` (0 to about 1), and yield its event."""
         if "images" in self.hospital.lacks:
             return
         (self.folder / "images").mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""What a source's codes mean in standard terms."""
+"""Linking a source's own codes to standard codes and units."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -16,31 +16,33 @@ ICD = "^(ICD9|ICD10|CIM10|KCD7)"
 _NATIONAL = re.compile(r"(?:ICD10(?!CM|PCS)[A-Z]*|CIM10|KCD7)/(...)")
 
 
-class Meaning(NamedTuple):
+class CodeInfo(NamedTuple):
+    """The standard code and the unit of one of a source's codes, where they are known."""
+
     standard: str | None = None
     unit: str | None = None
     """What the source's documentation gives, for rows that name no unit."""
 
 
-def loinc(number: str, unit: str) -> Meaning:
-    return Meaning(f"LOINC/{number}", unit)
+def loinc(number: str, unit: str) -> CodeInfo:
+    return CodeInfo(f"LOINC/{number}", unit)
 
 
-def icd_category(code: str) -> Meaning:
-    """National editions of ICD-10 differ in their details, but share its three-character categories."""
+def icd_category(code: str) -> CodeInfo:
+    """The three-character ICD-10-CM category of a code from a national edition of ICD-10, which shares them."""
     found = _NATIONAL.match(code)
-    return Meaning(f"ICD10CM/{found[1]}" if found else None)
+    return CodeInfo(f"ICD10CM/{found[1]}" if found else None)
 
 
-def explained(events: pl.DataFrame, job: Job, meaning: Callable[[str], Meaning]) -> pl.DataFrame:
-    """Record each code's `description`, if the events have that column, and its standard code. Fill in its unit."""
+def with_code_info(events: pl.DataFrame, job: Job, info_of: Callable[[str], CodeInfo]) -> pl.DataFrame:
+    """Record each code's description and standard code in the job, and return the events with units filled in."""
     names = pl.col("description") if "description" in events else pl.lit(None, pl.String)
     codes = events.select("code", description=names).drop_nulls("code").unique()
     codes = codes.sort("description", nulls_last=True).unique("code", keep="first")
-    meanings = [meaning(code) for code in codes["code"]]
-    parents = pl.Series([[standard] if standard else None for standard, _ in meanings], dtype=CODES["parent_codes"])
+    infos = [info_of(code) for code in codes["code"]]
+    parents = pl.Series([[standard] if standard else None for standard, _ in infos], dtype=CODES["parent_codes"])
     job.describe(codes.with_columns(parent_codes=parents))
-    if units := {code: unit for code, (_, unit) in zip(codes["code"], meanings, strict=True) if unit}:
+    if units := {code: unit for code, (_, unit) in zip(codes["code"], infos, strict=True) if unit}:
         usual = pl.col("code").replace_strict(units, default=None, return_dtype=pl.String)
         return events.with_columns(unit=pl.coalesce("unit", usual) if "unit" in events else usual)
     return events

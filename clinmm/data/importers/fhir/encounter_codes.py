@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from clinmm.data.importers.encounters import DEATH, INTENSIVE_CARE, NOT_DEATH, NOT_INTENSIVE_CARE, Setting
-from clinmm.data.importers.fhir.codings import bare, label, mimic_id, words
+from clinmm.data.importers.fhir.codings import as_text, label, mimic_id, system_key
 from clinmm.data.importers.fhir.files import Json
 
 _Codes = dict[str, str]
@@ -41,14 +41,14 @@ _LEFT_ALIVE: _Codes = {
     "EntlassungsgrundErsteUndZweiteStelle$": "0[1-689]|1[01]",
     "mimic-discharge-disposition$": ".*",
 }
-_KNOWN_FATES: _Codes = dict.fromkeys((_DISPOSITIONS.removeprefix("^$|"), _UB04, "Entlassungsgrund", "NullFlavor"), ".*")
+_RECOGNISED: _Codes = dict.fromkeys((_DISPOSITIONS.removeprefix("^$|"), _UB04, "Entlassungsgrund", "NullFlavor"), ".*")
 _BEDSIDE: _Codes = {"^$|location-physical-type$": "bd|ro"}
 
 
 def setting(encounter: Json) -> tuple[Setting, str]:
-    """And the source's own code for the kind of encounter."""
+    """Where the encounter took place, and the source's own code for its kind."""
     coding = encounter.get("class", {})
-    kind, system = (words(coding.get("code")) or "unknown").upper(), bare(words(coding.get("system")) or "")
+    kind, system = (as_text(coding.get("code")) or "unknown").upper(), system_key(as_text(coding.get("system")) or "")
     if mimic_id(encounter, "encounter-hosp"):  # MIMIC-IV on FHIR uses the class for how urgent an admission was.
         return Setting.HOSPITAL, kind
     found = next((name for name, codes in _SETTINGS.items() if _matching(codes, [{"coding": [coding]}])), None)
@@ -74,19 +74,19 @@ def is_intensive_name(name: str) -> bool:
 
 
 def is_bedside(physical_type: Json | None) -> bool:
-    """Whether it is a bed or a room, and so less than a unit."""
+    """Whether a physical type is a bed or a room, and so smaller than a unit."""
     return bool(_matching(_BEDSIDE, [physical_type]))
 
 
-def fate(disposition: Json | None) -> tuple[bool | None, str | None]:
-    """Whether the patient died, if the discharge disposition tells. If it may tell but is not known, its code."""
+def discharge_outcome(disposition: Json | None) -> tuple[bool | None, str | None]:
+    """Whether a discharge disposition means that the patient died, or else its code if that is not recognised."""
     concepts = [disposition]
     texts = [*_texts(concepts), *(code for _, code, _ in _codings(concepts))]
     if _matching(_DIED, concepts) or any(re.search(DEATH, text) and not re.search(NOT_DEATH, text) for text in texts):
         return True, None
     if _matching(_LEFT_ALIVE, concepts):
         return False, None
-    if _matching(_KNOWN_FATES, concepts):
+    if _matching(_RECOGNISED, concepts):
         return None, None
     own = ("//".join(filter(None, (code, system))) for system, code, _ in _codings(concepts) if code)
     return None, next(own, label(disposition))
@@ -96,13 +96,13 @@ def _codings(concepts: Iterable[Json | None]) -> Iterator[tuple[str, str, str]]:
     """Each system, code and display. German profiles put the reason for a discharge in nested extensions."""
     for concept in filter(None, concepts):
         for coding in filter(None, [*concept.get("coding", ()), concept.get("valueCoding")]):
-            system, code, display = (words(coding.get(key)) or "" for key in ("system", "code", "display"))
-            yield bare(system), code, display
+            system, code, display = (as_text(coding.get(key)) or "" for key in ("system", "code", "display"))
+            yield system_key(system), code, display
         yield from _codings([concept.get("valueCodeableConcept"), *concept.get("extension", ())])
 
 
 def _texts(concepts: list[Json | None]) -> list[str]:
-    texts = [words(concept.get("text")) for concept in concepts if concept]
+    texts = [as_text(concept.get("text")) for concept in concepts if concept]
     return list(filter(None, [*texts, *(display for _, _, display in _codings(concepts))]))
 
 

@@ -13,7 +13,7 @@ from clinmm.study.features import built_in_dictionary
 
 
 def feature_lines(candidates: Sequence[Candidate], codes: pl.DataFrame, *, by_description: bool) -> Iterator[str]:
-    """One for each feature. Those left out are comments, which the author can take back in."""
+    """Yield a line of TOML for each feature. One that is left out is a comment, which the author can restore."""
     descriptions = dict(codes.drop_nulls("description").select("code", "description").iter_rows())
     built_in, taken = built_in_dictionary("icu"), set[str]()
     for each in candidates:
@@ -25,8 +25,8 @@ def feature_lines(candidates: Sequence[Candidate], codes: pl.DataFrame, *, by_de
             title = text.replace(code, described, 1) if by_description and described else text
             title = "age" if code == meds.birth_code else title
             pairs = ", ".join(f"{key} = {quoted(value)}" for key, value in keys.items())
-            note = each.doubt or ("" if described.lower() == code else described)
-            line = f"{_fresh_name(title, taken)} = {{ {pairs} }}  {_comment(note) if note else ''}".rstrip()
+            note = each.warning or ("" if described.lower() == code else described)
+            line = f"{_unique_name(title, taken)} = {{ {pairs} }}  {_comment(note) if note else ''}".rstrip()
             yield f"{'# ' * bool(each.left_out)}{line}\n"
 
 
@@ -34,7 +34,7 @@ def _comment(text: str) -> str:
     return "# " + "".join(c if c.isprintable() else " " for c in text)[:200]
 
 
-def _fresh_name(text: str, taken: set[str]) -> str:
+def _unique_name(text: str, taken: set[str]) -> str:
     text = text.replace("<", " under ").replace(">", " over ")
     plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode().lower()
     name = stem = "_".join(re.findall("[a-z0-9]+", plain))[:50].rstrip("_") or "feature"

@@ -1,4 +1,4 @@
-"""The times of a plain table: dates, numbers of hours or days, or only an order."""
+"""Reading a plain table's column of times, which may hold dates, numbers of hours or days, or only an order."""
 
 import re
 from collections.abc import Sequence
@@ -36,17 +36,18 @@ _NAMED_A_DATE = r"\b(\w*date|\w*datum|fecha|dob|dod)\b"
 
 
 def is_named_a_date(column: str) -> bool:
+    """Whether the column's name is such as `visit date`, and gives no unit such as days."""
     return bool(re.search(_NAMED_A_DATE, words(column))) and not _unit_of(column)
 
 
 def like_dates(rows: Rows, column: str, *, day_numbers: bool = False) -> pl.Series:
-    """Whether each cell has the look of a date, readable or not. Digits alone need a column that is named a date."""
+    """Whether each cell looks like a date, valid or not. Digits alone count only in a column named as a date."""
     looks = [_LIKE_A_DATE, *([_COMPACT, *[_DAY_NUMBER] * day_numbers] if is_named_a_date(column) else [])]
     return rows.text(column).str.contains("|".join(looks))
 
 
 def is_dated(rows: Rows, column: str) -> bool:
-    """Whether most of the column's first cells have the look of dates."""
+    """Whether most of the column's first cells look like dates."""
     first = rows.text(column).drop_nulls().head(200)
     return _most(like_dates(replace(rows, table=first.to_frame(column)), column))
 
@@ -60,7 +61,7 @@ def has_day_numbers(rows: Rows, column: str) -> bool:
 
 
 def with_dates(rows: Rows, day_numbers: Sequence[str]) -> Rows:
-    """A cell that is no day number stays as it is."""
+    """The rows with a spreadsheet's day numbers written as dates. Any other cell stays as it is."""
     dates = []
     for column in set(day_numbers).intersection(rows.table.columns):
         cells = rows.text(column)
@@ -71,8 +72,8 @@ def with_dates(rows: Rows, day_numbers: Sequence[str]) -> Rows:
     return replace(rows, table=rows.table.with_columns(dates))
 
 
-def choose_clock(rows: Rows, column: str) -> tuple[TimeUnit, str | None]:
-    """What the column's times are in, and the second column, if there is one, that has their hours and minutes."""
+def choose_time_unit(rows: Rows, column: str) -> tuple[TimeUnit, str | None]:
+    """The unit of the column's times, and the name of any second column that has the time of day."""
     cells, name = rows.text(column), words(column)
     if _most(cells.str.contains(r"^-?[\d.,]+$")) and not (
         _most(cells.str.contains(_COMPACT)) or is_dated(rows, column)
@@ -91,7 +92,7 @@ def read_times(rows: Rows, column: str, format: FileFormat) -> pl.Series:
         day = rows.text(column).str.replace(r" 00:00:00(\.0+)?$", "")
         joined = (day + " " + rows.text(format.time_of_day)).fill_null(day)
         rows = replace(rows, table=joined.to_frame(column))
-    return rows.known(column)
+    return rows.time_known(column)
 
 
 def _most(are: pl.Series) -> bool:

@@ -1,4 +1,4 @@
-"""FHIR's dates and times, on one clock: that of `--time-zone`, or UTC."""
+"""Parsing FHIR's dates and times into one zone: that of `--time-zone`, or UTC."""
 
 from calendar import monthrange
 from collections.abc import Collection
@@ -10,7 +10,10 @@ from clinmm.data.importers.stays import REST_OF_DAY
 
 
 class Clock(NamedTuple):
-    """A date has no zone, so it runs from its start in the `east` to its end in the `west`."""
+    """Converts one patient's times to `zone`.
+
+    A date has no zone of its own, so it runs from its start in the `east` zone to its end in the `west` zone.
+    """
 
     zone: tzinfo
     west: tzinfo
@@ -18,7 +21,7 @@ class Clock(NamedTuple):
 
     @classmethod
     def of(cls, zone: str | None, offsets: Collection[timedelta]) -> Self:
-        """The zone that the user named, or else the `offsets` of one patient's encounters."""
+        """The clock for the zone that the user named, or else for the UTC `offsets` of one patient's encounters."""
         if zone or not offsets:
             return cls(*[ZoneInfo(zone) if zone else UTC] * 3)
         return cls(UTC, timezone(min(offsets)), timezone(max(offsets)))
@@ -28,36 +31,37 @@ class Clock(NamedTuple):
         return max((self._latest(text) for text in texts if text), default=None)
 
     def earliest(self, text: str) -> datetime:
-        return self._on_clock(parsed(text), self.east)
+        """The first moment that the text can mean."""
+        return self._in_zone(parse_time(text), self.east)
 
     def exact(self, text: str) -> datetime:
-        """Of a time that a machine recorded, for which midnight is midnight."""
-        return self._on_clock(parsed(text), self.west) if "T" in text else self._latest(text)
+        """The moment of a time that a machine recorded, where midnight does not stand for a date."""
+        return self._in_zone(parse_time(text), self.west) if "T" in text else self._latest(text)
 
     def _latest(self, text: str) -> datetime:
-        moment = parsed(text)
+        moment = parse_time(text)
         if len(text) <= len("2024-01"):
             month = moment.month if "-" in text else 12
             moment = moment.replace(month=month, day=monthrange(moment.year, month)[1])
-        return self._on_clock(moment + REST_OF_DAY if moment.time() == time() else moment, self.west)
+        return self._in_zone(moment + REST_OF_DAY if moment.time() == time() else moment, self.west)
 
-    def _on_clock(self, moment: datetime, zone: tzinfo) -> datetime:
+    def _in_zone(self, moment: datetime, zone: tzinfo) -> datetime:
         return (moment if moment.tzinfo else moment.replace(tzinfo=zone)).astimezone(self.zone).replace(tzinfo=None)
 
 
 def birth(text: str) -> datetime:
-    """The middle of a year or a month that is given alone."""
+    """The date of birth, which is the middle of a year or a month that is given alone."""
     return datetime.fromisoformat(text[:10] + {4: "-07-01", 7: "-15"}.get(len(text), ""))
 
 
-def dated(text: str | None) -> str | None:
-    """The text of a real date. It is read once the patient's zone is known, but a fault must be found at its line."""
-    if text and not 1 < parsed(text).year < 9999:
+def valid_date(text: str | None) -> str | None:
+    """The text, or None if it stands for "not known". It is parsed now so that an error can name its line."""
+    if text and not 1 < parse_time(text).year < 9999:
         return None  # Some servers write the first or the last day there is for "not known".
     return text or None
 
 
-def parsed(text: str) -> datetime:
-    """FHIR allows a year or a month alone, and a leap second."""
+def parse_time(text: str) -> datetime:
+    """The start of a FHIR date or time, which may be a year or a month alone, or have a leap second."""
     whole = text + {4: "-01-01", 7: "-01"}.get(len(text), "")
     return datetime.fromisoformat(whole.replace(":59:60", ":59:59"))

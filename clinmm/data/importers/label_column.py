@@ -1,4 +1,4 @@
-"""A plain table's label, as yes or no, as a date, as classes, or as a number. The recipe says which."""
+"""Reading a plain table's label as yes or no, as a date, as classes or as a number. The recipe says which."""
 
 import re
 import shlex
@@ -9,10 +9,10 @@ from functools import cached_property
 import polars as pl
 
 from clinmm.data.importers.cells import category
-from clinmm.data.importers.clock import like_dates
-from clinmm.data.importers.layout import Columns
+from clinmm.data.importers.column_roles import Columns
 from clinmm.data.importers.recipe import Label, Recipe
 from clinmm.data.importers.rows import Rows
+from clinmm.data.importers.time_column import like_dates
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.spellings import NO, YES, plain
 from clinmm.study.task import MOST_CLASSES
@@ -37,12 +37,12 @@ _DATE, _UNKNOWN = "a date", "no label"
 """These stand for cells. No cell's own text is in lower case."""
 
 
-class Outcomes:
-    """`read` takes every batch, before any is `settled`."""
+class LabelColumn:
+    """Infers the kind of a label column and encodes its values. Every batch is `read` before any is `encoded`."""
 
     def __init__(self, columns: Columns, recipe: Recipe) -> None:
         self.column, self._recipe, self._is_new = str(columns.label), recipe, recipe.label is None
-        self._positive, self._unknown, self._known = map(_tidy, (columns.positive, columns.unknown, columns.known))
+        self._positive, self._unknown, self._known = map(_cleaned, (columns.positive, columns.unknown, columns.known))
         if twice := self._unknown & (self._positive | self._known):
             raise ClinmmError(f"Two options name the label's value {min(twice)}. Give it to one of them.")
         self._seen = Counter[str]()
@@ -51,6 +51,7 @@ class Outcomes:
         self._cells, self._numbers, self._unknowns, self._has_marks = 0, 0, 0, False
 
     def read(self, rows: Rows) -> pl.DataFrame:
+        """Count the batch's labels, and return each as a provisional `numeric_value` and `text_value`."""
         if self.column not in rows.table:
             return pl.select(numeric_value=pl.lit(None, pl.Float64), text_value=pl.repeat(_UNKNOWN, len(rows)))
         written = category(rows.table[self.column].cast(pl.String))
@@ -69,30 +70,30 @@ class Outcomes:
             counts.update(dict(some.drop_nulls().rename("cell").value_counts(sort=True).head(_MOST_REMEMBERED).rows()))
         for value in [value for value in (*self._words, *self._seen) if value not in self._places][:MOST_CLASSES]:
             if len(self._places) < _MOST_REMEMBERED and (cells == value).any():
-                self._places[value] = rows.cell(cells == value, self.column)
+                self._places[value] = rows.locate(cells == value, self.column)
         return pl.DataFrame({"numeric_value": numbers, "text_value": cells.set(is_unknown, _UNKNOWN)})
 
     @cached_property
     def _label(self) -> Label:
-        """The recipe's or, once all rows are read, a new one."""
+        """The kind of label: the recipe's, or else one inferred from all rows."""
         if self._recipe.label:
             return self._recipe.label
         seen, answered = self._seen, sum(self._seen[value] for value in _YES | _NO)
         if seen[_DATE] > max(seen.values(), default=0) / 2 or seen[_DATE] > 1:
             return Label(kind="date")
         if self._positive:
-            negative = sorted(set(seen) - _alike(self._positive))
+            negative = sorted(set(seen) - _with_synonyms(self._positive))
             return Label(kind="yes or no", values=negative if len(negative) <= MOST_CLASSES else None)
         # A few plain numbers stay classes, which a regression reads too. `2,5` and `> 30` it could not.
         if (len(seen) > MOST_CLASSES or self._has_marks) and self._numbers > 0.9 * self._cells:
             return Label(kind="number")
-        is_asked = set(seen) - self._known - self._doubtful <= _YES | _NO or answered > 0.98 * self._cells
+        is_asked = set(seen) - self._known - self._maybe_unknown <= _YES | _NO or answered > 0.98 * self._cells
         if is_asked and not self._known & set(seen):
             return Label(kind="yes or no")
         return Label(kind="classes", values=sorted(seen))
 
     @cached_property
-    def _doubtful(self) -> set[str]:
+    def _maybe_unknown(self) -> set[str]:
         """The values that look like codes for "not known": such a word, or such a number far from the others."""
         values = pl.Series(list(self._seen), dtype=pl.String)
         found = set(values.filter(values.str.contains(_NO_ANSWER)))
@@ -103,86 +104,88 @@ class Outcomes:
         if len(usual) > 1 or (len(usual) == 1 and usual[0] in (0, 1) and "-1" not in self._seen):
             codes = _NO_ANSWER_NUMBERS & set(values)
             found |= {code for code in codes if int(code) < 0 <= min(usual) or int(code) > 1.4 * max(usual) >= 0}
-        return found - self._known - _alike(self._positive) - {_DATE}
+        return found - self._known - _with_synonyms(self._positive) - {_DATE}
 
-    def settled(self, labels: pl.DataFrame, *, is_long: bool) -> pl.DataFrame:
-        """`numeric_value` is 1 or 0, or `text_value` is the class, or a number has both."""
+    def encoded(self, labels: pl.DataFrame, *, is_long: bool) -> pl.DataFrame:
+        """The labels as stored: 1 or 0 in `numeric_value`, a class in `text_value`, or a number in both."""
         cell, kind = pl.col("text_value"), self._label.kind
         known = pl.when(cell != _UNKNOWN).then(cell)
         if kind == "number":
             return labels.with_columns(text_value=known)
         if kind == "classes":
             return labels.with_columns(numeric_value=pl.lit(None, pl.Float32), text_value=known)
-        outcome = known.is_in({*_alike(self._positive), _DATE} if kind == "date" else _alike(self._positive) or _YES)
+        positive = _with_synonyms(self._positive)
+        outcome = known.is_in({*positive, _DATE} if kind == "date" else positive or _YES)
         if kind == "date":  # Where each row is a measurement, a patient's date need not be on all of them.
             is_blank = cell.is_null().all().over("subject_id") if is_long else cell.is_null()
             outcome = pl.when(is_blank).then(False).otherwise(outcome)
         return labels.with_columns(numeric_value=outcome.cast(pl.Float32), text_value=pl.lit(None, pl.String))
 
     def conclude(self, where: str) -> list[str]:
-        """Refuse values whose meaning is not settled, and say what was done with the others."""
+        """Raise if the meaning of any value is unclear, and otherwise return remarks on how they were read."""
         seen, label = self._seen, self._label
         if self._is_new and not seen:
             raise ClinmmError(f"{where}: the column {self.column} is empty. Name another with --label.")
-        if self._is_new and (absent := [value for value in self._positive if not _alike({value}) & set(seen)]):
+        if self._is_new and (absent := [value for value in self._positive if not _with_synonyms({value}) & set(seen)]):
             raise ClinmmError(
-                f"{where}: no {self.column} is {absent[0]}. Give --positive one of: {self._listed(seen)}."
+                f"{where}: no {self.column} is {absent[0]}. Give --positive one of: {self._with_counts(seen)}."
             )
-        if unsettled := self._unsettled():
-            raise self._asking_about(unsettled, where)
+        if unexplained := self._unexplained():
+            raise self._error_about(unexplained, where)
         if self._is_new and label.kind == "classes" and not 2 < len(seen) <= MOST_CLASSES:
-            raise ClinmmError(f"{where}: {self.column} is {self._listed(seen)}. Name the outcome with --positive.")
+            raise ClinmmError(f"{where}: {self.column} is {self._with_counts(seen)}. Name the outcome with --positive.")
         self._recipe.label = label
         remarks = [f"{self._unknowns:,} rows have no label, as their {self.column} is unknown."] * bool(self._unknowns)
         advice = "For a yes-or-no outcome, name it with --positive."
         if label.kind == "number":
             remarks.append(f"{self.column} is a number, for a regression. {advice}")
         elif label.kind == "classes" and seen:
-            remarks.append(f"{self.column} has classes: {self._listed(seen)}. {advice}")
+            remarks.append(f"{self.column} has classes: {self._with_counts(seen)}. {advice}")
         elif self._positive and seen:
-            negative = set(seen) - _alike(self._positive) - {_DATE}
-            remarks.append(f"Labelled as without the outcome: {self._listed(negative)}.")
+            negative = set(seen) - _with_synonyms(self._positive) - {_DATE}
+            remarks.append(f"Labelled as without the outcome: {self._with_counts(negative)}.")
         return remarks
 
-    def _unsettled(self) -> set[str]:
-        label, values = self._label, set(self._seen) - _alike(self._positive)
+    def _unexplained(self) -> set[str]:
+        label, values = self._label, set(self._seen) - _with_synonyms(self._positive)
         if label.kind == "number":
-            return self._doubtful | set(self._words)
+            return self._maybe_unknown | set(self._words)
         values -= self._known
         if label.kind == "date":
             return values - _NO - {_DATE}
         if label.kind == "yes or no" and not self._positive:
             return values - _YES - _NO
         if self._is_new or label.values is None:
-            return self._doubtful
-        new = values - _alike(set(label.values))
-        return new & (self._doubtful | set(self._words)) if label.kind == "classes" else new
+            return self._maybe_unknown
+        new = values - _with_synonyms(set(label.values))
+        return new & (self._maybe_unknown | set(self._words)) if label.kind == "classes" else new
 
-    def _asking_about(self, values: set[str], where: str) -> ClinmmError:
+    def _error_about(self, values: set[str], where: str) -> ClinmmError:
+        """The error that names the first row of the commonest of these values, and the options to explain them."""
         ranked = sorted(values, key=lambda value: (-self._seen[value], value))[:12]
         first, kind = ranked[0], self._label.kind
 
-        def pasted(option: str, values: Iterable[str] = ranked) -> str:
+        def as_options(option: str, values: Iterable[str] = ranked) -> str:
             return " ".join(f"{option} {shlex.quote(value)}" for value in values)
 
         place = self._places.get(first, f"{where}, column {self.column}: {first!r}")
         cause = {"date": "is not a date", "number": "is not a number"}.get(kind, "is not in the recipe")
         if kind in ("yes or no", "classes") and (self._is_new or not self._label.values):
             cause = "is neither yes nor no"
-        if first in self._doubtful and _is_no_answer(first):
+        if first in self._maybe_unknown and _is_no_answer(first):
             cause = "may be a code for an unknown outcome"
-        lines = [f"{place} {cause}. The label's values are {self._listed(self._seen)}."]
+        lines = [f"{place} {cause}. The label's values are {self._with_counts(self._seen)}."]
         if _DATE in values:
             return ClinmmError(f"{lines[0]} Correct it, or leave the cell empty.")
-        lines.append(f"If those rows should have no label, add: {pasted('--unknown')}")
+        lines.append(f"If those rows should have no label, add: {as_options('--unknown')}")
         if kind == "date" or self._positive:
-            lines.append(f"If they are without the outcome, add: {pasted('--known')}")
-            lines.append(f"If they have it, give: {pasted('--positive', [*sorted(self._positive), *ranked])}")
+            lines.append(f"If they are without the outcome, add: {as_options('--known')}")
+            lines.append(f"If they have it, give: {as_options('--positive', [*sorted(self._positive), *ranked])}")
         elif not (kind == "number" and first in self._words):
-            lines.append(f"If it is a real {'value' if kind == 'number' else 'class'}, add: {pasted('--known')}")
+            lines.append(f"If it is a real {'value' if kind == 'number' else 'class'}, add: {as_options('--known')}")
         return ClinmmError("\n".join(lines))
 
-    def _listed(self, values: Collection[str]) -> str:
+    def _with_counts(self, values: Collection[str]) -> str:
         common = [f"{value} ({count:,})" for value, count in self._seen.most_common() if value in values]
         return listed(common, 12) or "none"
 
@@ -191,10 +194,10 @@ def _is_no_answer(value: str) -> bool:
     return value in _NO_ANSWER_NUMBERS or bool(re.search(_NO_ANSWER, value))
 
 
-def _tidy(values: Iterable[str]) -> set[str]:
+def _cleaned(values: Iterable[str]) -> set[str]:
     return set(category(pl.Series(list(values), dtype=pl.String).str.strip_chars()))
 
 
-def _alike(values: set[str]) -> set[str]:
-    """With the other words for yes, or for no. A single letter may be another word's."""
+def _with_synonyms(values: set[str]) -> set[str]:
+    """The values with the other words for yes, or for no. A single letter has none: it may mean something else."""
     return values.union(*(group for group in (_YES, _NO) if values & group - {"T", "F", "N", "Y"}))
