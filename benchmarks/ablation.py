@@ -60,7 +60,9 @@ def held_out_scores(study: Study, cohorts: dict[str, Cohort], seed: int) -> dict
 
 def over_seeds(estimates: list[Estimate], form: str) -> str:
     """The seeds share their patients, so the mean's interval is taken to be no narrower than one seed's."""
-    middle, low, high = (format(fmean(each[end] for each in estimates), form) for end in ("estimate", "low", "high"))
+    middle, low, high = (
+        format(fmean(getattr(each, end) for each in estimates), form) for end in ("estimate", "low", "high")
+    )
     return f"{middle} ({low} to {high})"
 
 
@@ -92,7 +94,7 @@ def table(name: str, settings: list[str], seeds: int, scratch: Path) -> None:
             mean_over_sites([paired_differences(kind, run[site], base[site], patients[site])[key] for site in run])
             for run, base in zip(runs, full, strict=True)
         ]
-        by_seed = ", ".join(f"{change['estimate']:+.3f}" for change in changes)
+        by_seed = ", ".join(f"{change.estimate:+.3f}" for change in changes)
         row(title, over_seeds(levels, ".3f"), *((over_seeds(changes, "+.3f"), by_seed) if without else ("", "")))
 
 

@@ -6,7 +6,18 @@ python benchmarks/intervals.py [--repeats N]
 import argparse
 
 import numpy as np
-from known_truth import Draw, binary, coverage, multiclass, multilabel, regression, truth
+from known_truth import (
+    Draw,
+    binary,
+    coverage,
+    metrics_for,
+    multiclass,
+    multiclass_metrics,
+    multilabel,
+    multilabel_metrics,
+    regression,
+    truth,
+)
 from measure import header, row
 from scipy.special import expit, logit, ndtri
 from threadpoolctl import threadpool_limits
@@ -15,9 +26,6 @@ from clinmm.evaluation.metrics import Scored, TaskMetrics, metrics_of
 from clinmm.planning.plan import make_plan
 from clinmm.statistics.meta_analysis import pool
 from clinmm.study.file import load_study
-from clinmm.tasks.binary.metrics import Metrics as BinaryMetrics
-from clinmm.tasks.multiclass.metrics import Metrics as MulticlassMetrics
-from clinmm.tasks.multilabel.metrics import Metrics as MultilabelMetrics
 
 SIZES = (500, 5000)
 
@@ -53,10 +61,8 @@ def pooled_coverage(kind: TaskMetrics, noise: float, repeats: int) -> None:
         for count in (4, 10):
             runs = [pool(random.choice(population, count, replace=False), "logit") for _ in range(repeats)]
             new = expit(random.normal(logit(centre), spread, repeats))
-            average = np.mean([one["low"] <= centre <= one["high"] for one in runs])
-            ahead = np.mean(
-                [one["prediction_low"] <= x <= one["prediction_high"] for one, x in zip(runs, new, strict=True)]
-            )
+            average = np.mean([one.low <= centre <= one.high for one in runs])
+            ahead = np.mean([one.prediction_low <= x <= one.prediction_high for one, x in zip(runs, new, strict=True)])
             row(count, f"{size:,}", f"{100 * average:.1f}", f"{100 * ahead:.1f}")
 
 
@@ -65,12 +71,12 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=4000)
     repeats, study = parser.parse_args().repeats, load_study("icu-mortality")
     noise = make_plan(study, "abcd").evaluations["evaluation"].noise
-    kind = BinaryMetrics(study.evaluation.thresholds)
+    kind = metrics_for(study.evaluation.thresholds)
     with threadpool_limits(1):
         site_coverage(kind, binary, noise, repeats)
-        site_coverage(MulticlassMetrics("abcd"), multiclass, noise, repeats)
+        site_coverage(multiclass_metrics(), multiclass, noise, repeats)
         site_coverage(metrics_of(load_study("length-of-stay")), regression, noise, repeats)
-        site_coverage(MultilabelMetrics("abcdef"), multilabel, noise, repeats // 4)
+        site_coverage(multilabel_metrics(), multilabel, noise, repeats // 4)
         pooled_coverage(kind, noise, repeats)
 
 

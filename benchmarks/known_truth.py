@@ -1,14 +1,32 @@
 """Models' outputs with a known truth behind them, and how often the released intervals hold it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
 from scipy.special import expit
 
-from clinmm.evaluation.metrics import Scored, TaskMetrics
+from clinmm.evaluation.metrics import Scored, TaskMetrics, metrics_of
+from clinmm.study.evaluation import Evaluation
+from clinmm.study.file import load_study
+from clinmm.study.registry import TASKS
 
 Draw = Callable[[np.random.Generator, int], Scored]
+
+
+def metrics_for(thresholds: Sequence[float] = (0.1, 0.2, 0.5), **keys: object) -> TaskMetrics:
+    """Return the metrics of the demo study, with these keys in its task."""
+    demo = load_study("demo")
+    task = TASKS.config(demo.task.model_dump() | keys)
+    return metrics_of(demo.model_copy(update={"task": task, "evaluation": Evaluation(thresholds=list(thresholds))}))
+
+
+def multiclass_metrics(plans: bool = False, classes: str = "abcd") -> TaskMetrics:
+    return metrics_for(kind="multiclass", classes=list(classes), plan={"actions": ["walk"]} if plans else None)
+
+
+def multilabel_metrics() -> TaskMetrics:
+    return metrics_for(kind="multilabel", outcome=None, phenotypes={"groups": {name: [name] for name in "abcdef"}})
 
 
 def binary(random: np.random.Generator, size: int) -> Scored:
@@ -50,5 +68,5 @@ def coverage(kind: TaskMetrics, draw: Draw, size: int, noise: float, repeats: in
         )
         for key, value in truth(kind, draw).items():
             if one := found[key]:
-                held[key].append(one["low"] <= value <= one["high"])
+                held[key].append(one.low <= value <= one.high)
     return held

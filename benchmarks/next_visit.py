@@ -14,6 +14,7 @@ from measure import clinmm, header, real_data, row, run_parts
 
 from clinmm.report.statements import estimate_text
 from clinmm.site_results.paired import mean_over_sites
+from clinmm.statistics.estimates import Estimate
 from clinmm.tasks.next_visit.record_graphs import record_graphs
 
 STUDY = Path(__file__).with_name("diabetes.toml")
@@ -41,14 +42,14 @@ def table(title: str, study: object, cases: dict[str, list[object]], scratch: Pa
         cost = clinmm("simulate", study, "--out", scratch / "run", "--overwrite", "--seed", 0, *options)
         sites = [json.loads(path.read_text()) for path in sorted(scratch.glob("run/sites/*/metrics.json"))]
 
-        def mean(key: str, sites: list[dict[str, dict[str, float]]] = sites) -> dict[str, float]:
-            found = mean_over_sites([site[key] for site in sites])
+        def mean(key: str, sites: list[dict[str, dict[str, float]]] = sites) -> Estimate:
+            found = mean_over_sites([Estimate(**site[key]) for site in sites])
             assert found
             return found
 
         gain, costs = estimate_text(mean("gain_at_10"), signed=True), (f"{cost.seconds:.0f}", f"{cost.megabytes:.0f}")
-        row(name, *(f"{mean(key)['estimate']:.3f}" for key in KEYS), gain, *costs)
-        row("its baseline", *(f"{mean(f'baseline_{key}')['estimate']:.3f}" for key in KEYS), "", "", "")
+        row(name, *(f"{mean(key).estimate:.3f}" for key in KEYS), gain, *costs)
+        row("its baseline", *(f"{mean(f'baseline_{key}').estimate:.3f}" for key in KEYS), "", "", "")
     print(f"\n{sum(site['stays'] for site in sites):,} visits of {sum(site['patients'] for site in sites):,} patients")
 
 

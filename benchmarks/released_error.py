@@ -13,6 +13,7 @@ from measure import clinmm, header, real_data, row
 from threadpoolctl import threadpool_limits
 
 from clinmm.evaluation.metrics import metrics_of
+from clinmm.evaluation.settings import StudySettings
 from clinmm.privacy.randomness import Randomness
 
 SEED = 0
@@ -20,7 +21,7 @@ SEED = 0
 
 def table(run: Path, draws: int) -> None:
     results = json.loads((run / "results.json").read_text())
-    kind, random = metrics_of(results["study"]), np.random.default_rng(0)
+    kind, random = metrics_of(StudySettings(**results["study"])), np.random.default_rng(0)
     header(
         f"Released against exact AUROC ({results['study']['model']['name']}, {draws:,} draws)",
         *("unit", "deaths", "exact AUROC", "its standard error", "median error", "95th percentile", "mean shift"),
@@ -34,7 +35,7 @@ def table(run: Path, draws: int) -> None:
         counts = replayed.round()
         assert np.allclose(replayed, counts, atol=0.04), "the run must have the benchmark's seed"
         found = [kind.released(counts + random.normal(0, noise, kind.cells), noise)["auroc"] for _ in range(draws)]
-        errors = np.array([one["estimate"] for one in found]) - exact["auroc"]["estimate"]
+        errors = np.array([one.estimate for one in found]) - exact["auroc"]["estimate"]
         figures = exact["auroc"]["se"], *np.percentile(abs(errors), [50, 95]), errors.mean()
         row(site, exact["events"], f"{exact['auroc']['estimate']:.3f}", *(f"{figure:.4f}" for figure in figures))
 

@@ -13,6 +13,7 @@ from measure import clinmm, header, real_data, row, run_parts
 
 from clinmm.report.statements import estimate_text
 from clinmm.site_results.paired import mean_over_sites
+from clinmm.statistics.estimates import Estimate
 
 STUDIES = {
     "stay": ("length-of-stay", "physionet2012", "physionet2012", [], ["mae", "median_mae", "mae_saved"]),
@@ -30,7 +31,8 @@ def part(name: str, private: bool, scratch: Path) -> None:
     released = json.loads((run / "results.json").read_text())["held_out"]
     exact = {site: json.loads((run / "sites" / site / "metrics.json").read_text()) for site in released}
 
-    def line(title: str, estimates: list[dict[str, float] | None]) -> None:
+    def line(title: str, stored: list[dict[str, float] | None]) -> None:
+        estimates = [Estimate(**one) if one else None for one in stored]
         row(title, *map(estimate_text, estimates), estimate_text(mean_over_sites(estimates)))
 
     title = f"{study}, {'epsilon 8' if private else 'no DP'}: {cost.seconds:.0f} s, {cost.megabytes:.0f} MB"

@@ -24,13 +24,13 @@ from sparse_gp import SparseGP
 from clinmm.data.site import Cohort, load_cohort
 from clinmm.data.store import find_sites
 from clinmm.evaluation.metrics import metrics_of
+from clinmm.evaluation.results import Results
 from clinmm.models.logistic import summarise
 from clinmm.models.network import Network
 from clinmm.planning.plan import make_plan
 from clinmm.predict import Predictor
-from clinmm.report.shared import RESULTS, RESULTS_FORMAT
+from clinmm.report.shared import RESULTS
 from clinmm.report.statements import estimate_text
-from clinmm.runtime.files import read_json
 from clinmm.simulate.alternatives import Alternative, held_out_models
 from clinmm.simulate.in_process import run_in_process
 from clinmm.site_results import scored_cohort
@@ -250,8 +250,8 @@ def benchmark(table: Path, settings: list[str], seeds: int, scratch: Path) -> No
         risks_table(name, visits, by_seed)
     header("What the sites released, first seed", "study", "site", "MSE", "coverage")
     for name in RUNS:
-        for site, metrics in read_json(scratch / f"{name} 0" / RESULTS, RESULTS_FORMAT)["held_out"].items():
-            row(name, site, estimate_text(metrics["mse"]), estimate_text(metrics["coverage"]))
+        for site, found in Results.read(scratch / f"{name} 0" / RESULTS).held_out.items():
+            row(name, site, estimate_text(found.details["mse"]), estimate_text(found.details["coverage"]))
     header("One prediction", "size", "weights", "ms")
     predictor = Predictor(scratch / f"{next(iter(RUNS))} 0")
     for size in ("compact", "paper"):

@@ -85,7 +85,7 @@ def describe(offers: Offers, study: str) -> dict[str, Any]:
     cost, left = cost_of(frozen), home.ledger.left(home.policy.lifetime, without=study)
     return found | {
         "name": frozen.study.name,
-        "task": describe_task(frozen.study.model_dump()),
+        "task": describe_task(frozen.study),
         "package": frozen.study.model.package,
         "reads": _what_is_read(frozen.study),
         "patient_ids": about_ids(home),

@@ -7,6 +7,7 @@ from typing import Any
 import safetensors.numpy
 import torch
 
+from clinmm.evaluation.exact import SiteResults
 from clinmm.methods.method import Weights
 from clinmm.models.network import Network
 from clinmm.models.saved import FILES, STUDY, load_model, model_from_files
@@ -57,7 +58,7 @@ def _is_model_of(frozen: FrozenStudy, files: dict[str, bytes]) -> bool:
     return frozen.model_hash in (None, saved.hash)
 
 
-def export(offers: Offers, study: str, out: Path, *, overwrite: bool = False) -> dict[str, Any] | None:
+def export(offers: Offers, study: str, out: Path, *, overwrite: bool = False) -> SiteResults | None:
     """Write model/, and the site's own results, which are exact and not private. Returns their metrics."""
     home, frozen, stage = offers.home, offers.study(study), offers.stages().get(study, "no longer offered")
     if stage != "finished":

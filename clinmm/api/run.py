@@ -13,10 +13,10 @@ from clinmm.api.scratch import ScratchFolder
 from clinmm.evaluation.metrics import metrics_of
 from clinmm.evaluation.results import Results
 from clinmm.report.findings import findings
-from clinmm.report.shared import RESULTS, RESULTS_FORMAT
+from clinmm.report.shared import RESULTS
 from clinmm.report.statements import cautions, privacy_statement
 from clinmm.runtime.errors import ClinmmError
-from clinmm.runtime.files import new_folder, read_json
+from clinmm.runtime.files import new_folder
 from clinmm.simulate import is_run
 
 POOLED = "pooled"
@@ -45,9 +45,8 @@ class Run:
         self.folder = folder
         self.report = folder / "report.html"
         self._scratch = scratch
-        self._results = Results.read(folder / RESULTS)
-        stored = read_json(folder / RESULTS, RESULTS_FORMAT)
-        self._sentences = [findings(stored)[0], privacy_statement(stored), *cautions(stored)]
+        results = self._results = Results.read(folder / RESULTS)
+        self._sentences = [findings(results)[0], privacy_statement(results), *cautions(results)]
         self._model = Model.load(folder) if (folder / "model").is_dir() else None
         self.metrics = pl.DataFrame(self._results.rows(), _METRICS, orient="row").fill_null(POOLED)
 
@@ -101,7 +100,7 @@ class Run:
                 shutil.copytree(self.folder, draft, dirs_exist_ok=True)
 
     def __repr__(self) -> str:
-        return "\n  ".join([f"Run of {self._results.study['name']!r}", *self._sentences])
+        return "\n  ".join([f"Run of {self._results.study.name!r}", *self._sentences])
 
     def _repr_html_(self) -> str:
         def row(tag: str, cells: list[str]) -> str:
@@ -112,7 +111,7 @@ class Run:
         for (site,), own in self.metrics.group_by("site", maintain_order=True):
             found = {measure: numbers for _, measure, *numbers in own.rows()}
             rows.append(row("td", [site, *(_interval(found.get(each.key), each.digits) for each in measures)]))
-        title = f"<h3>{escape(self._results.study['name'])}</h3>"
+        title = f"<h3>{escape(self._results.study.name)}</h3>"
         text = "".join(f"<p>{escape(sentence)}</p>" for sentence in self._sentences)
         # A notebook would typeset whatever lies between two dollar signs.
         return f'<div class="tex2jax_ignore mathjax_ignore">{title}<table>{"".join(rows)}</table>{text}</div>'

@@ -30,23 +30,25 @@ def evaluate(
     say(f"Metrics: {out / METRICS}")
 
 
-def _show_evaluation(results: Mapping[str, Any]) -> None:
+def _show_evaluation(stored: Mapping[str, Any]) -> None:
+    from clinmm.evaluation.exact import SavedModelResults
     from clinmm.evaluation.metrics import metrics_of
 
-    headline, *others = (measure for measure in metrics_of(results["study"]).measures if not measure.where)
+    results = SavedModelResults(**stored)
+    headline, *others = (measure for measure in metrics_of(results.study).measures if not measure.where)
     rows = [
         [
             site,
-            count_text(metrics["stays"]),
-            estimate_text(metrics[headline.key]),
-            *(point_text(metrics[measure.key], measure.digits) for measure in others),
+            count_text(found.stays),
+            estimate_text(found[headline]),
+            *(point_text(found[measure], measure.digits) for measure in others),
         ]
-        for site, metrics in results["sites"].items()
+        for site, found in results.sites.items()
     ]
     print_table(["Site", "Stays", f"{headline.title} (95% interval)", *(measure.title for measure in others)], rows)
     say("\nThese figures are exact, and so not private.")
-    show_flows(results["sites"])
-    if seen := [site for site, metrics in results["sites"].items() if metrics["trained_here"]]:
+    show_flows(stored["sites"])
+    if seen := [site for site, found in results.sites.items() if found.trained_here]:
         say(f"The model trained at {', '.join(seen)}. On the same patients, its figures there flatter it.")
-    if results["synthetic"]:
+    if results.synthetic:
         say(SYNTHETIC)

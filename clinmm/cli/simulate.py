@@ -1,9 +1,8 @@
 """`clinmm simulate`."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,6 +11,10 @@ from clinmm.cli.flows import show_flows
 from clinmm.report.statements import cautions, count_text, estimate_text, point_text, privacy_statement
 from clinmm.runtime.memory import importing
 from clinmm.runtime.terminal import Overwrite, Settings, StartFrom, print_table, progress_bar, say
+
+if TYPE_CHECKING:
+    from clinmm.evaluation.performance import Pooled
+    from clinmm.simulate import Run
 
 
 def simulate(
@@ -48,38 +51,42 @@ def simulate(
             progress=progress,
             advise=lambda advice: say(advice, error=True),
         )
-    _show_run(run.results, run.exact)
+    _show_run(run)
     if run.comparison:
+        from clinmm.evaluation.exact import Comparison
         from clinmm.report.comparison import NOT_PRIVATE, comparison_findings
 
         where = f"Comparison, which is not private: {run.folder / NOT_PRIVATE / 'report.html'}"
-        say("\n".join(["", *comparison_findings(run.comparison), where]))
+        say("\n".join(["", *comparison_findings(Comparison(**run.comparison)), where]))
     say(f"\nReport: {run.folder / 'report.html'}\nModel:  {run.folder / 'model'}")
 
 
-def _show_run(results: Mapping[str, Any], exact: Mapping[str, Any]) -> None:
+def _show_run(run: "Run") -> None:
     from clinmm.evaluation.metrics import metrics_of
+    from clinmm.evaluation.performance import Performance, estimates_of
+    from clinmm.evaluation.results import Results
     from clinmm.report.findings import findings
 
-    kind = metrics_of(results["study"])
-    headline, others = kind.headline, kind.brief[1:]
+    results = Results(**run.results)
+    metrics = metrics_of(results.study)
+    headline = metrics.headline
+    others = metrics.brief[1:]
 
-    def row(name: str, metrics: Mapping[str, Any], own: float | None) -> list[str]:
-        return [
-            name,
-            count_text(metrics.get("patients")),
-            estimate_text(metrics[headline.key]),
-            *(point_text(metrics[measure.key], measure.digits) for measure in others),
-            "" if own is None else f"{own:.3f}",
-        ]
+    def cells(found: "Performance | Pooled") -> list[str]:
+        return [estimate_text(found[headline]), *(point_text(found[measure], measure.digits) for measure in others)]
 
-    own = {site: metrics[headline.key]["estimate"] for site, metrics in exact.items() if metrics[headline.key]}
-    rows = [row(site, metrics, own.get(site)) for site, metrics in results["held_out"].items()]
-    rows += [row("pooled", results["pooled"], None)] if results["pooled"][headline.key] else []
-    rows += [["mean", *[""] * (len(others) + 2), f"{fmean(own.values()):.3f}"]] if own else []
-    say(f"\nStudy {results['study']['name']}{' (synthetic data)' if results['synthetic'] else ''}\n")
+    own = estimates_of(headline, {site: Performance(**found) for site, found in run.exact.items()})
+    rows = [
+        [site, count_text(found.patients), *cells(found), point_text(own.get(site))]
+        for site, found in results.held_out.items()
+    ]
+    if results.pooled[headline]:
+        rows.append(["pooled", "", *cells(results.pooled), ""])
+    if own:
+        rows.append(["mean", *[""] * (len(others) + 2), f"{fmean(one.estimate for one in own.values()):.3f}"])
+    say(f"\nStudy {results.study.name}{' (synthetic data)' if results.synthetic else ''}\n")
     header = ["Held-out site", "Patients", f"{headline.title} (95% interval)", *(m.title for m in others), "Exact"]
     print_table(header, rows)
     say(f"\nThe exact {headline.title} would stay at each site. The other columns are what the sites released.")
-    show_flows(exact)
+    show_flows(run.exact)
     say("\n".join(["", findings(results)[0], privacy_statement(results), *cautions(results)]))

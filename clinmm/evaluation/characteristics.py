@@ -4,11 +4,12 @@ A patient adds 1 to one of three cells for each feature: not recorded, at most t
 """
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from clinmm.evaluation.records import Record
 from clinmm.statistics.estimates import FEWEST_PER_CLASS, Floats
 from clinmm.study.features import CODED, MEASURED, names
 from clinmm.study.schema import Study
@@ -22,8 +23,25 @@ LARGEST_ERROR = 0.1
 """A share with a larger standard error is not given."""
 
 
+class Share(Record):
+    estimate: float
+    se: float
+
+
+class Characteristic(Record):
+    """One feature at each site. A share is None where too few patients support it."""
+
+    modality: str
+    unit: str | None
+    centre: float | None
+    recorded: dict[str, Share | None]
+    """The share of patients with a record."""
+    above: dict[str, Share | None]
+    """The share of those whose value is above the centre."""
+
+
 def described(study: Study) -> list[str]:
-    """A reference level is left out, since the column's other levels imply it."""
+    """Return the features that are counted. A reference level is not, since its column's other levels imply it."""
     return [name for name in _in_order(study) if not study.features[name].reference][:MOST_FEATURES]
 
 
@@ -47,28 +65,28 @@ def characteristic_cells(study: Study, inputs: "Inputs") -> Floats:
     return np.stack(cells, 2).reshape(len(inputs), 3 * len(columns)).astype(np.float64)
 
 
-def characteristics(study: Study, counts: Mapping[str, Floats], noise: Mapping[str, float]) -> dict[str, Any]:
-    """By feature and site, the share of patients with a record, and the share of those who are above the centre."""
-    table: dict[str, Any] = {
-        name: {**study.features[name].model_dump(include={"modality", "unit", "centre"}), "recorded": {}, "above": {}}
-        for name in described(study)
-    }
+def characteristics(
+    study: Study, counts: Mapping[str, Floats], noise: Mapping[str, float]
+) -> dict[str, Characteristic]:
+    """Return each feature's shares, from each site's released counts and their noise."""
+    about = {name: study.features[name].model_dump(include={"modality", "unit", "centre"}) for name in described(study)}
+    table = {name: Characteristic(**keys, recorded={}, above={}) for name, keys in about.items()}
     for site, flat in counts.items():
         cells = flat.reshape(-1, 3)
         patients = cells.sum(1).mean()
         cells = cells + (patients - cells.sum(1, keepdims=True)) / 3  # Every row holds the same patients.
         for row, (missing, lower, above) in zip(table.values(), cells, strict=True):
-            row["recorded"][site] = _share(patients - missing, patients, noise[site], of_all=True)
-            if row["centre"] is not None:
-                row["above"][site] = _share(above, lower + above, noise[site], of_all=False)
+            row.recorded[site] = _share(patients - missing, patients, noise[site], of_all=True)
+            if row.centre is not None:
+                row.above[site] = _share(above, lower + above, noise[site], of_all=False)
     return table
 
 
-def _share(part: float, whole: float, noise: float, *, of_all: bool) -> dict[str, float] | None:
+def _share(part: float, whole: float, noise: float, *, of_all: bool) -> Share | None:
     """The number of all patients is known from every row at once, so it adds next to no noise."""
     if whole < FEWEST_PER_CLASS:
         return None
     share = float(np.clip(part / whole, 0, 1))
     added = 2 / 3 * noise**2 * (1 if of_all else 1 - share + share**2)
     se = float(np.sqrt(added / whole**2 + share * (1 - share) / whole))
-    return {"estimate": round(share, 4), "se": round(se, 4)} if se <= LARGEST_ERROR else None
+    return Share(estimate=round(share, 4), se=round(se, 4)) if se <= LARGEST_ERROR else None

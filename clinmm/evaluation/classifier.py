@@ -11,9 +11,10 @@ from clinmm.statistics.estimates import FEWEST_PER_CLASS, Floats
 
 
 class Classifier(TaskMetrics):
-    """A label is the number of one of `classes`. Only these kinds can be recalibrated at a site."""
+    """The metrics of a task whose label is the number of one of `classes`."""
 
     calibration_intercepts = 1
+    can_be_recalibrated = True
     own_model_text = "a ridge logistic regression on summaries of the same features"
     enough_text = f"{FEWEST_PER_CLASS} stays in each of two classes"
 
@@ -27,7 +28,7 @@ class Classifier(TaskMetrics):
         return bool((self.count(scored.labels) >= FEWEST_PER_CLASS).sum() >= 2)
 
     def class_logits(self, outputs: Floats) -> Floats:
-        """A network's outputs as logits [B, classes]."""
+        """Return a network's outputs as logits [B, classes]."""
         return outputs
 
     def outputs_of(self, class_logits: Floats) -> Floats:

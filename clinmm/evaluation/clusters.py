@@ -13,28 +13,28 @@ from clinmm.evaluation.metrics import Outcomes, TaskMetrics
 from clinmm.statistics.estimates import Estimates, Floats
 
 
-def cluster_cells(kind: TaskMetrics) -> int:
-    return 3 + 2 * kind.cluster_groups
+def cluster_cells(metrics: TaskMetrics) -> int:
+    return 3 + 2 * metrics.cluster_groups
 
 
-def cluster_bound(kind: TaskMetrics) -> float:
+def cluster_bound(metrics: TaskMetrics) -> float:
     """The most that one patient adds by `cluster_contributions`, in norm. Each stay is in at most one group."""
-    return (3 + 2 * bool(kind.cluster_groups)) ** 0.5
+    return (3 + 2 * bool(metrics.cluster_groups)) ** 0.5
 
 
-def cluster_contributions(kind: TaskMetrics, labels: Outcomes, patients: NDArray[np.int64], cap: int) -> Floats:
+def cluster_contributions(metrics: TaskMetrics, labels: Outcomes, patients: NDArray[np.int64], cap: int) -> Floats:
     """[B, cells]: each stay's part of its patient, then of their stays, then of their ordered pairs of stays.
 
     Stays and pairs are shares of the most that one patient can have.
     """
     _, patient = np.unique(patients, return_inverse=True)
-    groups = np.array([np.ones(len(patient)), *(labels == group for group in range(kind.cluster_groups))])
+    groups = np.array([np.ones(len(patient)), *(labels == group for group in range(metrics.cluster_groups))])
     stays = np.array([np.bincount(patient, inside)[patient] for inside in groups])
     return np.vstack([1 / stays[0], groups / cap, groups * (stays - 1) / (cap * (cap - 1))]).T
 
 
 def released_by_patient(
-    kind: TaskMetrics, summary: Floats, noise: float, sums: Floats, cap: int, *, is_subgroup: bool = False
+    metrics: TaskMetrics, summary: Floats, noise: float, sums: Floats, cap: int, *, is_subgroup: bool = False
 ) -> Estimates:
     """`TaskMetrics.released`, with each measure from its effective number of stays (Rao and Scott, 1992).
 
@@ -43,15 +43,15 @@ def released_by_patient(
     """
     stays, pairs = sums[1:].reshape(2, -1) * [[cap], [cap * (cap - 1)]]
     stays = stays.clip(min=1)
-    found = kind.released(summary, noise)
+    found = metrics.released(summary, noise)
     share = min(1, (found["patients"] or 1) / stays[0]) if is_subgroup else 1
     effects = (1 + pairs / stays / share).clip(1, cap)
-    by_measure = {measure.key: kind.design_effect(measure, stays, effects) for measure in kind.measures}
-    effective = {effect: kind.released(summary / effect, noise / effect) for effect in set(by_measure.values())}
-    headline = effective[by_measure[kind.headline.key]]
+    by_measure = {measure.key: metrics.design_effect(measure, stays, effects) for measure in metrics.measures}
+    effective = {effect: metrics.released(summary / effect, noise / effect) for effect in set(by_measure.values())}
+    headline = effective[by_measure[metrics.headline.key]]
     found |= {key: headline[key] for key in ("course", "not_estimated") if key in headline}
     if "calibration" in headline:
-        scale = by_measure[kind.headline.key]
+        scale = by_measure[metrics.headline.key]
         found["calibration"] = [
             each | {"patients": round(scale * each["patients"])} for each in headline["calibration"]
         ]

@@ -1,16 +1,19 @@
-"""What evaluation needs to know about one kind of task. Nothing outside the kinds looks at `task.kind`."""
+"""The base class of each task's `Metrics`: what a held-out site releases, and the measures made from it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit
 
+from clinmm.evaluation.performance import BySite
+from clinmm.evaluation.settings import AnyStudy
 from clinmm.statistics.estimates import (
-    Estimate,
+    FEWEST_PER_CLASS,
     Estimates,
     Floats,
     Measure,
@@ -21,11 +24,10 @@ from clinmm.statistics.estimates import (
     whole_numbers,
 )
 from clinmm.study.registry import TASKS
-from clinmm.study.schema import Study
 from clinmm.study.words import task_in_words
 
 Outcomes = NDArray[Any]
-"""[B, ...]: what happened, in the kind's own form."""
+"""[B, ...]: what happened, in the task's own form."""
 Columns = dict[str, Any]
 """Named arrays or lists, with one value for each stay."""
 
@@ -42,175 +44,203 @@ class Scored:
     plan_agreement: Floats | None = None
     """[B]: from 0 to 1, how well it agrees with the real plan."""
     disturbed: Floats | None = None
-    """The outputs again, with the kind's `input_noise`."""
+    """The outputs again, with the task's `input_noise`."""
 
     def __getitem__(self, rows: NDArray[Any]) -> Self:
         return replace(self, **{name: value[rows] for name, value in vars(self).items() if value is not None})
 
 
 class TaskMetrics(ABC):
-    classes: tuple[str, ...]
-    """The groups that `count` puts each patient in. One will do."""
-    tallies = 0
-    """The length of `tally`."""
+    """How one kind of task is evaluated: from a noised sum of each stay's contribution, or exactly at a site.
+
+    A task must give `measures`, `cells`, `summary_text` and the abstract methods. All else has a default.
+    """
+
     measures: tuple[Measure, ...]
     """The first is the headline."""
-    brief: tuple[Measure, ...]
-    """The few that a short table shows."""
     cells: int
     """The length of a summary."""
+    summary_text: str
+    """What a summary holds, in words."""
     sensitivity: float = 1.0
     """The norm to which the gate holds a stay's contribution. One that is longer biases the measures."""
+    classes: tuple[str, ...] = ("in the cohort",)
+    """The groups that `count` puts each patient in."""
+    tallies = 0
+    """The length of `tally`."""
+    count_text = "how many patients there are"
+    """What the released `count` and `tally` hold, in words."""
     cluster_groups = 0
     """Where `design_effect` tells the labels 0, 1 and so on apart: how many there are."""
     calibration_intercepts = 0
     """The intercepts that calibration fits: one for all of the head's log-odds, one for each, or none to skip it."""
-    count_text: str
-    summary_text: str
-    """The two releases, in words."""
-    own_model_text: str
-    enough_text: str
-    """`own_model` and `is_enough`, in words."""
+    can_be_recalibrated = False
+    """Whether a site can fit the final model's risks to its own patients."""
+    own_model_text = ""
+    """What `own_model` is, in words. Empty if the task has none."""
+    enough_text = f"{2 * FEWEST_PER_CLASS} stays"
+    """What `is_enough` asks for, in words."""
     input_noise = 0.0
     """If it measures robustness: the noise to put on measurements, in each feature's scale."""
     main_column = "risk"
-    """Of `columns`. Stays are explained from its highest value down."""
+    """The one of `columns` by which stays are explained, from its highest value down."""
     explains = True
     """Whether `predict` can explain `main_column`, and follow it through the window."""
-    explained_text, effect_title = "the log-odds of the risk", "Log-odds"
-    """What the head's `explained` is, and the heading of a feature's part in it."""
+    explained_text = "the log-odds of the risk"
+    """What the head's `explained` is."""
+    effect_title = "Log-odds"
+    """The heading of a feature's part in `explained`."""
 
-    @classmethod
-    @abstractmethod
-    def of(cls, settings: Mapping[str, Any]) -> Self:
-        """Build it from a study's settings."""
+    def __init__(self, study: AnyStudy) -> None:
+        self.task = study.task
 
     @property
     def headline(self) -> Measure:
         return self.measures[0]
 
-    def truth(self, labels: NDArray[np.float32]) -> Outcomes:
-        """From a cohort's label tensor."""
-        return labels
-
-    @abstractmethod
-    def class_of(self, labels: Outcomes) -> NDArray[Any]:
-        """[B]: each stay's place in `classes`."""
-
-    def count(self, labels: Outcomes) -> Floats:
-        """The number of stays in each of `classes`."""
-        return one_hot(self.class_of(labels), len(self.classes)).sum(0)
-
-    def tally(self, labels: Outcomes) -> Floats:
-        """[B, tallies]: what each stay adds, at most 1 in norm, to further sums that are released with the count."""
-        return np.zeros((len(labels), 0))
-
-    @abstractmethod
-    def is_enough(self, scored: Scored) -> bool:
-        """Whether these stays support exact metrics, and a model of their own."""
-
-    @abstractmethod
-    def own_model(self, features: NDArray[np.float32], scored: Scored, patients: NDArray[np.int64]) -> Scored:
-        """The same stays under what a site could build alone from their summaries, cross-validated by patient."""
-
-    @abstractmethod
-    def columns(self, outputs: Floats) -> Columns:
-        """What `predict` says of each stay."""
-
-    def main_text(self, value: float) -> str:
-        """A value of `main_column`."""
-        return f"{value:.1%}"
-
-    def main_of(self, explained: float) -> float:
-        """From the head's `explained`."""
-        return float(expit(explained))
-
-    def uncertainty(self, outputs: Floats, passes: Floats) -> Columns:
-        """More columns, given also the outputs [B, passes, ...] under dropout. There may be no passes."""
-        return {}
-
-    @abstractmethod
-    def rates(self, counts: Floats) -> Any:
-        """What an untrained head should predict for everyone, given the sum of the released counts and then tallies."""
+    @cached_property
+    def brief(self) -> tuple[Measure, ...]:
+        """The few measures that a short table shows."""
+        return self.measures
 
     @abstractmethod
     def contributions(self, scored: Scored) -> Floats:
-        """[B, cells]: what each stay adds to the released summary, from its own row of `scored` alone."""
+        """Return what each stay adds to the released summary, [B, cells], from its own row of `scored` alone."""
 
     @abstractmethod
     def released(self, summary: Floats, noise: float) -> Estimates:
-        """From a noised summary, with `patients` and perhaps their `classes`. Intervals hold the noise too."""
+        """Return the keys of a `Performance`, from a summary with this much noise on each cell.
 
-    def design_effect(self, measure: Measure, stays: Floats, effects: Floats) -> float:
-        """How many stays are worth one patient, given that figure for all stays and then each of `cluster_groups`."""
-        return float(effects[0])
+        They are `patients`, each measure, and perhaps `classes` and details. Intervals hold the noise too.
+        """
 
     @abstractmethod
     def statistics(self, scored: Scored) -> dict[str, Statistic | None]:
-        """Each measure, exactly, with a slope for each stay."""
+        """Return each measure exactly, with a slope for each stay."""
 
     @abstractmethod
+    def target(self) -> str:
+        """Return what is predicted, in words."""
+
     def details(self, scored: Scored) -> Estimates:
-        """The exact form of what `released` gives beside its measures."""
-
-    @abstractmethod
-    def target(self, task: Mapping[str, Any]) -> str:
-        """What is predicted, in words."""
-
-    def inputs_text(self, task: Mapping[str, Any]) -> str:
-        """What it is predicted from."""
-        when = "before the time of each label" if task["labels"] else f"after {task['index']}"
-        return f"the {task['observe']} {when}"
-
-    def cohort_text(self, task: Mapping[str, Any]) -> str:
-        """For a report's methods."""
-        if task["labels"]:
-            return (
-                "The stays, their times of prediction and their outcomes came from each site's label files for "
-                f"{task['labels']}."
-            )
-        last_seen = task.get("followed_until") and f"each patient's last {task['followed_until']}"
-        ends = " or ".join(filter(None, (last_seen, task["data_until"])))
-        return (
-            f"A stay began with {task['index']}, and {self.target(task)} was predicted {task['observe']} later. Stays "
-            f"that by then had ended in {'discharge, ' * (task['horizon'] == 'discharge')}death or the outcome were "
-            f"left out, as were those whose outcome is unknown.{f' Follow-up ended at {ends}.' * bool(ends)}"
-        )
-
-    @abstractmethod
-    def method_text(self, private: bool) -> str:
-        """How the measures follow from a released summary."""
-
-    def findings(self, by_site: Mapping[str, Estimates]) -> list[str]:
-        """What a report's opening says beyond the headline measure."""
-        return []
+        """Return the exact form of what `released` gives beside its measures."""
+        return {}
 
     def exact(self, scored: Scored, patients: NDArray[np.int64]) -> Estimates:
-        """Metrics over every stay. They are not private, and stay at the site."""
-        found = self.statistics(scored)
-
-        def estimate(measure: Measure) -> Estimate | None:
-            if (one := found.get(measure.key)) is None:
-                return None
-            return interval(one.value, clustered_variance(one.slopes, patients), measure.scale, one.out_of)
-
-        sizes: Estimates = {"patients": len(np.unique(patients)), "stays": len(patients)}
-        sizes["classes"] = whole_numbers(self.count(scored.labels))
-        return sizes | {measure.key: estimate(measure) for measure in self.measures} | self.details(scored)
+        """Return the keys of a `Performance` over every stay. They are not private, and stay at the site."""
+        return {
+            "patients": len(np.unique(patients)),
+            "stays": len(patients),
+            "classes": whole_numbers(self.count(scored.labels)),
+            **exact_estimates(self.measures, self.statistics(scored), patients),
+            **self.details(scored),
+        }
 
     def unestimated(self, reason: str) -> Estimates:
         return {"patients": None, **dict.fromkeys(measure.key for measure in self.measures), "not_estimated": reason}
 
+    def design_effect(self, measure: Measure, stays: Floats, effects: Floats) -> float:
+        """Return how many stays are worth one patient, given that for all stays and then each of `cluster_groups`."""
+        return float(effects[0])
 
-def metrics_of(study: Study | Mapping[str, Any]) -> TaskMetrics:
-    """From a study, or from its settings as results hold them."""
-    settings = study.settings() if isinstance(study, Study) else study
-    return TASKS.part(settings["task"]["kind"], "Metrics").of(settings)
+    def truth(self, labels: NDArray[np.float32]) -> Outcomes:
+        """Return the outcomes that a cohort's label tensor stands for."""
+        return labels
+
+    def class_of(self, labels: Outcomes) -> NDArray[Any]:
+        """Return each stay's place in `classes`, [B]."""
+        return np.zeros(len(labels), np.int64)
+
+    def count(self, labels: Outcomes) -> Floats:
+        """Return the number of stays in each of `classes`."""
+        return one_hot(self.class_of(labels), len(self.classes)).sum(0)
+
+    def tally(self, labels: Outcomes) -> Floats:
+        """Return what each stay adds to further sums that are released with the count: [B, tallies], of norm <= 1."""
+        return np.zeros((len(labels), 0))
+
+    def rates(self, counts: Floats) -> Any:
+        """Return what an untrained head should predict for everyone, given the released counts and then tallies."""
+        return None
+
+    def is_enough(self, scored: Scored) -> bool:
+        """Return whether these stays support exact metrics, and a model of their own."""
+        return len(scored.labels) >= 2 * FEWEST_PER_CLASS
+
+    def own_model(self, features: NDArray[np.float32], scored: Scored, patients: NDArray[np.int64]) -> Scored | None:
+        """Return the same stays under a model that the site builds alone from their summaries, cross-validated."""
+        return None
+
+    def columns(self, outputs: Floats) -> Columns:
+        """Return what `predict` says of each stay."""
+        return {self.main_column: expit(outputs)}
+
+    def uncertainty(self, outputs: Floats, passes: Floats) -> Columns:
+        """Return more columns, given also the outputs [B, passes, ...] under dropout. There may be no passes."""
+        return {}
+
+    def main_text(self, value: float) -> str:
+        """Return a value of `main_column` as text."""
+        return f"{value:.1%}"
+
+    def main_of(self, explained: float) -> float:
+        """Return the value of `main_column` for the head's `explained`."""
+        return float(expit(explained))
+
+    def inputs_text(self) -> str:
+        """Return what the target is predicted from, in words."""
+        when = "before the time of each label" if self.task.labels else f"after {self.task.index}"
+        return f"the {self.task.observe} {when}"
+
+    def horizon_text(self) -> str:
+        return f"by {self.task.discharge}" if self.task.horizon == "discharge" else f"within {self.task.horizon}"
+
+    def cohort_text(self) -> str:
+        """Return the sentences of a report's methods on which stays count."""
+        task = self.task
+        if task.labels:
+            return (
+                "The stays, their times of prediction and their outcomes came from each site's label files for "
+                f"{task.labels}."
+            )
+        last_seen = task.followed_until and f"each patient's last {task.followed_until}"
+        ends = " or ".join(filter(None, (last_seen, task.data_until)))
+        return (
+            f"A stay began with {task.index}, and {self.target()} was predicted {task.observe} later. Stays "
+            f"that by then had ended in {'discharge, ' * (task.horizon == 'discharge')}death or the outcome were "
+            f"left out, as were those whose outcome is unknown.{f' Follow-up ended at {ends}.' * bool(ends)}"
+        )
+
+    def method_text(self, private: bool) -> str:
+        """Return the sentences of a report's methods on how the measures follow from a released summary."""
+        return ""
+
+    def findings(self, by_site: BySite) -> list[str]:
+        """Return what a report's opening says beyond the headline measure."""
+        return []
 
 
-def describe_task(study: Mapping[str, Any], *, in_words: bool = False) -> str:
-    """With the study's own codes, which are what a site approves; or `in_words`, for a report's opening."""
-    task, model = task_in_words(study["task"]) if in_words else study["task"], study["model"]
-    name = model["name"] if model["name"] == "logistic" else f"{model['size']} {model['name']}"
-    kind = metrics_of(study)
-    return f"A {name} model predicts {kind.target(task)}, from {kind.inputs_text(task)}."
+def metrics_of(study: AnyStudy) -> TaskMetrics:
+    """Return the `Metrics` of a study's task."""
+    return TASKS.part(study.task.kind, "Metrics")(study)
+
+
+def exact_estimates(
+    measures: Sequence[Measure], statistics: Mapping[str, Statistic | None], patients: NDArray[np.int64]
+) -> Estimates:
+    """Return each measure with an interval that allows for a patient's stays being alike."""
+    return {
+        measure.key: (one := statistics.get(measure.key))
+        and interval(one.value, clustered_variance(one.slopes, patients), measure.scale, one.out_of)
+        for measure in measures
+    }
+
+
+def describe_task(study: AnyStudy, *, in_words: bool = False) -> str:
+    """Return a study in one sentence: with its own codes, which a site approves, or `in_words` for a report."""
+    model = study.model
+    name = model.name if model.name == "logistic" else f"{model.size} {model.name}"
+    metrics = metrics_of(study)
+    if in_words:
+        metrics.task = task_in_words(study.task)
+    return f"A {name} model predicts {metrics.target()}, from {metrics.inputs_text()}."

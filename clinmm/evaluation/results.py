@@ -1,52 +1,70 @@
 """The results that all sites share, as stored in results.json. Every figure in them comes from released values."""
 
-from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self
+from typing import NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-
+from clinmm.evaluation.characteristics import Characteristic
 from clinmm.evaluation.metrics import metrics_of
-from clinmm.runtime.errors import ClinmmError
-from clinmm.runtime.files import read_json
-from clinmm.statistics.estimates import Measure
+from clinmm.evaluation.performance import Performance, Pooled, every_estimate
+from clinmm.evaluation.records import Record, StoredFile
+from clinmm.evaluation.settings import StudySettings
 
 
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+class SiteRecord(Record):
+    origin: str
+    trains: bool
+    seen: bool
+    """Whether the saved model that the study validates holds data from this site."""
+    left: str | None
+    """How it left before the end, if it did."""
+    classes: list[int] | None
+    """Its released count of stays in each of the task's classes."""
 
 
-class Estimate(Record):
-    estimate: float
-    se: float
-    low: float
-    high: float
+class ReleaseRecord(Record):
+    text: str
+    share: float
+    """Of a site's budget."""
+    sigma: float
+    """The noise multiplier."""
 
 
-class PooledEstimate(Record):
-    estimate: float
-    low: float
-    high: float
-    prediction_low: float
-    prediction_high: float
-    tau: float
-    i_squared: float
-    sites: int
+class PrivacyRecord(Record):
+    epsilon: float
+    delta: float
+    spent: dict[str, float]
+    """The epsilon that each site was charged."""
+    releases: dict[str, ReleaseRecord]
+    """By the name of the query."""
 
 
-class Performance(Record, extra="allow"):
-    __pydantic_extra__: dict[str, Annotated[Estimate | Any, Field(union_mode="left_to_right")]]
-    patients: int | None = None
+class TrainingRecord(Record, extra="allow"):
+    """One fold, or the final training, which holds no site out. Its method may add keys of its own."""
 
-    def __getitem__(self, measure: Measure) -> Estimate | None:
-        return self.__pydantic_extra__.get(measure.key)
+    held_out: list[str]
+    sites: list[str]
+    """Those that were to train."""
+    threshold: int
+    masked: bool
+    noise_sharers: int
+    given_up: str | None
+    rounds_completed: int
+    rounds_skipped: int
+    rounds_missed: dict[str, int]
+    updates_at_bound: int
+    calibration: dict[str, float | list[float]] | None = None
+    """The correction of the trained model's risks, if the method made one."""
+
+    @property
+    def summed_sites(self) -> list[str]:
+        """The sites whose update was in at least one completed round."""
+        return [site for site in self.sites if self.rounds_completed > self.rounds_missed.get(site, 0)]
 
 
-class Pooled(Record, extra="allow"):
-    __pydantic_extra__: dict[str, PooledEstimate | None]
-    not_estimated: str | None = None
+class Validation(Record):
+    """How the models did at the sites that were held out of their training."""
 
-    def __getitem__(self, measure: Measure) -> PooledEstimate | None:
-        return self.__pydantic_extra__.get(measure.key)
+    held_out: dict[str, Performance]
+    pooled: Pooled
 
 
 class Row(NamedTuple):
@@ -59,32 +77,34 @@ class Row(NamedTuple):
     high: float
 
 
-class Results(Record):
+class Results(StoredFile):
     """What the coordinator learned from a study."""
 
-    study: dict[str, Any]
+    FORMAT = 2
+    clinmm: str
+    """The version that ran it."""
+    study: StudySettings
+    features: dict[str, int]
+    """How many there are of each modality."""
+    weights: int
     synthetic: bool
     seeded: bool
     stopped: str | None
+    """Why it ended early, if it did."""
+    sites: dict[str, SiteRecord]
+    privacy: PrivacyRecord | None
     held_out: dict[str, Performance]
     pooled: Pooled
-
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        try:
-            return cls.model_validate(read_json(path, 2))
-        except ValidationError:
-            raise ClinmmError(
-                f"{path}: altered, or not from a study. Copy it again from the run or the export that made it."
-            ) from None
+    subgroups: dict[str, Validation]
+    characteristics: dict[str, Characteristic]
+    trainings: list[TrainingRecord]
 
     def rows(self) -> list[Row]:
         """Return every estimate, one to a row: each held-out site's, and then the pooled ones."""
-        by_site: dict[str | None, Performance | Pooled] = {**self.held_out, None: self.pooled}
-        measures = metrics_of(self.study).measures
-        return [
-            Row(site, measure.key, one.estimate, one.low, one.high)
-            for site, performance in by_site.items()
-            for measure in measures
-            if (one := performance[measure])
-        ]
+        found = every_estimate(metrics_of(self.study).measures, self.held_out, self.pooled)
+        return [Row(site, measure.key, one.estimate, one.low, one.high) for site, measure, one in found]
+
+    @property
+    def counted_sites(self) -> list[str]:
+        """The sites whose released counts set where the final training began. They include its `summed_sites`."""
+        return [site for site in self.trainings[-1].sites if self.sites[site].classes is not None]

@@ -11,10 +11,10 @@ from clinmm.models.scoring import among, run
 
 def scored(network: Network, inputs: Inputs, labels: Tensor, *, alone: bool = False) -> Scored:
     """With `alone`, as for every release, no stay's result depends on another patient."""
-    kind, mode = metrics_of(network.study), None if alone else among(network, inputs)
-    (outputs, plans, _), truth = run(network, inputs, mode), kind.truth(labels.numpy())
-    if kind.input_noise:
-        return Scored(outputs, truth, disturbed=run(network, disturbed(inputs, kind.input_noise), mode).outputs)
+    metrics, mode = metrics_of(network.study), None if alone else among(network, inputs)
+    (outputs, plans, _), truth = run(network, inputs, mode), metrics.truth(labels.numpy())
+    if metrics.input_noise:
+        return Scored(outputs, truth, disturbed=run(network, disturbed(inputs, metrics.input_noise), mode).outputs)
     if not (planner := network.planner):
         return Scored(outputs, truth)
     agreement = planner.agreement(plans, labels[:, 1:].long())

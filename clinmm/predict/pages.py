@@ -16,7 +16,7 @@ def explanation_pages(predictor: Predictor, found: Sequence[Explanation], stays:
         "explanations.html",
         {"minute": "{:%Y-%m-%d %H:%M}".format},
         study=predictor.study,
-        task=describe_task(predictor.study.settings()),
+        task=describe_task(predictor.study),
         kind=metrics_of(predictor.study),
         columns=columns,
         chances=[name.removeprefix("probability_") for name in columns if name.startswith("probability_")],

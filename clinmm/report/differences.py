@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import median
-from typing import Any
 
 import numpy as np
 
+from clinmm.evaluation.characteristics import Characteristic, Share
 from clinmm.report.page import Block, Items, Section, Table, Text
 from clinmm.study.words import unit_in_words
 
@@ -19,36 +19,37 @@ RARE = 0.01
 @dataclass(frozen=True)
 class _Row:
     title: str
-    shares: Mapping[str, Mapping[str, float] | None]
+    shares: Mapping[str, Share | None]
 
     def gap(self, site: str) -> float:
-        """From the other sites' median, or zero if it does not stand out."""
+        """Return the site's share less the other sites' median, or zero if it does not stand out."""
         others = [share for other, share in self.shares.items() if share and other != site]
         if not (own := self.shares[site]) or not others:
             return 0.0
-        low, middle, high = np.percentile([share["estimate"] for share in others], [25, 50, 75])
-        error = np.hypot(own["se"], median(share["se"] for share in others) / len(others) ** 0.5)
-        beyond = max(low - own["estimate"], own["estimate"] - high)
-        return float(own["estimate"] - middle) if beyond >= max(LEAST_GAP, 3 * error) else 0.0
+        low, middle, high = np.percentile([share.estimate for share in others], [25, 50, 75])
+        error = np.hypot(own.se, median(share.se for share in others) / len(others) ** 0.5)
+        beyond = max(low - own.estimate, own.estimate - high)
+        return float(own.estimate - middle) if beyond >= max(LEAST_GAP, 3 * error) else 0.0
 
     def is_rare(self) -> bool:
-        """At every site, as far as the noise lets one tell."""
-        return all(one and one["estimate"] <= RARE + 3 * one["se"] for one in self.shares.values())
+        """Return whether next to nobody has it at any site, as far as the noise lets one tell."""
+        return all(one and one.estimate <= RARE + 3 * one.se for one in self.shares.values())
 
     def text(self, site: str) -> str:
-        return f"{share['estimate']:.0%}" if (share := self.shares.get(site)) else "·"
+        return f"{share.estimate:.0%}" if (share := self.shares.get(site)) else "·"
 
 
-def differences(features: Mapping[str, Any], private: bool) -> Section:
+def differences(features: Mapping[str, Characteristic], private: bool) -> Section:
+    """Return the section that sets each site's shares beside the others', and names those that stand out."""
     recorded, above = {}, {}
     for name, feature in features.items():
         title = name.replace("_", " ")
-        recorded[name] = _Row(title if feature["centre"] is None else f"{title} recorded", feature["recorded"])
-        if feature["centre"] is not None:
-            unit = unit_in_words(feature["unit"])
-            above[name] = _Row(f"{title} above {feature['centre']:g} {unit}".strip(), feature["above"])
+        recorded[name] = _Row(title if feature.centre is None else f"{title} recorded", feature.recorded)
+        if feature.centre is not None:
+            unit = unit_in_words(feature.unit)
+            above[name] = _Row(f"{title} above {feature.centre:g} {unit}".strip(), feature.above)
     every_site = list(next(iter(recorded.values())).shares)
-    errors = {site: [one["se"] for row in recorded.values() if (one := row.shares[site])] for site in every_site}
+    errors = {site: [one.se for row in recorded.values() if (one := row.shares[site])] for site in every_site}
     if not (sites := [site for site in every_site if errors[site]]):
         return Section("How the sites differ", [Text("The sites are too small for the noise on these counts.")])
     rows = [*recorded.values(), *above.values()]
@@ -86,7 +87,7 @@ def _standing_out(site: str, rows: list[_Row]) -> str:
     def text(row: _Row) -> str:
         own = row.shares[site]
         assert own
-        return f"{row.title} ({own['estimate']:.0%} against {own['estimate'] - row.gap(site):.0%} elsewhere)"
+        return f"{row.title} ({own.estimate:.0%} against {own.estimate - row.gap(site):.0%} elsewhere)"
 
     widest = sorted((row for row in rows if row.gap(site)), key=lambda row: -abs(row.gap(site)))[:4]
     return f"{site}: {'; '.join(map(text, widest)) or 'nothing stands out'}."

@@ -13,7 +13,7 @@ from matplotlib.ticker import FixedLocator, NullLocator, StrMethodFormatter
 
 from clinmm.report.page import Block, Figure
 from clinmm.report.statements import estimate_text, prediction_text
-from clinmm.statistics.estimates import Estimate, Measure
+from clinmm.statistics.estimates import Interval, Measure, PooledEstimate
 
 INK, ACCENT, GREY = "#0b5394", "#b35900", "#6b6b6b"
 WIDTH = 9.0
@@ -34,12 +34,12 @@ _STYLE: dict[Any, Any] = {
 @mpl.rc_context(_STYLE)
 def forest_plot(
     measure: Measure,
-    rows: Mapping[str, Estimate | None],
-    pooled: Estimate | None,
+    rows: Mapping[str, Interval | None],
+    pooled: PooledEstimate | None,
     reference: float | None = None,
     span: Sequence[float] = (),
 ) -> bytes:
-    """A row for each site, and beneath them the pooled estimate and the range to expect at a new site.
+    """Draw a row for each site, and beneath them the pooled estimate and the range to expect at a new site.
 
     The axis also takes in `span`, so that several plots can share it.
     """
@@ -55,14 +55,14 @@ def forest_plot(
     ends = [*span] if reference is None else [*span, reference]
     for row, one in enumerate(rows.values()):
         if one:
-            axes.hlines(row, one["low"], one["high"], color=INK)
-            axes.plot(one["estimate"], row, "s", color=INK)
-            ends += [one["low"], one["high"]]
+            axes.hlines(row, one.low, one.high, color=INK)
+            axes.plot(one.estimate, row, "s", color=INK)
+            ends += [one.low, one.high]
     if pooled:
-        below, centre = len(rows) + 0.3, pooled["estimate"]
-        axes.fill([pooled["low"], centre, pooled["high"], centre], [below, below - 0.3, below, below + 0.3], color=INK)
-        axes.hlines(below + 1, pooled["prediction_low"], pooled["prediction_high"], color=ACCENT, linewidth=5)
-        ends += [pooled[key] for key in ("low", "high", "prediction_low", "prediction_high")]
+        below, centre = len(rows) + 0.3, pooled.estimate
+        axes.fill([pooled.low, centre, pooled.high, centre], [below, below - 0.3, below, below + 0.3], color=INK)
+        axes.hlines(below + 1, pooled.prediction_low, pooled.prediction_high, color=ACCENT, linewidth=5)
+        ends += [pooled.low, pooled.high, pooled.prediction_low, pooled.prediction_high]
     if reference is not None:
         axes.axvline(reference, color=GREY, linestyle=":")
     low, high = min(ends, default=0), max(ends, default=1)
@@ -75,7 +75,7 @@ def forest_plot(
         margin = 0.04 * (high - low) + 1e-3
         axes.set_xlim(low - margin, 1 if measure.scale == "logit" else high + margin)
     axes.set(ylim=(max(places) + 0.6, -0.6), yticks=[], xlabel=f"{measure.title}, with its 95% interval")
-    axes.spines["left"].set_visible(False)
+    axes.spines.left.set_visible(False)
     axes.grid(axis="x", color="#e8e8e8")
     axes.set_axisbelow(True)
     for place, (name, text) in places.items():
@@ -90,7 +90,7 @@ def forest_plot(
 def panels(
     name: str, caption: str, by_site: Mapping[str, Any], draw: Callable[[Axes, Any], None], x: str, y: str
 ) -> list[Block]:
-    """A small plot for each site, in as many figures as keep each within a printed page."""
+    """Draw a small plot for each site, in as many figures as keep each within a printed page."""
     sites, figures = list(by_site), list[Block]()
     columns = 4 if len(sites) == 4 or len(sites) > 6 else min(3, len(sites))
     cell = min(3.2, (WIDTH - 0.4) / max(columns, 1))

@@ -1,24 +1,18 @@
 """The report's account of who took part, what was done, and what left the sites."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from clinmm.evaluation.metrics import TaskMetrics
+from clinmm.evaluation.results import Results
 from clinmm.report.page import Block, Section, Table, Text
 from clinmm.report.statements import count_text, privacy_statement
-from clinmm.report.trainings import summed_sites
 from clinmm.study.encoders import ENCODERS
 from clinmm.study.model import Model
-from clinmm.study.registry import METHODS
-from clinmm.study.schema import Privacy
 from clinmm.study.words import counted
 
 
-def design(results: Mapping[str, Any]) -> str:
-    folds = [
-        training["held_out"] for training in results["trainings"] if training["held_out"] and not training["given_up"]
-    ]
-    validators = [site for site, about in results["sites"].items() if not about["trains"]]
+def design(results: Results) -> str:
+    """Return the sentences that say which sites scored which model."""
+    folds = [training.held_out for training in results.trainings if training.held_out and not training.given_up]
+    validators = [site for site, about in results.sites.items() if not about.trains]
     sites, parts = sum(map(len, folds)), []
     if folds:
         who = f"Each of {sites} sites" if sites == len(folds) else f"Each of {len(folds)} groups of the {sites} sites"
@@ -31,60 +25,49 @@ def design(results: Mapping[str, Any]) -> str:
     return " ".join(parts)
 
 
-def participants(results: Mapping[str, Any], kind: TaskMetrics) -> Section:
-    sites, held_out, trainings = results["sites"], results["held_out"], results["trainings"]
-    scored = [site for site, metrics in held_out.items() if metrics["patients"] is not None]
-    estimated = [site for site in scored if held_out[site][kind.headline.key]]
+def participants(results: Results, metrics: TaskMetrics) -> Section:
+    sites, held_out, trainings = results.sites, results.held_out, results.trainings
+    scored = [site for site, result in held_out.items() if result.patients is not None]
+    estimated = [site for site in scored if held_out[site][metrics.headline]]
     flow = (
         f"Of the study's {counted(len(sites), 'site')}, "
-        f"{sum(bool(about['left']) for about in sites.values()) or 'none'} left before its end, "
+        f"{sum(bool(about.left) for about in sites.values()) or 'none'} left before its end, "
         f"{len(scored) or 'none'} scored a model, and {len(estimated) or 'none'} had enough patients for an estimate."
     )
-    by_site = {site: held_out[site].get("classes") or about["classes"] for site, about in sites.items()}
+    by_site = {site: held_out[site].classes or about.classes or [] for site, about in sites.items()}
 
-    def numbers(counts: list[int] | None, patients: int | None = None) -> list[str]:
+    def numbers(counts: list[int], patients: int | None = None) -> list[str]:
         if not counts:
-            return [count_text(patients), *[""] * len(kind.classes)]
+            return [count_text(patients), *[""] * len(metrics.classes)]
         return [count_text(sum(counts)), *(f"{n:,} ({n / max(sum(counts), 1):.0%})" for n in counts)]
 
     rows = []
     for site, about in sites.items():
-        joined = sum(site in summed_sites(training) for training in trainings)
-        status = about["left"] or ("yes" if site in estimated else "too few patients" if site in scored else "no")
-        rows.append(
-            [
-                site,
-                *numbers(by_site[site], held_out[site].get("stays") or held_out[site]["patients"]),
-                str(joined),
-                status,
-            ]
-        )
+        joined = sum(site in training.summed_sites for training in trainings)
+        status = about.left or ("yes" if site in estimated else "too few patients" if site in scored else "no")
+        size = held_out[site].stays or held_out[site].patients
+        rows.append([site, *numbers(by_site[site], size), str(joined), status])
     if summed := len(sites) > 1 and all(by_site.values()):
         rows.append(["All", *numbers([sum(column) for column in zip(*by_site.values(), strict=True)]), "", ""])
-    cap = _cap(results)
+    cap = results.study.task.max_stays
     unit = "Patients" if cap == 1 else "Stays"
-    header = ["Site", unit, *(name[:1].upper() + name[1:] for name in kind.classes), "Trainings", "Validated"]
+    header = ["Site", unit, *(name[:1].upper() + name[1:] for name in metrics.classes), "Trainings", "Validated"]
     caption = (
-        f"{unit} in the cohort{', by noised counts' if results['privacy'] else ''}. A patient with several stays "
+        f"{unit} in the cohort{', by noised counts' if results.privacy else ''}. A patient with several stays "
         f"counts {'once' if cap == 1 else f'up to {cap} times'}. How many stays were left out, and why, is in each "
         "site's own report."
     )
     return Section("Participants", [Text(flow), Table("participants", caption, header, rows, totals=int(summed))])
 
 
-def _cap(results: Mapping[str, Any]) -> int:
-    """Results of format 1 counted one stay of each patient."""
-    return int(results["study"]["task"].get("max_stays", 1))
-
-
-def privacy(results: Mapping[str, Any]) -> Section:
+def privacy(results: Results) -> Section:
     blocks: list[Block] = [Text(privacy_statement(results))]
-    if spending := results["privacy"]:
+    if spending := results.privacy:
         releases = [
-            [each["text"][:1].upper() + each["text"][1:], f"{each['share']:.0%}", f"{each['sigma']:g}"]
-            for each in spending["releases"].values()
+            [each.text[:1].upper() + each.text[1:], f"{each.share:.0%}", f"{each.sigma:g}"]
+            for each in spending.releases.values()
         ]
-        spent = [[site, f"{epsilon:.2f}"] for site, epsilon in spending["spent"].items()]
+        spent = [[site, f"{epsilon:.2f}"] for site, epsilon in spending.spent.items()]
         covers = (
             "That covers all that a site released in this study. A patient treated at two sites is counted at each."
         )
@@ -102,12 +85,11 @@ def privacy(results: Mapping[str, Any]) -> Section:
     return Section("Privacy", blocks)
 
 
-def methods(results: Mapping[str, Any], kind: TaskMetrics) -> Section:
-    study, trainings, private = results["study"], results["trainings"], results["privacy"] is not None
-    task = study["task"]
-    features = ", ".join(f"{count} {modality}" for modality, count in results["features"].items())
+def methods(results: Results, metrics: TaskMetrics) -> Section:
+    study, trainings, private = results.study, results.trainings, results.privacy is not None
+    features = ", ".join(f"{count} {modality}" for modality, count in results.features.items())
     blocks: list[Block] = [
-        Text(kind.cohort_text(task), lead="Cohort"),
+        Text(metrics.cohort_text(), lead="Cohort"),
         Text(
             f"The features ({features}) come from the study's dictionary, and no event after the "
             "prediction reached the model. Values were scaled by the dictionary's fixed centres, alike at every site. "
@@ -115,23 +97,23 @@ def methods(results: Mapping[str, Any], kind: TaskMetrics) -> Section:
             "was told.",
             lead="Predictors",
         ),
-        Text(_model(study["model"], results["weights"]), lead="Model"),
+        Text(_model(study.model, results.weights), lead="Model"),
     ]
-    cap = _cap(results)
+    cap = results.study.task.max_stays
     stays = "one stay" if cap == 1 else f"up to {cap} stays"
     clustering = " They allow for a patient's stays being alike, and err on the wide side." * (cap > 1)
     if trainings:
-        method = METHODS.config(study["training"]).describe(Privacy(**study["privacy"]), Model(**study["model"]), cap)
+        method = study.training.describe(study.privacy, study.model, cap)
         calibration = (
             " Clipping lowers risks, so each model's intercept and slope were then corrected at its training sites."
-        ) * any(each.get("calibration") for each in trainings)
+        ) * any(each.calibration for each in trainings)
         rows = [
             [
-                f"Without {', '.join(each['held_out'])}" if each["held_out"] else "Final model",
-                str(len(summed_sites(each))),
-                "yes" if each["masked"] else "no",
-                str(each["rounds_completed"]),
-                str(each["rounds_skipped"]),
+                f"Without {', '.join(each.held_out)}" if each.held_out else "Final model",
+                str(len(each.summed_sites)),
+                "yes" if each.masked else "no",
+                str(each.rounds_completed),
+                str(each.rounds_skipped),
             ]
             for each in trainings
         ]
@@ -146,12 +128,12 @@ def methods(results: Mapping[str, Any], kind: TaskMetrics) -> Section:
             Table("trainings", "The trainings.", header, rows),
         ]
     else:
-        blocks.append(Text(f"Nothing was trained. The model has the hash {study['model_hash']}.", lead="Training"))
+        blocks.append(Text(f"Nothing was trained. The model has the hash {study.model_hash}.", lead="Training"))
     blocks += [
         Text(
-            f"{design(results)} A site released {kind.summary_text}, over {stays} of each patient. "
-            f"{kind.method_text(private)} Intervals are 95%, by the delta method or Wilson's for shares, and hold the "
-            f"sampling error{' and the privacy noise' * private}. They do not hold the chance in training itself."
+            f"{design(results)} A site released {metrics.summary_text}, over {stays} of each patient. "
+            f"{metrics.method_text(private)} Intervals are 95%, by the delta method or Wilson's for shares, and hold "
+            f"the sampling error{' and the privacy noise' * private}. They do not hold the chance in training itself."
             f"{clustering}",
             lead="Validation",
         ),
@@ -168,15 +150,13 @@ def methods(results: Mapping[str, Any], kind: TaskMetrics) -> Section:
     return Section("Methods", blocks)
 
 
-def _model(model: Mapping[str, Any], weights: int) -> str:
-    package = model.get("package")
-    about = f"The encoder {model['name']}, from the package {package}" if package else ENCODERS[model["name"]].about
+def _model(model: Model, weights: int) -> str:
+    package = model.package
+    about = f"The encoder {model.name}, from the package {package}" if package else ENCODERS[model.name].about
     text = f"{about}, with {weights:,} weights."
-    if model["name"] != "logistic":
-        text += (
-            f" It read the window in {counted(model['steps'], 'time step')}, with a dropout of {model['dropout']:g}."
-        )
-        text += " Its last layer also read summaries of each feature." * model["direct"]
-    if model["graph"]:
-        text += f" Its graph linked each patient to {model['graph']}."
-    return text + f" These parts were switched off: {', '.join(model['without'])}." * bool(model["without"])
+    if model.name != "logistic":
+        text += f" It read the window in {counted(model.steps, 'time step')}, with a dropout of {model.dropout:g}."
+        text += " Its last layer also read summaries of each feature." * model.direct
+    if model.graph:
+        text += f" Its graph linked each patient to {model.graph}."
+    return text + f" These parts were switched off: {', '.join(model.without)}." * bool(model.without)

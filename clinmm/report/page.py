@@ -21,6 +21,8 @@ FORMULA = r"^(\s*[=+\-@]|\t|\r)"
 
 @dataclass(frozen=True)
 class Text:
+    """A paragraph."""
+
     text: str
     style: str = ""
     """A class of the page: finding, or small."""
@@ -30,6 +32,8 @@ class Text:
 
 @dataclass(frozen=True)
 class Items:
+    """A bulleted list, which is left out if it is empty."""
+
     items: Sequence[str]
     style: str = ""
 
@@ -80,7 +84,7 @@ class Page:
         return render(__package__, "page.html", filters, page=self)
 
     def write(self, folder: Path) -> None:
-        """Each file takes the place of an earlier one of its name. Any other file stays."""
+        """Write the page, its figures and its tables. Each replaces a file of its name, and any other file stays."""
         files = {Path(REPORT): self.html().encode()}
         for block in (*self.opening, *(block for section in self.sections for block in section.blocks)):
             if isinstance(block, Figure):
@@ -99,9 +103,9 @@ def _csv(table: Table) -> bytes:
 
 
 def render(package: str, template: str, filters: Mapping[str, Callable[..., object]], **values: object) -> str:
-    """One of a package's templates, in which every value stays text."""
+    """Render one of a package's templates, in which every value stays text. It may include head.html."""
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(package),
+        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(package), jinja2.PackageLoader(__package__)]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -116,7 +120,7 @@ def _inert(cell: str | float) -> str | float:
 
 
 def _parts(cell: str) -> tuple[str, ...]:
-    """An estimate and its interval, which the page sets apart; or any other text and nothing."""
+    """Split an estimate from its interval, which the page sets apart. Any other text has an empty second part."""
     found = re.fullmatch(r"([-+]?[\d.,]+%?) (\([-+\d.,% to]+\))", cell)
     return found.groups() if found else (cell, "")
 

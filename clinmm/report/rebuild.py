@@ -1,28 +1,29 @@
 """Making a run's reports again from its stored figures. It reads no patient and spends no privacy."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from clinmm.evaluation.exact import Comparison, SiteResults
+from clinmm.evaluation.records import StoredFile, altered
+from clinmm.evaluation.results import Results
 from clinmm.report.comparison import COMPARISON, NOT_PRIVATE, comparison_report
 from clinmm.report.page import REPORT, Page
-from clinmm.report.shared import RESULTS, RESULTS_FORMAT, shared_report
+from clinmm.report.shared import RESULTS, shared_report
 from clinmm.report.site import METRICS, site_report
 from clinmm.runtime.errors import ClinmmError
-from clinmm.runtime.files import read_json
 
-_PAGES: dict[str, Callable[[Mapping[str, Any]], Page]] = {
-    RESULTS: shared_report,
-    f"sites/*/{METRICS}": site_report,
-    f"{NOT_PRIVATE}/{COMPARISON}": comparison_report,
-    METRICS: site_report,
-    COMPARISON: comparison_report,
+_REPORTS: dict[str, tuple[type[StoredFile], Callable[[Any], Page]]] = {
+    RESULTS: (Results, shared_report),
+    METRICS: (SiteResults, site_report),
+    COMPARISON: (Comparison, comparison_report),
 }
+_PLACES = (RESULTS, f"sites/*/{METRICS}", f"{NOT_PRIVATE}/{COMPARISON}", METRICS, COMPARISON)
 
 
 def rebuild_reports(folder: Path) -> list[Path]:
-    """Of a run, or of a site's export. Nothing is written unless every report can be made."""
-    pages = {path: _page(path, make) for pattern, make in _PAGES.items() for path in sorted(folder.glob(pattern))}
+    """Write the reports of a run or of a site's export again: all of them, or none if a file is damaged."""
+    pages = {path: _page(path) for pattern in _PLACES for path in sorted(folder.glob(pattern))}
     if not pages:
         raise ClinmmError(
             f"{folder}: not a folder with a {RESULTS} or a site's {METRICS}. "
@@ -33,11 +34,11 @@ def rebuild_reports(folder: Path) -> list[Path]:
     return [path.with_name(REPORT) for path in pages]
 
 
-def _page(path: Path, make: Callable[[Mapping[str, Any]], Page]) -> Page:
-    content = read_json(path, RESULTS_FORMAT)
+def _page(path: Path) -> Page:
+    stored, report = _REPORTS[path.name]
+    content = stored.read(path)
     try:
-        return make(content)
+        return report(content)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
-        raise ClinmmError(
-            f"{path}: altered, or not from a study. Copy it again from the run or the export that made it."
-        ) from None
+        # Reading checks neither a task's own details, such as its curves, nor that the parts name the same sites.
+        raise altered(path, "its parts do not fit together") from None

@@ -1,78 +1,78 @@
 """A site's own report: was it worth joining?"""
 
-from collections.abc import Mapping
-from typing import Any
-
-from clinmm.evaluation.classifier import Classifier
+from clinmm.evaluation.exact import Joining, SiteResults
 from clinmm.evaluation.metrics import TaskMetrics, describe_task, metrics_of
 from clinmm.report.blocks import measures_table, numbers_table
 from clinmm.report.figures import forest_plot
 from clinmm.report.page import Block, Figure, Items, Page, Section, Table, Text
 from clinmm.report.statements import SYNTHETIC, count_text, estimate_text
-from clinmm.statistics.estimates import FEWEST_PER_CLASS, Estimates
+from clinmm.statistics.estimates import FEWEST_PER_CLASS
 from clinmm.study.registry import TASKS
 
 METRICS, RECALIBRATION = "metrics.json", "recalibration.json"
 JOINT, ALONE = "The study's model", "This site alone"
 
 
-def site_report(stored: Mapping[str, Any]) -> Page:
-    metrics = dict(stored)
-    study, kind, site = metrics["study"], metrics_of(metrics["study"]), metrics["site"]
-    which = "which was trained here too, and may be flattered" if metrics["seen"] else "which was trained without it"
+def site_report(results: SiteResults) -> Page:
+    study = results.study
+    site = results.site
+    metrics = metrics_of(study)
+    which = "which was trained here too, and may be flattered" if results.seen else "which was trained without it"
     return Page(
-        f"{study['name']} at {site}",
+        f"{study.name} at {site}",
         f"{describe_task(study, in_words=True)} These figures are for the model that this site scored, {which}.",
         [
-            *(Text(text, "finding") for text in (verdict(metrics, kind), *kind.findings({site: metrics}))),
-            Text(f"{kind.headline.title} is {kind.headline.meaning}.", "small"),
-            Items([SYNTHETIC] * metrics["synthetic"] + metrics["warnings"], "cautions"),
-            numbers_table(kind.measures, {site: metrics}),
+            *(Text(text, "finding") for text in (*_verdict(results, metrics), *metrics.findings({site: results}))),
+            Text(f"{metrics.headline.title} is {metrics.headline.meaning}.", "small"),
+            Items([SYNTHETIC] * results.synthetic + results.warnings, "cautions"),
+            numbers_table(metrics.measures, {site: results}),
         ],
         [
-            *([_joining(metrics, kind)] if metrics["joining"] else []),
-            *TASKS.part(study["task"]["kind"], "sections")(kind, {site: metrics}, None),
-            *([_subgroups(metrics, kind)] if metrics["subgroups"] else []),
-            _recalibration(metrics, kind),
-            _flow(metrics, kind),
+            *([_joining(results, results.joining, metrics)] if results.joining else []),
+            *TASKS.part(study.task.kind, "sections")(metrics, {site: results}, None),
+            *([_subgroups(results, metrics)] if results.subgroups else []),
+            _recalibration(results, metrics),
+            _flow(results, metrics),
         ],
-        f"Study hash: {study['hash']}",
-        metrics["synthetic"],
+        f"Study hash: {study.hash}",
+        results.synthetic,
         warning="These figures are exact, and so not private. Keep this page at the site.",
     )
 
 
-def verdict(metrics: Estimates, kind: TaskMetrics) -> str:
-    key, title, joining = kind.headline.key, kind.headline.title, metrics["joining"]
-    if not (joining and joining["difference"][key]):
-        return "Was it worth joining? This site has too few patients to build a model of its own, or to compare one."
-    gain = joining["difference"][key]
+def _verdict(results: SiteResults, metrics: TaskMetrics) -> list[str]:
+    """Return whether it was worth joining, or nothing for a task that has no model of a site's own."""
+    if not metrics.own_model_text:
+        return []
+    measure = metrics.headline
+    joining = results.joining
+    joint = results[measure]
+    if not (joining and joint and (alone := joining.alone[measure]) and (gain := joining.difference[measure])):
+        return ["Was it worth joining? This site has too few patients to build a model of its own, or to compare one."]
     answer = "There is no clear difference."
-    if not gain["low"] <= 0 <= gain["high"]:
-        answer = "Yes." if (gain["estimate"] < 0) == (kind.headline.better == "lower") else "Not for accuracy."
-    model = "The study's model" if metrics["seen"] else "Without having seen this site, the study's model"
-    return (
-        f"Was it worth joining? {answer} {model} reached {title} "
-        f"{metrics[key]['estimate']:.3f} here. A model of this site's data alone reached "
-        f"{joining['alone'][key]['estimate']:.3f}. The difference is {estimate_text(gain, signed=True)}."
-    )
+    if not gain.low <= 0 <= gain.high:
+        answer = "Yes." if (gain.estimate < 0) == (measure.better == "lower") else "Not for accuracy."
+    model = "The study's model" if results.seen else "Without having seen this site, the study's model"
+    return [
+        f"Was it worth joining? {answer} {model} reached {measure.title} {joint.estimate:.3f} here. A model of this "
+        f"site's data alone reached {alone.estimate:.3f}. The difference is {estimate_text(gain, signed=True)}."
+    ]
 
 
-def _joining(metrics: Estimates, kind: TaskMetrics) -> Section:
-    alone, difference = metrics["joining"]["alone"], metrics["joining"]["difference"]
+def _joining(results: SiteResults, joining: Joining, metrics: TaskMetrics) -> Section:
     rows = [
         [
             measure.label,
-            *(estimate_text(each[measure.key], measure.digits) for each in (metrics, alone)),
-            estimate_text(difference[measure.key], measure.digits, signed=True),
+            *(estimate_text(each[measure], measure.digits) for each in (results, joining.alone)),
+            estimate_text(joining.difference[measure], measure.digits, signed=True),
             measure.better if isinstance(measure.better, str) else f"nearer {measure.better:g}",
         ]
-        for measure in kind.measures
-        if measure.compared and difference.get(measure.key)
+        for measure in metrics.measures
+        if measure.compared and joining.difference[measure]
     ]
     text = (
-        f"The site's own model is {kind.own_model_text}, with no privacy noise. "
-        f"It was cross-validated in {metrics['joining']['folds']} folds of patients, and tuned inside each. "
+        f"The site's own model is {metrics.own_model_text}, with no privacy noise. "
+        f"It was cross-validated in {joining.folds} folds of patients, and tuned inside each. "
         "Both models scored the same stays, so the differences are paired. The comparison is hard on the study: its "
         "final model also learns from this site, if the site trained."
     )
@@ -80,32 +80,34 @@ def _joining(metrics: Estimates, kind: TaskMetrics) -> Section:
     return Section("Was it worth joining?", [Text(text), Table("joining", "With 95% intervals.", header, rows)])
 
 
-def _subgroups(metrics: Estimates, kind: TaskMetrics) -> Section:
-    groups = {f"{title} ({found['stays']:,})": found for title, found in metrics["subgroups"].items()}
-    rows, overall = {title: found[kind.headline.key] for title, found in groups.items()}, metrics[kind.headline.key]
-    caption = f"By sex and age. A subgroup needs {kind.enough_text}."
-    blocks: list[Block] = [measures_table("subgroups", caption, kind.brief, groups, first="Subgroup (stays)")]
+def _subgroups(results: SiteResults, metrics: TaskMetrics) -> Section:
+    groups = {f"{title} ({found.stays:,})": found for title, found in results.subgroups.items()}
+    rows, overall = {title: found[metrics.headline] for title, found in groups.items()}, results[metrics.headline]
+    caption = f"By sex and age. A subgroup needs {metrics.enough_text}."
+    blocks: list[Block] = [measures_table("subgroups", caption, metrics.brief, groups, first="Subgroup (stays)")]
     if overall and any(rows.values()):
-        plot = forest_plot(kind.headline, rows, None, overall["estimate"])
-        blocks.insert(0, Figure("subgroups", f"{kind.headline.title} by subgroup. The dotted line is all stays.", plot))
+        plot = forest_plot(metrics.headline, rows, None, overall.estimate)
+        blocks.insert(
+            0, Figure("subgroups", f"{metrics.headline.title} by subgroup. The dotted line is all stays.", plot)
+        )
     return Section("Subgroups", blocks)
 
 
-def _recalibration(metrics: Estimates, kind: TaskMetrics) -> Section:
-    final, found = metrics["final_model"], metrics["recalibration"]
-    caption = "The final model at this site, as it was saved." + final["trained_here"] * (
+def _recalibration(results: SiteResults, metrics: TaskMetrics) -> Section:
+    final, found = results.final_model, results.recalibration
+    caption = "The final model at this site, as it was saved." + final.trained_here * (
         " It was trained on these patients, so these figures flatter it. Check it on later ones."
     )
-    blocks: list[Block] = [measures_table("final-model", caption, kind.brief, {metrics["site"]: final})]
-    if not isinstance(kind, Classifier):
+    blocks: list[Block] = [measures_table("final-model", caption, metrics.brief, {results.site: final})]
+    if not metrics.can_be_recalibrated:
         return Section("The final model", blocks)
     if found is None:
         return Section("Recalibration", [Text(f"It needs {FEWEST_PER_CLASS} stays in every class."), *blocks])
-    named = list(zip(kind.classes, found["intercepts"], strict=True))[1:]
+    named = list(zip(metrics.classes, found.intercepts, strict=True))[1:]
     shifts = ", ".join(f"{value:+.2f}" + f" for {name}" * (len(named) > 1) for name, value in named)
     slope = (
-        f"multiplies the final model's log-odds by {found['slope']:.2f} and adds {shifts}"
-        if found["slope"] != 1
+        f"multiplies the final model's log-odds by {found.slope:.2f} and adds {shifts}"
+        if found.slope != 1
         else f"adds {shifts} to the final model's log-odds (the site is too small to fit a slope as well)"
     )
     text = (
@@ -115,13 +117,13 @@ def _recalibration(metrics: Estimates, kind: TaskMetrics) -> Section:
     return Section("Recalibration", [Text(text), *blocks])
 
 
-def _flow(metrics: Estimates, kind: TaskMetrics) -> Section:
-    excluded, impossible = metrics["excluded"], metrics["impossible_values"]
+def _flow(results: SiteResults, metrics: TaskMetrics) -> Section:
+    excluded, impossible = results.excluded, results.impossible_values
     counts = [
-        ("Stays found", metrics["stays"] + sum(excluded.values())),
+        ("Stays found", results.stays + sum(excluded.values())),
         *((f"Left out, as they {why}", count) for why, count in excluded.items()),
-        (f"Stays evaluated, of {metrics['patients']:,} patients", metrics["stays"]),
-        *((f"Of those, {name}", count) for name, count in zip(kind.classes, metrics["classes"], strict=True)),
+        (f"Stays evaluated, of {results.patients:,} patients", results.stays),
+        *((f"Of those, {name}", count) for name, count in zip(metrics.classes, results.classes, strict=True)),
     ]
     rows = [[title, count_text(count)] for title, count in counts]
     blocks: list[Block] = [Table("flow", "From the site's data to the cohort.", ["", "Stays"], rows)]

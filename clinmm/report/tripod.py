@@ -1,14 +1,12 @@
 """The items of TRIPOD+AI (Collins et al., BMJ 2024), with what the report covers and what its authors must add."""
 
-from collections.abc import Mapping
-from typing import Any
-
+from clinmm.evaluation.results import Results
 from clinmm.report.page import Section, Table, Text
 
 
-def tripod(results: Mapping[str, Any]) -> Section:
-    trained, subgroups = bool(results["trainings"]), results["study"]["evaluation"]["subgroups"]
-    characteristics = "How the sites differ" if results["characteristics"] else ""
+def tripod(results: Results) -> Section:
+    trained, subgroups = bool(results.trainings), results.study.evaluation.subgroups
+    characteristics = "How the sites differ" if results.characteristics else ""
     rows = [
         ("1, 2 Title, abstract", "The opening finding", "Both, naming the population and the outcome"),
         ("3, 4 Background, objectives", "", "The clinical context, the intended use and users, known inequalities"),

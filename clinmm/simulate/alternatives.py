@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from clinmm.data.site import Cohort
-from clinmm.evaluation.metrics import Scored, TaskMetrics, metrics_of
+from clinmm.evaluation.exact import AcrossSites, ComparedModel, Comparison
+from clinmm.evaluation.metrics import Scored, TaskMetrics, exact_estimates, metrics_of
 from clinmm.methods.method import Weights
 from clinmm.models.network import Network
 from clinmm.models.saved import SavedModel
 from clinmm.planning.plan import Plan, make_plan
 from clinmm.report.comparison import COMPARISON, STUDY, comparison_report
-from clinmm.runtime.files import write_json
 from clinmm.simulate.in_process import train_one
 from clinmm.simulate.stages import Report
 from clinmm.site_results import scored_cohort
@@ -36,7 +36,7 @@ class Alternative:
 
 
 def alternatives(study: Study) -> dict[str, Alternative]:
-    """Each changes one thing. Those that would be the study itself are left out."""
+    """Return the studies to compare with. Each changes one thing, and none is the study itself."""
     exact = study.model_copy(update={"privacy": study.privacy.model_copy(update={"enabled": False})})
     plain = study.model.model_copy(update={"name": "logistic", "package": None, "graph": None})
     logistic = study.model_copy(update={"model": plain})
@@ -58,8 +58,9 @@ def write_comparison(
     report: Report,
     start: SavedModel | None = None,
 ) -> None:
-    """`scored` has, for each site, the study's model that never saw it."""
-    kind, others = metrics_of(plan.study), alternatives(plan.study)
+    """Train and score the alternatives, and report them. `scored` has each site's model, which never saw it."""
+    metrics = metrics_of(plan.study)
+    others = alternatives(plan.study)
     labelled = {site: cohorts[site].labelled() for site in plan.sites}
     each = (len(plan.trainings) - 1) * plan.study.training.rounds
 
@@ -67,24 +68,29 @@ def write_comparison(
         report(f"Comparing: {others[name].title.lower()}", list(others).index(name) * each + done, len(others) * each)
 
     def outputs(study: Study, weights: Mapping[str, Weights]) -> dict[str, Scored]:
-        network, found = Network(study), {}
+        network = Network(study)
+        found = {}
         for site in plan.sites:
             network.set_weights(torch.tensor(weights[site]))
             found[site] = scored_cohort(network, cohorts[site])
         return found
 
     patients = {site: cohort.inputs.patient.numpy() for site, cohort in labelled.items()}
+
+    def measured(found: Mapping[str, Scored]) -> AcrossSites:
+        exact = {s: exact_estimates(metrics.measures, metrics.statistics(found[s]), patients[s]) for s in found}
+        return _with_mean(metrics, exact)
+
     own = outputs(plan.study, scored)
-    models = {STUDY: {"title": "The study", **_summed_up(kind, {s: kind.exact(own[s], patients[s]) for s in own})}}
+    models = {STUDY: ComparedModel(title="The study", **dict(measured(own)))}
     for name, other in others.items():
         begun = start if other.study.model.name == plan.study.model.name else None
         found = outputs(other.study, held_out_models(other, labelled, seed, partial(advance, name), begun))
-        exact = {site: kind.exact(found[site], patients[site]) for site in own}
-        gains = {site: paired_differences(kind, found[site], own[site], patients[site]) for site in own}
-        models[name] = {"title": other.title, **_summed_up(kind, exact), "difference": _summed_up(kind, gains)}
-    comparison = {"study": results["study"], "private": False, "synthetic": results["synthetic"], "models": models}
+        gains = {site: paired_differences(metrics, found[site], own[site], patients[site]) for site in own}
+        models[name] = ComparedModel(title=other.title, difference=_with_mean(metrics, gains), **dict(measured(found)))
+    comparison = Comparison(study=results["study"], private=False, synthetic=results["synthetic"], models=models)
     folder.mkdir()
-    write_json(folder / COMPARISON, comparison)
+    comparison.write(folder / COMPARISON)
     comparison_report(comparison).write(folder)
 
 
@@ -95,8 +101,9 @@ def held_out_models(
     on_round: Callable[[int], None],
     start: SavedModel | None = None,
 ) -> dict[str, Weights]:
-    """For each site, the model of the fold that leaves it out."""
-    plan, models = make_plan(alternative.study, list(cohorts)), dict[str, Weights]()
+    """Return, for each site, the model of the fold that leaves it out."""
+    plan = make_plan(alternative.study, list(cohorts))
+    models: dict[str, Weights] = {}
     for index, training in enumerate(plan.trainings[:-1]):
         groups = [training.sites] if alternative.pooled else [(site,) for site in training.sites]
         sites = {group[0]: [cohorts[site] for site in group] for group in groups}
@@ -104,9 +111,6 @@ def held_out_models(
     return models
 
 
-def _summed_up(kind: TaskMetrics, by_site: Mapping[str, Estimates]) -> dict[str, Any]:
-    keys = [measure.key for measure in kind.measures]
-    return {
-        "sites": {site: {key: metrics.get(key) for key in keys} for site, metrics in by_site.items()},
-        "mean": {key: mean_over_sites([metrics.get(key) for metrics in by_site.values()]) for key in keys},
-    }
+def _with_mean(metrics: TaskMetrics, by_site: Mapping[str, Estimates]) -> AcrossSites:
+    mean = {m.key: mean_over_sites([found.get(m.key) for found in by_site.values()]) for m in metrics.measures}
+    return AcrossSites(sites=by_site, mean=mean)

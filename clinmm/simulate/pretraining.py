@@ -39,7 +39,7 @@ def pretrain(
         weights = train_one(plan, 0, pooled, seed, None, lambda done: progress("Training", done, study.training.rounds))
         synthetic = any(cohort.folder.origin == "synthetic" for cohort in cohorts.values())
         facts = {"clinmm": version("clinmm"), "synthetic": synthetic, "seeded": seed is not None, "privacy": None}
-        card = [describe_task(study.model_dump()), f"Pretrained at {', '.join(cohorts)}, and not validated."]
+        card = [describe_task(study), f"Pretrained at {', '.join(cohorts)}, and not validated."]
         card += [NO_PRIVACY, *[SYNTHETIC] * synthetic, DISCLAIMER]
         write_model(draft, study, weights, facts | {"trained_at": list(cohorts)}, card)
     return load_model(out)

@@ -27,11 +27,11 @@ class Recalibration(Table):
     """One for each class. The first is zero."""
 
     @classmethod
-    def fit(cls, site: str, model_hash: str, kind: TaskMetrics, scored: Scored) -> Self | None:
-        """By maximum likelihood. A small site gets only intercepts, and one that lacks a class gets nothing."""
-        if not isinstance(kind, Classifier):
+    def fit(cls, site: str, model_hash: str, metrics: TaskMetrics, scored: Scored) -> Self | None:
+        """Fit it by maximum likelihood. A small site gets only intercepts, and one that lacks a class gets nothing."""
+        if not isinstance(metrics, Classifier):
             return None
-        counts, logits = kind.count(scored.labels), kind.class_logits(scored.outputs)
+        counts, logits = metrics.count(scored.labels), metrics.class_logits(scored.outputs)
         if counts.min() < FEWEST_PER_CLASS or not np.isfinite(logits).all():
             return None
         wanted = np.eye(len(counts))[scored.labels]
@@ -47,18 +47,18 @@ class Recalibration(Table):
         return cls(site=site, model_hash=model_hash, slope=slope, intercepts=[0.0, *intercepts])
 
     @classmethod
-    def read(cls, path: Path, model_hash: str, kind: TaskMetrics) -> Self:
+    def read(cls, path: Path, model_hash: str, metrics: TaskMetrics) -> Self:
         try:
             found = cls.model_validate({key: value for key, value in read_json(path).items() if key != "format"})
         except ValidationError:
             raise ClinmmError(
                 f"{path}: not a recalibration. Give the {RECALIBRATION} beside a site's report."
             ) from None
-        fits = isinstance(kind, Classifier) and len(found.intercepts) == len(kind.classes)
+        fits = isinstance(metrics, Classifier) and len(found.intercepts) == len(metrics.classes)
         if found.model_hash != model_hash or not fits:
             raise ClinmmError(f"{path}: made for another model. Give the one from the same run or export as the model.")
         return found
 
-    def apply(self, kind: TaskMetrics, outputs: Floats) -> Floats:
-        assert isinstance(kind, Classifier)
-        return kind.outputs_of(self.slope * kind.class_logits(outputs) + self.intercepts)
+    def apply(self, metrics: TaskMetrics, outputs: Floats) -> Floats:
+        assert isinstance(metrics, Classifier)
+        return metrics.outputs_of(self.slope * metrics.class_logits(outputs) + self.intercepts)

@@ -8,17 +8,45 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import expit, logit, ndtri
 
 Floats = NDArray[np.float64]
-Estimate = dict[str, float]
-"""`estimate`, `se`, `low` and `high`."""
 Estimates = dict[str, Any]
-"""An `Estimate` or None under each measure's key, and whatever else the kind's sections draw."""
+"""An `Estimate` or None under each measure's key, and whatever else the task's report draws."""
 FEWEST_PER_CLASS = 10
 Scale = Literal["logit", "log", "plain"]
 Z = float(ndtri(0.975))
 
 
 @dataclass(frozen=True)
+class Estimate:
+    """A value with its standard error and its 95% interval."""
+
+    estimate: float
+    se: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class PooledEstimate:
+    """The average over sites with its 95% interval, and the 95% prediction interval for a new site."""
+
+    estimate: float
+    low: float
+    high: float
+    prediction_low: float
+    prediction_high: float
+    tau: float
+    """The standard deviation between sites, on the measure's scale."""
+    i_squared: float
+    sites: int
+
+
+Interval = Estimate | PooledEstimate
+
+
+@dataclass(frozen=True)
 class Measure:
+    """A measure of performance, such as the AUROC: how it is named, shown and pooled."""
+
     key: str
     title: str
     scale: Scale
@@ -39,6 +67,8 @@ class Measure:
 
 @dataclass(frozen=True)
 class Statistic:
+    """A measure's value on a table of counts, with its gradient for the delta method."""
+
     value: float
     slopes: Floats
     """How much one more patient in each cell would move the value. Every variance follows from these."""
@@ -47,7 +77,7 @@ class Statistic:
 
 
 def ratio(table: Floats, top: ArrayLike, bottom: ArrayLike, *, share: bool = False) -> Statistic | None:
-    """One weighted sum of the table over another."""
+    """Return one weighted sum of the table over another, or None if the second is not positive."""
     above, below = (np.broadcast_to(np.asarray(weights, float), table.shape) for weights in (top, bottom))
     if (total := float((table * below).sum())) <= 0:
         return None
@@ -56,17 +86,20 @@ def ratio(table: Floats, top: ArrayLike, bottom: ArrayLike, *, share: bool = Fal
 
 
 def noised_variance(slopes: Floats, counts: Floats, noise: float) -> float:
-    """Each count varies by its own size from sample to sample, and by the privacy noise on top."""
+    """Return the delta method's variance, where each count is Poisson and carries Gaussian noise."""
     return float((np.square(slopes) * (counts.clip(min=0) + noise**2)).sum())
 
 
 def clustered_variance(slopes: Floats, patients: NDArray[np.int64]) -> float:
-    """From each stay's slope. The stays of one patient come and go together."""
+    """Return the cluster-robust variance from each stay's slope, with patients as the clusters."""
     return float(np.square(np.bincount(np.unique(patients, return_inverse=True)[1], slopes)).sum())
 
 
 def interval(value: float, variance: float, scale: Scale, out_of: float | None = None) -> Estimate:
-    """Normal on the scale. A share gets Wilson's interval, widened by any variance beyond the binomial."""
+    """Return the value with a 95% interval that is normal on `scale`.
+
+    A share `out_of` some patients gets Wilson's interval, widened by any variance beyond the binomial.
+    """
     se, sides = variance**0.5, np.array([-Z, Z])
     value = float(np.clip(value, 0, 1)) if scale == "logit" else value
     if out_of is not None:
@@ -79,12 +112,7 @@ def interval(value: float, variance: float, scale: Scale, out_of: float | None =
         ends = expit(logit(value) + sides * se / (value * (1 - value)))
     else:
         ends = (value + sides * se).clip(-np.inf if scale == "plain" else 0, 1 if scale == "logit" else np.inf)
-    return {
-        "estimate": float(value),
-        "se": float(se),
-        "low": float(min(ends[0], value)),
-        "high": float(max(ends[1], value)),
-    }
+    return Estimate(float(value), float(se), float(min(ends[0], value)), float(max(ends[1], value)))
 
 
 def one_hot(places: NDArray[Any], size: int) -> Floats:
@@ -97,7 +125,7 @@ def whole_numbers(counts: Floats) -> list[int]:
 
 
 def too_few(noise: float, cells: int) -> float:
-    """Below this, a sum of so many noised cells supports no estimate.
+    """Return the count below which a sum of so many noised cells supports no estimate.
 
     The margin keeps out a site that only its noise lifted over the line: that same noise would bias its estimates.
     """

@@ -13,7 +13,7 @@ and gives the count, the sum and the sum of squares for hardly more noise than t
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,7 +26,7 @@ _COUNT, _SUM, _SQUARES = np.array([[1, 2 / _MIDDLE, 1], [0, 1 / _MIDDLE, 1], [0,
 
 @dataclass(frozen=True)
 class Bounded:
-    """A value beyond `low` or `high` counts as that end, and one that is not a number as `high`."""
+    """A value whose mean is released. One beyond `low` or `high` counts as that end, and NaN as `high`."""
 
     key: str
     low: float
@@ -40,6 +40,8 @@ class Bounded:
 
 @dataclass(frozen=True)
 class Mean:
+    """A released mean, with what its interval needs."""
+
     value: float
     patients: float
     """The sum of the weights."""
@@ -49,13 +51,15 @@ class Mean:
     bounds: Bounded
 
     def estimate(self, scale: Scale) -> Estimate:
-        """The logit scale suits only values from 0 to 1. With weights below 1 the interval errs on the wide side."""
+        """Return the mean with its interval, which errs on the wide side with weights below 1."""
         variance = self.spread / self.patients + self.noise_variance
         found = interval(self.value, variance, scale)
-        return found | {"low": max(found["low"], self.bounds.low), "high": min(found["high"], self.bounds.high)}
+        return replace(found, low=max(found.low, self.bounds.low), high=min(found.high, self.bounds.high))
 
 
 class Means:
+    """Several bounded values whose means share one release."""
+
     def __init__(self, *values: Bounded) -> None:
         self.values, self.cells = values, 3 * len(values)
         shares = np.array([each.share for each in values], np.float64)
@@ -77,7 +81,7 @@ class Means:
     def statistics(
         self, values: Mapping[str, ArrayLike], weights: Mapping[str, ArrayLike] | None = None
     ) -> dict[str, Statistic | None]:
-        """Exact, with a slope for each stay, and from the same clipped values."""
+        """Return the exact means of the same clipped values, with a slope for each stay."""
         found = {}
         for each in self.values:
             own = each.clipped(values[each.key])

@@ -6,14 +6,14 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import expit, logit, stdtrit
 
-from clinmm.statistics.estimates import Estimate, Estimates, Floats, Measure, Scale
+from clinmm.statistics.estimates import Estimate, Estimates, Floats, Measure, PooledEstimate, Scale
 
 FEWEST_SITES = 3
 """The prediction interval has two degrees of freedom fewer than there are sites."""
 
 
 def pooled_metrics(measures: Sequence[Measure], sites: Iterable[Estimates]) -> Estimates:
-    """Each measure over the sites that have an estimate of it. The error of an unresolved one would not average out."""
+    """Pool each measure over the sites that have an estimate, but for unresolved ones, whose errors do not cancel."""
     sites = [site for site in sites if not site.get("unresolved")]
     pooled: Estimates = {m.key: pool([site[m.key] for site in sites if site[m.key]], m.scale) for m in measures}
     if (count := sum(bool(site[measures[0].key]) for site in sites)) < FEWEST_SITES:
@@ -22,9 +22,13 @@ def pooled_metrics(measures: Sequence[Measure], sites: Iterable[Estimates]) -> E
     return pooled
 
 
-def pool(estimates: Sequence[Estimate], scale: Scale) -> Estimate | None:
-    """None with too few sites, or if one lies at the very end of the scale: leaving it out would bias the rest."""
-    values, errors = (np.array([estimate[key] for estimate in estimates]) for key in ("estimate", "se"))
+def pool(estimates: Sequence[Estimate], scale: Scale) -> PooledEstimate | None:
+    """Return the random-effects average of the sites' estimates.
+
+    There is none with too few sites, or if one lies at the very end of the scale: leaving it out would bias the rest.
+    """
+    values = np.array([one.estimate for one in estimates])
+    errors = np.array([one.se for one in estimates])
     back: Callable[[Floats], Floats] = np.asarray
     with np.errstate(all="ignore"):
         if scale == "logit":
@@ -41,20 +45,12 @@ def pool(estimates: Sequence[Estimate], scale: Scale) -> Estimate | None:
     # A few sites that happen to agree can shrink that variance to nothing. A prediction must not follow it there.
     of_new_site = max(between + knapp_hartung, 1 / weights.sum())
     sides = np.array([-1, 1])
-    low, high = back(mean + sides * stdtrit(count - 1, 0.975) * knapp_hartung**0.5)
-    prediction_low, prediction_high = back(mean + sides * stdtrit(count - 2, 0.975) * of_new_site**0.5)
+    low, high = back(mean + sides * stdtrit(count - 1, 0.975) * knapp_hartung**0.5).tolist()
+    prediction_low, prediction_high = back(mean + sides * stdtrit(count - 2, 0.975) * of_new_site**0.5).tolist()
     precisions = 1 / variances
     typical = (count - 1) * precisions.sum() / (precisions.sum() ** 2 - np.square(precisions).sum())
-    found = {
-        "estimate": back(mean),
-        "low": low,
-        "high": high,
-        "prediction_low": prediction_low,
-        "prediction_high": prediction_high,
-        "tau": between**0.5,
-        "i_squared": between / (between + typical),
-    }
-    return {key: float(value) for key, value in found.items()} | {"sites": count}
+    i_squared = float(between / (between + typical))
+    return PooledEstimate(float(back(mean)), low, high, prediction_low, prediction_high, between**0.5, i_squared, count)
 
 
 def _reml(values: Floats, variances: Floats) -> float:

@@ -1,8 +1,11 @@
 """A study's codes, lengths of time and units, as a reader who has never seen a study file would say them."""
 
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from clinmm.study.task import TaskConfig
 
 _PERIODS = {"m": "minute", "h": "hour", "d": "day"}
 _UNITS = {"a": "years", "d": "days", "h": "hours", "1": "", "Cel": "°C", "[degF]": "°F", "[pH]": "", "{score}": ""}
@@ -19,17 +22,18 @@ def listed(items: Iterable[str], most: int = 8) -> str:
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
 
 
-def task_in_words(task: Mapping[str, Any]) -> dict[str, Any]:
-    """The same table, with MEDS_DEATH as death and 48h as 48 hours. A code of a vocabulary stays as it is."""
-    changed = dict(task)
-    for key in ("index", "outcome", "discharge"):
-        if re.fullmatch("[A-Z]+(_[A-Z]+)+", task.get(key) or ""):
-            words = task[key].removeprefix("MEDS_").split("_")
-            changed[key] = " ".join(word if word in ("ICU", "ED") else word.lower() for word in words)
-    for key in ("observe", "horizon"):
-        if task.get(key):
-            changed[key] = duration_in_words(task[key])
-    return changed
+def task_in_words(task: "TaskConfig") -> "TaskConfig":
+    """Return a copy to make sentences from, with MEDS_DEATH as death and 48h as 48 hours."""
+    codes = {key: _code_in_words(code) for key in ("index", "outcome", "discharge") if (code := getattr(task, key))}
+    times = {"observe": duration_in_words(task.observe), "horizon": duration_in_words(task.horizon)}
+    return task.model_copy(update=codes | times)
+
+
+def _code_in_words(code: str) -> str:
+    """A code of a vocabulary stays as it is."""
+    if not re.fullmatch("[A-Z]+(_[A-Z]+)+", code):
+        return code
+    return " ".join(word if word in ("ICU", "ED") else word.lower() for word in code.removeprefix("MEDS_").split("_"))
 
 
 def duration_in_words(text: str) -> str:

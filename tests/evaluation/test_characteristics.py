@@ -24,7 +24,7 @@ def test_without_noise_the_shares_are_those_of_the_patients():
     found = characteristics(STUDY, {"a": characteristic_cells(STUDY, inputs).sum(0)}, {"a": 0})
     measured, known = inputs.seen[..., LACTATE].any(1), inputs.known[:, AGE]
     expected = measured, inputs.summaries[measured, LACTATE, 0] > 0, known, inputs.static[known, AGE] > 0
-    ours = [found[name][part]["a"]["estimate"] for name in ("lactate", "age") for part in ("recorded", "above")]
+    ours = [getattr(found[name], part)["a"].estimate for name in ("lactate", "age") for part in ("recorded", "above")]
     assert ours == pytest.approx([each.float().mean().item() for each in expected], abs=1e-4)
 
 
@@ -53,13 +53,13 @@ def test_a_shares_standard_error_holds_the_noise():
     sites = {str(n): random.normal(characteristic_cells(STUDY, inputs).sum(0), 40) for n in range(300)}
     found = characteristics(STUDY, sites, dict.fromkeys(sites, 40))["lactate"]
     for part, among in (("recorded", 1500), ("above", 900)):
-        values, errors = np.array([(one["estimate"], one["se"]) for one in found[part].values()]).T
+        values, errors = np.array([(one.estimate, one.se) for one in getattr(found, part).values()]).T
         assert errors.mean() == pytest.approx(np.sqrt(values.var() + 0.245 / among), rel=0.12)
 
 
 def test_a_site_that_is_small_beside_the_noise_gets_no_share():
     counts = characteristic_cells(STUDY, random_inputs(STUDY, 100)[0]).sum(0)
-    assert characteristics(STUDY, {"a": counts}, {"a": 40})["age"]["recorded"] == {"a": None}
+    assert characteristics(STUDY, {"a": counts}, {"a": 40})["age"].recorded == {"a": None}
 
 
 def test_subgroups_split_at_the_ages_given():

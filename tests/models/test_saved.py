@@ -4,6 +4,7 @@ import json
 import tomli_w
 import torch
 
+from clinmm.evaluation.results import Results
 from clinmm.models.random_inputs import random_network
 from clinmm.models.saved import STUDY, load_model, weights_hash, write_model
 from clinmm.report.card import save_model
@@ -34,14 +35,14 @@ def test_a_model_names_the_sites_that_trained_it_and_remembers_those_that_only_c
     results = write_results(tmp_path, coordinator, seeded=True)
     results["trainings"][-1]["rounds_missed"] = {"b": 1, "c": 2, "d": 2}
     results["sites"]["d"]["classes"] = None
-    save_model(tmp_path / "first", chosen, coordinator.model, results)
+    save_model(tmp_path / "first", chosen, coordinator.model, Results(**results))
     first = load_model(tmp_path / "first")
     assert (first.trained_at, first.seen_at) == (list("abe"), list("abce"))
     assert "Trained at: a, b, e. No update came from c, whose counts" in (tmp_path / "first/card.txt").read_text()
 
     results["trainings"][-1]["sites"] = ["x"]
     results["sites"]["x"] = results["sites"]["a"]
-    save_model(tmp_path / "second", chosen, coordinator.model, results, first)
+    save_model(tmp_path / "second", chosen, coordinator.model, Results(**results), first)
     second = load_model(tmp_path / "second")
     assert (second.trained_at, second.seen_at) == (list("xabe"), list("xabce"))
     assert (

@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
+from known_truth import multiclass_metrics
 
 from clinmm.evaluation.metrics import Scored, metrics_of
 from clinmm.evaluation.scoring import scored
@@ -17,7 +18,6 @@ from clinmm.privacy.randomness import Randomness
 from clinmm.runtime.compute import device
 from clinmm.study import registry
 from clinmm.study.encoders import ENCODERS
-from clinmm.tasks.multiclass.metrics import Metrics as MulticlassMetrics
 from clinmm.tasks.trajectory.errors import errors_of
 from clinmm_client.learner import Learner
 from tests.support import EVERY_MODALITY, MODELS, TASKS, random_inputs, score, study
@@ -302,7 +302,7 @@ def test_counts_and_evaluation_with_plans(damage):
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("plans", [False, True])
 def test_the_summary_of_several_classes_and_plans(plans, damage):
-    kind, random = MulticlassMetrics("abc", plans), np.random.default_rng(0)
+    kind, random = multiclass_metrics(plans, "abc"), np.random.default_rng(0)
     outputs, agreement = random.normal(size=(PATIENTS, 3)), np.linspace(0, 1, PATIENTS)
     if damage != "ordinary":
         outputs[5], outputs[6, 0], agreement[5:7] = DAMAGE[damage], -DAMAGE[damage], (DAMAGE[damage], -DAMAGE[damage])

@@ -15,7 +15,9 @@ import torch
 from clinmm.data.site import load_cohort
 from clinmm.data.store import find_sites
 from clinmm.data.synthetic import write_synthetic_sites
+from clinmm.evaluation.exact import Comparison
 from clinmm.evaluation.releases import evaluation_releases
+from clinmm.evaluation.results import Results
 from clinmm.models.saved import load_model
 from clinmm.planning.plan import make_plan, plan_of
 from clinmm.predict import predict
@@ -147,7 +149,9 @@ def test_a_sites_folder_is_rebuilt_alone(run, tmp_path):
         (lambda text: text[:-99], "cut short"),
         (lambda text: text.replace('"format": 2', '"format": 3'), "Upgrade"),
         (lambda text: text.replace('"held_out"', '"other"'), "altered"),
-        (lambda text: text.replace('"low": ', '"low": "x", "was": '), "altered"),
+        (lambda text: text.replace('"low": ', '"low": "x", "was": '), "altered.*auroc.low: Input should be"),
+        (lambda text: text.replace('"kind": "binary"', '"kind": "ranking"'), "study.task: kind is 'ranking'"),
+        (lambda text: text.replace('"roc"', '"other"'), "altered"),
     ],
 )
 def test_a_damaged_run_is_named_and_nothing_is_written(run, tmp_path, change, message):
@@ -161,18 +165,25 @@ def test_a_damaged_run_is_named_and_nothing_is_written(run, tmp_path, change, me
 def test_the_finding_says_when_there_is_no_forecast_no_average_or_no_estimate(run):
     results = json.loads(json.dumps(run.results))
     results["pooled"]["auroc"]["prediction_low"] = 0.1
-    assert "too few or too unlike" in findings(results)[0]
+    assert "too few or too unlike" in findings(Results(**results))[0]
     results["pooled"] = dict.fromkeys(results["pooled"]) | {"not_estimated": "too few"}
-    assert "no forecast for a new site: too few" in findings(results)[0]
+    assert "no forecast for a new site: too few" in findings(Results(**results))[0]
     results["held_out"] = {site: dict.fromkeys(metrics) for site, metrics in results["held_out"].items()}
-    page = shared_report(results).html()
+    page = shared_report(Results(**results)).html()
     assert "No site gave an estimate" in page
     assert '<img src="data' not in page
 
 
+def test_the_rows_of_the_results_are_those_of_the_table_of_measures(run):
+    _, *table = rows(run.folder / "tables/measures.csv")
+    wanted = [(row[0].removeprefix("'") or None, row[1], *map(float, (row[2], *row[4:6]))) for row in table]
+    assert Results.read(run.folder / "results.json").rows() == wanted
+
+
 def test_many_sites_are_drawn_a_page_at_a_time(run):
-    metrics = run.results["held_out"][NAMES[0]]
-    figures = forest(AUROC, {f"site {n}": metrics for n in range(35)}, run.results["pooled"], 0.5, "")
+    results = Results(**run.results)
+    metrics = results.held_out[NAMES[0]]
+    figures = forest(AUROC, {f"site {n}": metrics for n in range(35)}, results.pooled, 0.5, "")
     first, second = (set(ElementTree.fromstring(figure.svg).itertext()) for figure in figures)
     assert ("site 29" in first, "Pooled" in first, {"site 30", "Pooled"} <= second) == (True, False, True)
 
@@ -223,7 +234,9 @@ def test_the_comparison_is_exact_paired_and_kept_out_of_what_is_shared(run):
         assert gain["estimate"] == pytest.approx(other["estimate"] - own["estimate"])
         assert gain["se"] < np.hypot(own["se"], other["se"])
     assert models["without_dp"]["difference"]["mean"]["auroc"]["estimate"] > 0
-    assert f"{models['pooled']['mean']['auroc']['estimate']:.3f}" in comparison_findings(run.comparison)[2]
+    assert (
+        f"{models['pooled']['mean']['auroc']['estimate']:.3f}" in comparison_findings(Comparison(**run.comparison))[2]
+    )
     assert "without_dp" not in (run.folder / "results.json").read_text()
 
 

@@ -6,6 +6,7 @@ import safetensors.numpy
 import torch
 from flwr.app import Array, ArrayRecord, Error, Message
 
+from clinmm.evaluation.results import Results
 from clinmm.methods.dp_sgd.optimiser import MOMENTUM, TAU, VARIANCE_DECAY, Lasso, Optimiser
 from clinmm.models.network import Network
 from clinmm.models.start import starting_weights
@@ -143,7 +144,7 @@ def test_a_round_that_fails_after_an_upload_is_skipped_charged_and_reported(tmp_
     outcome = sites.run(failing("ab", step))
     results = write_results(tmp_path, outcome, seeded=True)
     assert (outcome.progress.logs[4].completed, outcome.progress.logs[4].skipped) == (3, 1)
-    assert "The study skipped 1 failed round in the final training." in cautions(results)
+    assert "The study skipped 1 failed round in the final training." in cautions(Results(**results))
     assert results["privacy"]["spent"]["c"] == sites.ledgers["c"].spent(sites.frozen.hash) <= 8
     assert results["privacy"]["spent"]["a"] >= sites.ledgers["a"].spent(sites.frozen.hash)
 
@@ -155,7 +156,7 @@ def test_a_lost_round_of_calibration_is_charged_and_the_others_are_used(tmp_path
     results = write_results(tmp_path, outcome, seeded=True)
     assert [step is None for step in outcome.progress.logs[4].calibrations] == [n in lost for n in (4, 5, 6)]
     assert bool(results["trainings"][-1]["calibration"]) == is_corrected
-    assert any("calibration failed in the final" in each for each in cautions(results)) != is_corrected
+    assert any("calibration failed in the final" in each for each in cautions(Results(**results))) != is_corrected
     assert 7.9 < results["privacy"]["spent"]["c"] == sites.ledgers["c"].spent(sites.frozen.hash) <= 8
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import statsmodels.api as sm
-from known_truth import binary, multiclass
+from known_truth import binary, metrics_for, multiclass, multiclass_metrics
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
@@ -11,12 +11,11 @@ from sklearn.metrics import roc_auc_score
 from clinmm.evaluation.metrics import Scored
 from clinmm.site_results.paired import mean_over_sites, paired_differences
 from clinmm.site_results.recalibration import Recalibration
+from clinmm.statistics.estimates import Estimate
 from clinmm.statistics.ridge import cross_validated, fit, one_class
-from clinmm.tasks.binary.metrics import Metrics as BinaryMetrics
-from clinmm.tasks.multiclass.metrics import Metrics as MulticlassMetrics
 from tests.evaluation.scores import THRESHOLDS
 
-KIND = BinaryMetrics(THRESHOLDS)
+KIND = metrics_for(THRESHOLDS)
 
 
 def test_a_paired_difference_is_delongs():
@@ -29,12 +28,12 @@ def test_a_paired_difference_is_delongs():
     gaps = wins[0] - wins[1]
     variance = sum(gaps.mean(axis).var(ddof=1) / gaps.mean(axis).size for axis in (0, 1))
     found = paired_differences(KIND, first, second, np.arange(400))["auroc"]
-    assert (found["estimate"], found["se"] ** 2) == pytest.approx((gaps.mean(), variance))
+    assert (found.estimate, found.se**2) == pytest.approx((gaps.mean(), variance))
 
 
 def test_a_mean_over_sites_needs_them_all():
-    sites = [{"estimate": 0.1, "se": 0.03}, {"estimate": 0.3, "se": 0.04}]
-    assert [mean_over_sites(sites)[key] for key in ("estimate", "se")] == pytest.approx([0.2, 0.025])
+    sites = [Estimate(0.1, 0.03, 0.04, 0.16), Estimate(0.3, 0.04, 0.22, 0.38)]
+    assert [mean_over_sites(sites).estimate, mean_over_sites(sites).se] == pytest.approx([0.2, 0.025])
     assert mean_over_sites([*sites, None]) is None
 
 
@@ -76,5 +75,5 @@ def test_a_small_site_gets_only_an_intercept_and_a_tiny_one_nothing():
 
 def test_a_recalibration_of_several_classes_finds_their_rates():
     scored = multiclass(np.random.default_rng(0), 20_000)
-    found = Recalibration.fit("a", "hash", MulticlassMetrics("abcd"), scored)
+    found = Recalibration.fit("a", "hash", multiclass_metrics(), scored)
     assert [found.slope, *found.intercepts] == pytest.approx([1.5, *np.log([1, 2 / 3, 1 / 3, 2 / 9])], abs=0.08)

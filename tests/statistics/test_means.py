@@ -29,8 +29,8 @@ def test_without_noise_a_release_gives_the_exact_means_and_variances():
     assert released["recall"].value == pytest.approx(values["recall"][weights["recall"]].mean())
     for key, one in exact.items():
         found = released[key].estimate("plain")
-        assert found["estimate"] == pytest.approx(one.value)
-        assert found["se"] ** 2 == pytest.approx(clustered_variance(one.slopes, np.arange(300)))
+        assert found.estimate == pytest.approx(one.value)
+        assert found.se**2 == pytest.approx(clustered_variance(one.slopes, np.arange(300)))
 
 
 @pytest.mark.parametrize("noise", [0, 2, 6])
@@ -40,7 +40,7 @@ def test_intervals_cover_the_truth(noise):
         summary = MEANS.contributions(*sample(random, 500)).sum(0) + random.normal(0, noise, MEANS.cells)
         found = MEANS.released(summary, noise)
         pairs = ((found["error"].estimate("plain"), 6), (found["recall"].estimate("logit"), 0.4))
-        covered.append([one["low"] <= truth <= one["high"] for one, truth in pairs])
+        covered.append([one.low <= truth <= one.high for one, truth in pairs])
     assert np.mean(covered, 0) == pytest.approx([0.95, 0.95], abs=0.02)
 
 

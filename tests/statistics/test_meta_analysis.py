@@ -8,6 +8,7 @@ from scipy import stats
 from scipy.special import expit
 from statsmodels.stats.meta_analysis import combine_effects
 
+from clinmm.statistics.estimates import Estimate
 from clinmm.statistics.meta_analysis import pool, pooled_metrics
 from clinmm.tasks.binary.measures import AUROC
 
@@ -15,7 +16,10 @@ KEYS = ("estimate", "low", "high", "prediction_low", "prediction_high")
 
 
 def estimates(values, errors):
-    return [{"estimate": value, "se": error} for value, error in zip(values, errors, strict=True)]
+    return [
+        Estimate(value, error, value - 2 * error, value + 2 * error)
+        for value, error in zip(values, errors, strict=True)
+    ]
 
 
 @pytest.mark.slow
@@ -26,9 +30,11 @@ def test_the_validations_of_euroscore_as_published_by_metamisc(real_data):
     variance = c * (1 - c) * (1 + half * (1 - c) / (2 - c) + half * c / (1 + c)) / (o * (n - o))
     auroc = pool(estimates(c, variance**0.5), "logit")
     ratio = pool(estimates(o / e, o / e * ((1 - o / n) / o) ** 0.5), "log")
-    assert [auroc[key] for key in KEYS] == pytest.approx([0.788902, 0.7650864, 0.8109, 0.6818676, 0.8669518], abs=1e-5)
+    assert [getattr(auroc, key) for key in KEYS] == pytest.approx(
+        [0.788902, 0.7650864, 0.8109, 0.6818676, 0.8669518], abs=1e-5
+    )
     published = [1.1075973, 0.8998973, 1.3632352, 0.429525, 2.8561122]
-    assert [ratio[key] for key in KEYS] == pytest.approx(published, abs=1e-5)
+    assert [getattr(ratio, key) for key in KEYS] == pytest.approx(published, abs=1e-5)
 
 
 @given(st.integers(0, 10**6), st.integers(3, 30), st.sampled_from([0, 0.1, 1]))
@@ -44,7 +50,7 @@ def test_reml_is_the_peak_of_the_restricted_likelihood(seed, count, spread):
         return -np.linalg.slogdet(covariance)[1] - differences @ np.linalg.solve(covariance, differences)
 
     found = pool(estimates(values, errors), "plain")
-    assert likelihood(found["tau"]) >= max(map(likelihood, np.linspace(0, 4, 200))) - 1e-9
+    assert likelihood(found.tau) >= max(map(likelihood, np.linspace(0, 4, 200))) - 1e-9
 
 
 @given(st.integers(0, 10**6), st.integers(3, 30))
@@ -53,23 +59,23 @@ def test_the_interval_agrees_with_statsmodels(seed, count):
     random = np.random.default_rng(seed)
     errors, values = random.uniform(0.05, 0.3, count), random.normal(1, 0.4, count)
     found = pool(estimates(expit(values), errors * expit(values) * expit(-values)), "logit")
-    theirs = combine_effects(values, errors**2 + found["tau"] ** 2, use_t=True)
+    theirs = combine_effects(values, errors**2 + found.tau**2, use_t=True)
     expected = theirs.mean_effect_fe, *theirs.conf_int(use_t=True)[2]
-    assert [found[key] for key in KEYS[:3]] == pytest.approx(expit(expected))
+    assert [getattr(found, key) for key in KEYS[:3]] == pytest.approx(expit(expected))
 
 
 def test_sites_of_one_size_give_the_textbook_forms():
     values = np.array([0.2, 0.9, 0.5, 1.4, 0.7])
     found, variance = pool(estimates(values, [0.1] * 5), "plain"), values.var(ddof=1)
     ahead = stats.t.ppf(0.975, 3) * np.sqrt(variance - 0.01 + variance / 5)
-    assert (found["tau"] ** 2, found["i_squared"]) == pytest.approx((variance - 0.01, 1 - 0.01 / variance))
-    assert (found["low"], found["high"]) == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())
-    assert (found["prediction_low"], found["prediction_high"]) == pytest.approx((0.74 - ahead, 0.74 + ahead))
+    assert (found.tau**2, found.i_squared) == pytest.approx((variance - 0.01, 1 - 0.01 / variance))
+    assert (found.low, found.high) == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())
+    assert (found.prediction_low, found.prediction_high) == pytest.approx((0.74 - ahead, 0.74 + ahead))
 
 
 def test_sites_that_happen_to_agree_do_not_give_a_certain_forecast():
     found = pool(estimates([0.8] * 4, [0.02] * 4), "logit")
-    assert found["prediction_high"] - found["prediction_low"] > 0.08
+    assert found.prediction_high - found.prediction_low > 0.08
 
 
 def test_too_few_sites_give_no_number_and_say_so():

@@ -5,7 +5,7 @@ import pytest
 import statsmodels.api as sm
 from hypothesis import given
 from hypothesis import strategies as st
-from known_truth import binary
+from known_truth import binary, metrics_for
 from scipy.special import expit, logit
 from sklearn import metrics
 from statsmodels.stats.proportion import proportion_confint
@@ -13,26 +13,25 @@ from statsmodels.stats.proportion import proportion_confint
 from clinmm.evaluation.metrics import Scored
 from clinmm.statistics.meta_analysis import pooled_metrics
 from clinmm.tasks.binary.histogram import Bins, denoised
-from clinmm.tasks.binary.metrics import Metrics as BinaryMetrics
 from clinmm.tasks.binary.metrics import measures
 from tests.evaluation.scores import THRESHOLDS, exact, released
 
-KIND = BinaryMetrics(THRESHOLDS)
+KIND = metrics_for(THRESHOLDS)
 
 
 def test_delong_with_ties_as_published_by_proc():
     counts = [37, 20, 3, 8, 4, 2, 12, 1, 8, 18]
     scored = Scored(np.repeat(np.tile(np.arange(5.0), 2), counts), np.repeat([0] * 5 + [1] * 5, counts))
     for found in (exact(KIND, scored)["auroc"], exact(KIND, scored[np.arange(113)[::-1]])["auroc"]):
-        assert found["estimate"] == pytest.approx(0.82367886, abs=1e-8)
-        assert found["se"] ** 2 == pytest.approx(0.00146991471, abs=1e-11)
+        assert found.estimate == pytest.approx(0.82367886, abs=1e-8)
+        assert found.se**2 == pytest.approx(0.00146991471, abs=1e-11)
 
 
 def test_net_benefit_as_published_by_dcurves():
     counts = [24, 91, 81, 554]
     scored = Scored(np.repeat([0.0, 0.0, -4.0, -4.0], counts), np.repeat([1, 0, 1, 0], counts))
     for found in (exact(KIND, scored), released(KIND, scored)):
-        assert found["net_benefit_at_0.1"]["estimate"] == pytest.approx(0.0185185, abs=1e-7)
+        assert found["net_benefit_at_0.1"].estimate == pytest.approx(0.0185185, abs=1e-7)
         assert found["decision_curve"]["net_benefit"][9] == pytest.approx(0.0185185, abs=1e-5)
 
 
@@ -49,16 +48,16 @@ def test_exact_measures_agree_with_scikit_learn_and_statsmodels(seed, size, digi
         "oe_ratio": labels.sum() / risks.sum(),
         "calibration_slope": line.params[1],
     }
-    assert {key: found[key]["estimate"] for key in expected} == pytest.approx(expected, abs=1e-7)
-    assert found["calibration_slope"]["se"] == pytest.approx(line.bse[1], rel=1e-5)
+    assert {key: found[key].estimate for key in expected} == pytest.approx(expected, abs=1e-7)
+    assert found["calibration_slope"].se == pytest.approx(line.bse[1], rel=1e-5)
     for risk in THRESHOLDS:
         passes, false, missed, hits = metrics.confusion_matrix(labels, risks >= risk).ravel()
         shares = {"sensitivity": (hits, missed), "specificity": (passes, false), "ppv": (hits, false)}
         for key, (right, wrong) in (shares | {"npv": (passes, missed)}).items():
             one = found[f"{key}_at_{risk}"]
             wilson = proportion_confint(right, right + wrong, method="wilson")
-            assert (one["estimate"], one["low"], one["high"]) == pytest.approx((right / (right + wrong), *wilson))
-        assert found[f"net_benefit_at_{risk}"]["estimate"] == pytest.approx((hits - false * risk / (1 - risk)) / size)
+            assert (one.estimate, one.low, one.high) == pytest.approx((right / (right + wrong), *wilson))
+        assert found[f"net_benefit_at_{risk}"].estimate == pytest.approx((hits - false * risk / (1 - risk)) / size)
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -81,7 +80,7 @@ def test_repeating_each_patients_stay_does_not_narrow_an_interval():
     once, thrice = exact(KIND, scored), KIND.exact(scored[np.tile(np.arange(1000), 3)], np.tile(np.arange(1000), 3))
     assert (thrice["patients"], thrice["stays"]) == (1000, 3000)
     for measure in KIND.measures:
-        assert thrice[measure.key]["se"] == pytest.approx(once[measure.key]["se"], rel=0.01)
+        assert thrice[measure.key].se == pytest.approx(once[measure.key].se, rel=0.01)
 
 
 def test_the_curves_agree_with_scikit_learn():
@@ -107,9 +106,9 @@ def test_the_bins_alone_bias_no_measure(centre, spread):
         "calibration_slope": 0.04,
         "brier": 0.001,
     }.items():
-        assert ours[key]["estimate"] == pytest.approx(truth[key].value, abs=tolerance)
+        assert ours[key].estimate == pytest.approx(truth[key].value, abs=tolerance)
     for risk in THRESHOLDS:
-        assert ours[f"net_benefit_at_{risk}"]["estimate"] == pytest.approx(truth[f"net_benefit_at_{risk}"].value)
+        assert ours[f"net_benefit_at_{risk}"].estimate == pytest.approx(truth[f"net_benefit_at_{risk}"].value)
 
 
 @pytest.mark.parametrize("noise", [2.0, 10.0])
@@ -117,7 +116,7 @@ def test_the_standard_error_holds_the_noise(noise):
     random = np.random.default_rng(0)
     runs = [released(KIND, binary(random, 3000), noise, random) for _ in range(200)]
     for key in ("auroc", "oe_ratio", "sensitivity_at_0.2", "net_benefit_at_0.2"):
-        estimates, errors = np.array([(run[key]["estimate"], run[key]["se"]) for run in runs]).T
+        estimates, errors = np.array([(run[key].estimate, run[key].se) for run in runs]).T
         assert errors.mean() == pytest.approx(estimates.std(), rel=0.15)
 
 
@@ -146,11 +145,11 @@ def test_too_few_events_give_no_number(events, noise):
 )
 def test_whatever_a_site_sends_gives_ordered_finite_intervals_or_none(cells, noise):
     found = KIND.released(np.array(cells, float), noise)
-    json.dumps(found, allow_nan=False)
+    json.dumps(found, allow_nan=False, default=vars)
     for measure in KIND.measures:
         if one := found[measure.key]:
-            assert one["low"] <= one["estimate"] <= one["high"]
-            assert measure.scale != "logit" or 0 <= one["low"] <= one["high"] <= 1
+            assert one.low <= one.estimate <= one.high
+            assert measure.scale != "logit" or 0 <= one.low <= one.high <= 1
 
 
 @pytest.mark.parametrize("outputs", [0.0, np.nan, np.inf, -np.inf, "perfect"])
@@ -158,27 +157,34 @@ def test_a_model_that_is_constant_broken_or_perfect(outputs):
     labels = np.arange(400) % 4 // 3
     scored = Scored(10.0 * labels - 5 if outputs == "perfect" else np.full(400, outputs), labels)
     for found in (exact(KIND, scored), released(KIND, scored)):
-        json.dumps(found, allow_nan=False)
-        assert found["auroc"]["estimate"] == pytest.approx(1 if outputs == "perfect" else 0.5, abs=1e-6)
+        json.dumps(found, allow_nan=False, default=vars)
+        assert found["auroc"].estimate == pytest.approx(1 if outputs == "perfect" else 0.5, abs=1e-6)
     assert exact(KIND, scored)["calibration_slope"] is None
 
 
 @given(st.lists(st.floats(0.001, 0.999), min_size=1, max_size=8, unique=True).map(sorted))
 def test_any_thresholds_are_edges_and_give_the_exact_counts(thresholds):
-    kind, scored = BinaryMetrics(thresholds), binary(np.random.default_rng(0), 500)
+    kind, scored = metrics_for(thresholds), binary(np.random.default_rng(0), 500)
     assert set(logit(thresholds)) <= set(kind.bins.edges)
     ours, truth = released(kind, scored), exact(kind, scored)
     for key in (f"sensitivity_at_{risk}" for risk in thresholds):
-        assert ours[key] == pytest.approx(truth[key], abs=1e-6)
-    json.dumps(released(kind, scored, 2.0, np.random.default_rng(0)), allow_nan=False)
+        assert vars(ours[key]) == pytest.approx(vars(truth[key]), abs=1e-6)
+    json.dumps(released(kind, scored, 2.0, np.random.default_rng(0)), allow_nan=False, default=vars)
 
 
 @pytest.mark.parametrize(("spread", "is_resolved"), [(0.02, False), (0.1, False), (0.6, True)])
 def test_risks_too_close_for_the_bins_get_intervals_that_hold_the_truth_and_are_not_pooled(spread, is_resolved):
-    kind, random = BinaryMetrics([0.2]), np.random.default_rng(0)
+    kind, random = metrics_for([0.2]), np.random.default_rng(0)
     truth = random.normal(size=20_000)
     found = Scored(-2.4 + spread * truth, (random.random(20_000) < 1 / (1 + np.exp(2.4 - truth))).astype(int))
     metrics, true = kind.released(kind.contributions(found).sum(0), 0), kind.statistics(found)
-    assert all(metrics[key]["low"] < true[key].value < metrics[key]["high"] for key in ("auroc", "oe_ratio"))
-    assert (metrics["auroc"]["se"] < 0.01) == is_resolved
+    assert all(metrics[key].low < true[key].value < metrics[key].high for key in ("auroc", "oe_ratio"))
+    assert (metrics["auroc"].se < 0.01) == is_resolved
     assert bool(pooled_metrics(kind.measures, [metrics] * 3)["auroc"]) == is_resolved
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_bin_that_denoising_nearly_emptied_is_spread_without_a_warning():
+    counts = np.full((2, len(KIND.bins)), 50.0)
+    counts[:, 0] = 1e-320
+    assert KIND.bins.shapes(counts).sum(-1) == pytest.approx(1)

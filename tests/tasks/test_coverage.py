@@ -1,18 +1,24 @@
 import numpy as np
 import pytest
-from known_truth import binary, coverage, multiclass, multilabel, regression
+from known_truth import (
+    binary,
+    coverage,
+    multiclass,
+    multiclass_metrics,
+    multilabel,
+    multilabel_metrics,
+    regression,
+)
 from sklearn.metrics import roc_auc_score
 
 from clinmm.evaluation.metrics import metrics_of
 from clinmm.planning.plan import make_plan
 from clinmm.study.file import load_study
-from clinmm.tasks.multiclass.metrics import Metrics as MulticlassMetrics
-from clinmm.tasks.multilabel.metrics import Metrics as MultilabelMetrics
 from tests.support import study
 
 pytestmark = pytest.mark.slow
 DAYS = metrics_of(load_study("length-of-stay"))
-KINDS = {"binary": (metrics_of(study()), binary), "multiclass": (MulticlassMetrics("abcd"), multiclass)}
+KINDS = {"binary": (metrics_of(study()), binary), "multiclass": (multiclass_metrics(), multiclass)}
 
 
 @pytest.mark.parametrize("noised", [False, True])
@@ -33,7 +39,7 @@ def test_so_do_those_of_a_regression_and_that_of_the_mae_saved_is_wider(size, no
 
 
 def test_so_does_that_of_a_noised_macro_auroc():
-    kind, random, held = MultilabelMetrics("abcdef"), np.random.default_rng(0), []
+    kind, random, held = multilabel_metrics(), np.random.default_rng(0), []
     everyone = multilabel(random, 200_000)
     truths = dict(zip(kind.names, roc_auc_score(everyone.labels, everyone.outputs, average=None), strict=True))
     for _ in range(500):
@@ -41,5 +47,5 @@ def test_so_does_that_of_a_noised_macro_auroc():
             kind.contributions(multilabel(random, 500)).sum(0) + random.normal(0, 1.5, kind.cells), 1.5
         )
         truth = np.mean([truths[name] for name in found["counted"]])
-        held.append(found["macro_auroc"]["low"] <= truth <= found["macro_auroc"]["high"])
+        held.append(found["macro_auroc"].low <= truth <= found["macro_auroc"].high)
     assert 0.93 <= np.mean(held) <= 0.98

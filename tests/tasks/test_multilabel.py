@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
-from known_truth import multilabel
+from known_truth import multilabel, multilabel_metrics
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from clinmm.evaluation.metrics import Scored
-from clinmm.tasks.multilabel.metrics import Metrics as MultilabelMetrics
+from clinmm.evaluation.performance import Performance
 from clinmm.tasks.multilabel.sections import sections
 
-KIND, SCORED = MultilabelMetrics("abcdef"), multilabel(np.random.default_rng(0), 2000)
+KIND, SCORED = multilabel_metrics(), multilabel(np.random.default_rng(0), 2000)
 
 
 def both(scored):
@@ -27,8 +27,8 @@ def test_the_exact_measures_are_scikit_learns():
 def test_without_noise_a_release_gives_the_macro_auroc_and_its_error(columns):
     released, exact = both(Scored(SCORED.outputs[:, columns], SCORED.labels[:, columns]))
     assert (released["patients"], released["having"]) == (2000, exact["having"])
-    assert released["macro_auroc"]["estimate"] == pytest.approx(exact["macro_auroc"]["estimate"], abs=0.004)
-    assert 0.95 < released["macro_auroc"]["se"] / exact["macro_auroc"]["se"] < 1.3
+    assert released["macro_auroc"].estimate == pytest.approx(exact["macro_auroc"].estimate, abs=0.004)
+    assert 0.95 < released["macro_auroc"].se / exact["macro_auroc"].se < 1.3
 
 
 def test_a_rare_phenotype_is_left_out_of_the_mean_and_the_report_says_so():
@@ -36,15 +36,15 @@ def test_a_rare_phenotype_is_left_out_of_the_mean_and_the_report_says_so():
     labels[20:, 0] = 0
     for found in both(Scored(SCORED.outputs, labels)):
         assert (found["auroc_of_a"], found["counted"]) == (None, list("bcdef"))
-        others = [found[f"auroc_of_{name}"]["estimate"] for name in "bcdef"]
-        assert found["macro_auroc"]["estimate"] == pytest.approx(np.mean(others))
+        others = [found[f"auroc_of_{name}"].estimate for name in "bcdef"]
+        assert found["macro_auroc"].estimate == pytest.approx(np.mean(others))
         assert "cover only 5 of the 6 phenotypes" in found["caution"]
 
 
 def test_noise_alone_gives_no_estimate():
     found = KIND.released(np.random.default_rng(0).normal(0, 1.5, KIND.cells), 1.5)
     assert "too few patients" in found["not_estimated"]
-    assert len(sections(KIND, {"site": found}, None)) == 1
+    assert len(sections(KIND, {"site": Performance(**found)}, None)) == 1
 
 
 def test_an_untrained_head_starts_near_each_phenotypes_rate():

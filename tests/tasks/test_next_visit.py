@@ -42,8 +42,8 @@ def test_recall_and_the_baseline_equal_a_loop_over_stays(cohort):
     exact, released = KIND.exact(found, np.arange(200)), KIND.released(KIND.contributions(found).sum(0), 0.0)
     for key, values in expected.items():
         for metrics in (exact, released):
-            assert metrics[key]["estimate"] == pytest.approx(np.mean(values))
-            assert metrics[key]["se"] == pytest.approx(np.std(values) / len(values) ** 0.5, abs=1e-7)
+            assert metrics[key].estimate == pytest.approx(np.mean(values))
+            assert metrics[key].se == pytest.approx(np.std(values) / len(values) ** 0.5, abs=1e-7)
     assert released["classes"] == exact["classes"]
 
 
@@ -61,7 +61,7 @@ def test_released_intervals_cover_the_truth_under_noise(cohort):
         summary = KIND.contributions(found[random.integers(4000, size=400)]).sum(0)
         metrics = KIND.released(summary + 3 * random.normal(size=KIND.cells), 3.0)
         keys = ("recall_at_10", "new_recall_at_20", "baseline_recall_at_10", "gain_at_10")
-        covered += [metrics[key]["low"] <= truth[key].value <= metrics[key]["high"] for key in keys]
+        covered += [metrics[key].low <= truth[key].value <= metrics[key].high for key in keys]
     assert 0.92 <= np.mean(covered) <= 0.98
     assert "too few" in KIND.released(3 * random.normal(size=KIND.cells), 3.0)["not_estimated"]
 

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from clinmm.evaluation.metrics import Scored, metrics_of
+from clinmm.evaluation.performance import Performance
 from clinmm.planning.plan import make_plan
 from clinmm.tasks.trajectory import process
 from clinmm.tasks.trajectory.forecast import MOST_MEASUREMENTS
@@ -28,8 +29,8 @@ def truthful(size, seed=0):
 
 def test_a_true_model_is_found_to_be_calibrated():
     found = KIND.exact(truthful(4000), np.arange(4000))
-    assert found["coverage"]["estimate"] == pytest.approx(0.95, abs=0.01)
-    assert (found["oe_ratio"]["estimate"], found["calibration_slope"]["estimate"]) == pytest.approx((1, 1), abs=0.12)
+    assert found["coverage"].estimate == pytest.approx(0.95, abs=0.01)
+    assert (found["oe_ratio"].estimate, found["calibration_slope"].estimate) == pytest.approx((1, 1), abs=0.12)
     assert [abs(point["observed"] - point["forecast"]) < 1.5 * point["margin"] for point in found["course"]] == [
         True
     ] * 3
@@ -72,7 +73,7 @@ def test_without_privacy_a_release_gives_the_exact_figures():
     scored = truthful(300)
     released, exact = EXACT.released(EXACT.contributions(scored).sum(0), 0), EXACT.exact(scored, np.arange(300))
     for key in KEYS:
-        assert released[key] == pytest.approx(exact[key], rel=1e-6)
+        assert vars(released[key]) == pytest.approx(vars(exact[key]), rel=1e-6)
     assert released["classes"] == exact["classes"]
     for point, own in zip(released["course"], exact["course"], strict=True):
         assert point | {"margin": own["margin"]} == pytest.approx(own)
@@ -89,7 +90,7 @@ def test_released_intervals_hold_the_truth():
     held = []
     for _ in range(300):
         found = KIND.released(parts[random.integers(200, size=6)].sum(0) + random.normal(0, noise, KIND.cells), noise)
-        held.append([found[key]["low"] <= truth[key].value <= found[key]["high"] for key in KEYS])
+        held.append([found[key].low <= truth[key].value <= found[key].high for key in KEYS])
     assert np.mean(held, 0).min() > 0.91
 
 
@@ -100,7 +101,10 @@ def test_a_small_site_gives_no_estimate_and_one_with_few_expansions_gives_no_aur
     assert found["mse"]
     assert found["auroc"] is None
     assert "not_estimated" not in found
-    assert [section.title for section in sections(KIND, {"a": found}, None)] == ["Forecasts", "Risk of expansion"]
+    assert [section.title for section in sections(KIND, {"a": Performance(**found)}, None)] == [
+        "Forecasts",
+        "Risk of expansion",
+    ]
 
 
 def test_a_sites_own_model_finds_a_linear_rise():

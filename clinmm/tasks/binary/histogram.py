@@ -19,6 +19,8 @@ _DENSITY_BEND, _CALIBRATION_BEND = 0.3, 0.2
 
 
 class Bins:
+    """The bins of scores, in log-odds."""
+
     def __init__(self, thresholds: Sequence[float]) -> None:
         """Each threshold is an edge, and takes the place of a fixed one close to it."""
         own = logit(np.array(thresholds))
@@ -33,7 +35,7 @@ class Bins:
         return len(self.centres)
 
     def of(self, logits: Floats) -> NDArray[np.intp]:
-        """A score that is not a number counts as the highest."""
+        """Return each score's bin. NaN counts as the highest."""
         return np.searchsorted(self.edges, logits, "right")
 
     def shapes(self, counts: Floats) -> Floats:
@@ -43,7 +45,8 @@ class Bins:
         """
         from scipy.interpolate import PchipInterpolator
 
-        cumulative = PchipInterpolator(self._ends, np.pad(counts.cumsum(1), ((0, 0), (1, 0))), axis=1)
+        with np.errstate(over="ignore"):  # It divides by a nearly empty bin's slope, and handles the infinity.
+            cumulative = PchipInterpolator(self._ends, np.pad(counts.cumsum(1), ((0, 0), (1, 0))), axis=1)
         parts = np.diff(cumulative(self._cuts)).clip(min=0) + 1e-9
         return parts / parts.sum(-1, keepdims=True)
 

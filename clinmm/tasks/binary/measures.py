@@ -33,7 +33,7 @@ def at_threshold(risk: float) -> tuple[Measure, ...]:
 def statistics(
     table: Floats, logits: Floats, thresholds: Sequence[float], *, tied: bool = True
 ) -> dict[str, Statistic | None]:
-    """The patients of a level are `tied`, or else it stands for a narrow range over which they are spread."""
+    """Return every measure. The patients of a level are `tied`, or else spread over a narrow range around it."""
     risks, both = expit(logits), bool(table.sum(1).min() > 0)
     found = {
         AUROC.key: auroc(table) if both else None,
@@ -52,7 +52,7 @@ def statistics(
 
 
 def auroc(table: Floats) -> Statistic:
-    """Its slopes give DeLong's variance."""
+    """Return the area under the ROC curve, with the slopes that give DeLong's variance."""
     totals = table.sum(1, keepdims=True)
     below = (table.cumsum(1) - table / 2) / totals
     placements = np.stack([1 - below[1], below[0]])
@@ -73,7 +73,7 @@ def average_precision(table: Floats, tied: bool) -> Statistic:
 
 
 def calibration_slope(table: Floats, logits: Floats) -> Statistic | None:
-    """Of a logistic regression of the outcome on the log-odds. None where that has no finite fit."""
+    """Return the slope of a logistic regression of the outcome on the log-odds, if that has a finite fit."""
     others, events = (logits[row > 0] for row in table)
     if not (len(others) and len(events) and events.min() < others.max() and others.min() < events.max()):
         return None
@@ -92,20 +92,20 @@ def calibration_slope(table: Floats, logits: Floats) -> Statistic | None:
 
 
 def net_benefit(table: Floats, flagged: NDArray[np.bool_], risk: float) -> Statistic | None:
-    """True positives for each patient, less the false ones weighted by the threshold's odds."""
+    """Return the true positives for each patient, less the false ones weighted by the threshold's odds."""
     return ratio(table, flagged * (_EVENT - risk) / (1 - risk), 1)
 
 
 def curves(
     table: Floats, logits: Floats, groups: NDArray[np.int64], estimate: Callable[[Statistic], Estimate | None]
 ) -> dict[str, Any]:
-    """What the plots draw. `groups` gives each level's calibration point, and `estimate` a rate's interval."""
+    """Return what the plots draw. `groups` gives each level's calibration point, and `estimate` a rate's interval."""
     totals, points = table.sum(0), []
     for group in np.unique(groups):
         inside = groups == group
         if (rate := ratio(table, _EVENT * inside, inside, share=True)) and (observed := estimate(rate)):
             predicted = float(np.average(expit(logits), weights=totals * inside))
-            ends = {"observed": observed["estimate"], "low": observed["low"], "high": observed["high"]}
+            ends = {"observed": observed.estimate, "low": observed.low, "high": observed.high}
             points.append({"predicted": predicted, **ends, "patients": round(totals @ inside)})
     false, true = (np.append(_from_top(row), 0) for row in table)
     risks = np.arange(1, 100) / 100

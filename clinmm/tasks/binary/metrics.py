@@ -1,14 +1,15 @@
 """A binary outcome. A held-out site releases a histogram of its scores, by outcome."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from clinmm.evaluation.classifier import Classifier
 from clinmm.evaluation.metrics import Scored
+from clinmm.evaluation.performance import BySite, estimates_of
+from clinmm.evaluation.settings import AnyStudy
 from clinmm.statistics.estimates import (
     FEWEST_PER_CLASS,
     Estimate,
@@ -37,15 +38,15 @@ class Metrics(Classifier):
     remedy = "Recalibrate it before relying on them."
     count_text = "how many patients have the outcome and how many do not"
 
-    def __init__(self, thresholds: Sequence[float]) -> None:
-        self.thresholds, self.bins = tuple(thresholds), Bins(thresholds)
-        self.measures = measures.OVERALL + tuple(each for risk in thresholds for each in measures.at_threshold(risk))
+    def __init__(self, study: AnyStudy, thresholds: Sequence[float] | None = None) -> None:
+        """`thresholds` take the place of the study's, for a task that holds several binary outcomes."""
+        super().__init__(study)
+        self.thresholds = tuple(study.evaluation.thresholds if thresholds is None else thresholds)
+        self.bins = Bins(self.thresholds)
+        at_thresholds = (measure for risk in self.thresholds for measure in measures.at_threshold(risk))
+        self.measures = (*measures.OVERALL, *at_thresholds)
         self.cells = 2 * len(self.bins)
         self.summary_text = f"a histogram of scores by outcome, in {len(self.bins)} fixed bins"
-
-    @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> Self:
-        return cls(settings["evaluation"]["thresholds"])
 
     def class_logits(self, outputs: Floats) -> Floats:
         return np.stack([np.zeros_like(outputs), outputs], 1)
@@ -109,27 +110,24 @@ class Metrics(Classifier):
         curves = measures.curves(table, logits, groups, lambda rate: interval(rate.value, 0, "logit", rate.out_of))
         return {"events": int(table[1].sum()), **curves}
 
-    def target(self, task: Mapping[str, Any]) -> str:
-        until = f"by {task['discharge']}" if task["horizon"] == "discharge" else f"within {task['horizon']}"
-        return task["labels"] or f"{task['outcome']} {until}"
+    def target(self) -> str:
+        return self.task.labels or f"{self.task.outcome} {self.horizon_text()}"
 
     def method_text(self, private: bool) -> str:
         smoothed = "Counts that are small beside the noise were drawn towards a smooth fit to the whole histogram. "
         return f"{smoothed * private}Each bin's patients were spread over it by monotone interpolation."
 
-    def findings(self, by_site: Mapping[str, Estimates]) -> list[str]:
-        ratios = {site: one for site, metrics in by_site.items() if (one := metrics[measures.OE_RATIO.key])}
+    def findings(self, by_site: BySite) -> list[str]:
+        ratios = estimates_of(measures.OE_RATIO, by_site)
         if not ratios:
             return []
 
         def named(sites: list[str]) -> str:
-            shown = [
-                f"{site} ({100 * ratios[site]['estimate']:.0f} outcomes for every 100 predicted)" for site in sites
-            ]
+            shown = [f"{site} ({100 * ratios[site].estimate:.0f} outcomes for every 100 predicted)" for site in sites]
             return " and ".join(shown) if len(sites) <= 2 else f"{len(sites)} sites, most of all {shown[0]}"
 
-        ranked = sorted(ratios, key=lambda site: -abs(np.log(ratios[site]["estimate"])))
-        low, high = [s for s in ranked if ratios[s]["low"] > 1], [s for s in ranked if ratios[s]["high"] < 1]
+        ranked = sorted(ratios, key=lambda site: -abs(np.log(ratios[site].estimate)))
+        low, high = [s for s in ranked if ratios[s].low > 1], [s for s in ranked if ratios[s].high < 1]
         wrong = [f"too {way} at {named(sites)}" for way, sites in (("low", low), ("high", high)) if sites]
         if not wrong:
             return ["There is no clear sign that the model's risks were too high or too low on average."]
@@ -137,19 +135,19 @@ class Metrics(Classifier):
 
 
 def _unresolved(metrics: Estimates) -> Estimates:
-    """With intervals that hold what two bins can hide: the order of their stays, and where in them the risks lie."""
+    """Widen the intervals by what two bins can hide: the order of their stays, and where in them the risks lie."""
     auroc, ratio = measures.AUROC, measures.OE_RATIO
     found: Estimates = dict.fromkeys((measures.AUPRC.key, measures.SLOPE.key))
     for measure in (auroc, ratio):
         if one := metrics[measure.key]:
-            hidden = _HIDDEN_ERROR * (one["estimate"] if measure is ratio else 1)
-            found[measure.key] = interval(one["estimate"], one["se"] ** 2 + hidden**2, measure.scale)
+            hidden = _HIDDEN_ERROR * (one.estimate if measure is ratio else 1)
+            found[measure.key] = interval(one.estimate, one.se**2 + hidden**2, measure.scale)
     caution = "the model gave nearly everyone about the same risk, so the released histogram says little of its order"
     return metrics | found | {"unresolved": True, "caution": caution}
 
 
 def _tabulated(scored: Scored) -> tuple[Floats, Floats, NDArray[np.intp]]:
-    """The stays by outcome and distinct score, those scores, and each stay's place among them."""
+    """Return the stays by outcome and distinct score, those scores, and each stay's place among them."""
     logits, level = np.unique(np.nan_to_num(scored.outputs, nan=1e3).clip(-1e3, 1e3), return_inverse=True)
     table = np.bincount(scored.labels * len(logits) + level, minlength=2 * len(logits))
     return table.reshape(2, -1).astype(np.float64), logits, level

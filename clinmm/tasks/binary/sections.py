@@ -1,22 +1,23 @@
 """What a report shows of a binary task."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 from matplotlib.axes import Axes
 
+from clinmm.evaluation.performance import BySite, Performance, Pooled
 from clinmm.report.blocks import forest, measures_table
 from clinmm.report.figures import ACCENT, GREY, INK, panels
 from clinmm.report.page import Block, Section, Text
-from clinmm.statistics.estimates import Estimates
+from clinmm.report.statements import point_text
 from clinmm.tasks.binary.measures import AUROC, OE_RATIO, OVERALL, at_threshold
 from clinmm.tasks.binary.metrics import Metrics
 
 
-def sections(kind: Metrics, by_site: Mapping[str, Estimates], pooled: Estimates | None) -> list[Section]:
-    thresholds = kind.thresholds
-    drawn = {site: metrics for site, metrics in by_site.items() if metrics[AUROC.key]}
+def sections(metrics: Metrics, by_site: BySite, pooled: Pooled | None) -> list[Section]:
+    thresholds = metrics.thresholds
+    drawn = {site: result for site, result in by_site.items() if result[AUROC]}
     performance: list[Block] = [
         *forest(AUROC, by_site, pooled, 0.5, "The AUROC at each site. Guessing gives 0.5, the dotted line."),
         measures_table("performance", "Performance, with 95% intervals.", OVERALL, by_site, pooled),
@@ -30,7 +31,9 @@ def sections(kind: Metrics, by_site: Mapping[str, Estimates], pooled: Estimates 
     if not drawn:
         return [Section("Performance", performance)]
     top = min(
-        1.0, 1.05 * max((max(p["predicted"], p["high"]) for m in drawn.values() for p in m["calibration"]), default=1)
+        1.0,
+        1.05
+        * max((max(p["predicted"], p["high"]) for m in drawn.values() for p in m.details["calibration"]), default=1),
     )
     calibration: list[Block] = [
         Text(
@@ -89,9 +92,9 @@ def _percent(risk: float) -> str:
     return f"{100 * risk:g}%"
 
 
-def _calibration(axes: Axes, metrics: Estimates, top: float) -> None:
+def _calibration(axes: Axes, result: Performance, top: float) -> None:
     predicted, observed, low, high = (
-        [point[key] for point in metrics["calibration"]] for key in ("predicted", "observed", "low", "high")
+        [point[key] for point in result.details["calibration"]] for key in ("predicted", "observed", "low", "high")
     )
     axes.plot([0, top], [0, top], color=GREY, linestyle=":")
     axes.vlines(predicted, low, high, color=INK, linewidth=1)
@@ -99,24 +102,26 @@ def _calibration(axes: Axes, metrics: Estimates, top: float) -> None:
     axes.set(xlim=(0, top), ylim=(0, top))
 
 
-def _roc(axes: Axes, metrics: Estimates, thresholds: Sequence[float]) -> None:
+def _roc(axes: Axes, result: Performance, thresholds: Sequence[float]) -> None:
     axes.plot([0, 1], [0, 1], color=GREY, linestyle=":")
-    axes.plot(metrics["roc"]["false_positive_rate"], metrics["roc"]["sensitivity"], color=INK, clip_on=False)
+    axes.plot(
+        result.details["roc"]["false_positive_rate"], result.details["roc"]["sensitivity"], color=INK, clip_on=False
+    )
     for risk in thresholds:
-        sensitivity, specificity = (metrics[measure.key] for measure in at_threshold(risk)[:2])
+        sensitivity, specificity = (result[measure] for measure in at_threshold(risk)[:2])
         if sensitivity and specificity:
-            axes.plot(1 - specificity["estimate"], sensitivity["estimate"], "o", color=ACCENT, ms=4, clip_on=False)
-    axes.text(0.97, 0.05, f"AUROC {metrics[AUROC.key]['estimate']:.2f}", ha="right", fontsize=9)
+            axes.plot(1 - specificity.estimate, sensitivity.estimate, "o", color=ACCENT, ms=4, clip_on=False)
+    axes.text(0.97, 0.05, f"AUROC {point_text(result[AUROC], 2)}", ha="right", fontsize=9)
     axes.set(xlim=(0, 1), ylim=(0, 1), xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
 
 
-def _decision_curve(axes: Axes, metrics: Estimates, thresholds: Sequence[float]) -> None:
-    curve = metrics["decision_curve"]
+def _decision_curve(axes: Axes, result: Performance, thresholds: Sequence[float]) -> None:
+    curve = result.details["decision_curve"]
     rate, risks = curve["outcome_rate"], np.array(curve["threshold"])
     axes.axhline(0, color=GREY, linestyle=":")
     axes.plot(risks, (rate - risks) / (1 - risks), color=ACCENT, linestyle="--", linewidth=1.2)
     axes.plot(risks, curve["net_benefit"], color=INK)
     for risk in thresholds:
-        benefit = metrics[at_threshold(risk)[-1].key]
-        axes.vlines(risk, benefit["low"], benefit["high"], color=INK, linewidth=1)
+        if benefit := result[at_threshold(risk)[-1]]:
+            axes.vlines(risk, benefit.low, benefit.high, color=INK, linewidth=1)
     axes.set(xlim=(0, min(1, max(1.2 * max(thresholds), 1.5 * rate))), ylim=(-0.25 * rate, 1.1 * rate))

@@ -3,9 +3,7 @@
 With plans it adds four cells: whether the plan was valid, by the agreement with the real plan and what that lacks of 1.
 """
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +11,7 @@ from scipy.special import softmax
 
 from clinmm.evaluation.classifier import Classifier
 from clinmm.evaluation.metrics import Columns, Scored
+from clinmm.evaluation.settings import AnyStudy
 from clinmm.statistics.estimates import (
     Estimates,
     Floats,
@@ -25,6 +24,7 @@ from clinmm.statistics.estimates import (
     too_few,
     whole_numbers,
 )
+from clinmm.tasks.multiclass.config import Config
 
 KAPPA = Measure(
     "kappa", "Cohen's kappa", "plain", meaning="agreement with the real class, where 0 is chance and 1 perfect"
@@ -36,21 +36,21 @@ PLAN_AGREEMENT = Measure("plan_agreement", "Plan agreement", "logit")
 
 
 class Metrics(Classifier):
+    task: Config
+    brief = (KAPPA, MACRO_F1, ACCURACY)
     count_text = "how many patients are in each class"
 
-    def __init__(self, classes: Sequence[str], plans: bool = False) -> None:
-        self.classes, self.plans = tuple(classes), plans
-        self.calibration_intercepts = len(classes)
-        self.brief = (KAPPA, MACRO_F1, ACCURACY)
+    def __init__(self, study: AnyStudy) -> None:
+        super().__init__(study)
+        plans = self.plans = bool(self.task.plan)
+        self.classes = tuple(self.task.classes)
+        self.calibration_intercepts = len(self.classes)
         self.measures = self.brief + (PLAN_VALIDITY, PLAN_AGREEMENT) * plans
-        self.cells, self.sensitivity = len(classes) ** 2 + 4 * plans, (1 + plans) ** 0.5
+        self.cells = len(self.classes) ** 2 + 4 * plans
+        self.sensitivity = (1 + plans) ** 0.5
         self.summary_text = "a table of real against predicted classes" + plans * (
             ", with sums of valid plans and of their agreement with the real ones"
         )
-
-    @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> Self:
-        return cls(settings["task"]["classes"], plans=bool(settings["task"].get("plan")))
 
     def columns(self, outputs: Floats) -> Columns:
         chances = softmax(outputs, 1)
@@ -105,7 +105,7 @@ class Metrics(Classifier):
     def details(self, scored: Scored) -> Estimates:
         return {"confusion": self._confusion(scored).tolist()}
 
-    def target(self, task: Mapping[str, Any]) -> str:
+    def target(self) -> str:
         return f"the class ({', '.join(self.classes)}){' and a plan' * self.plans}"
 
     def method_text(self, private: bool) -> str:
@@ -115,7 +115,7 @@ class Metrics(Classifier):
         return scored.labels * len(self.classes) + scored.outputs.reshape(-1, len(self.classes)).argmax(1)
 
     def _confusion(self, scored: Scored) -> Floats:
-        """[real, predicted]."""
+        """Return the counts [real, predicted]."""
         size = len(self.classes)
         return np.bincount(self._cells(scored), minlength=size**2).reshape(size, size).astype(np.float64)
 

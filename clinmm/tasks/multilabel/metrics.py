@@ -5,13 +5,14 @@ It adds the mean and spread of how many a patient has, which say how far the phe
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit
 
 from clinmm.evaluation.metrics import Columns, Outcomes, Scored, TaskMetrics
+from clinmm.evaluation.settings import AnyStudy
 from clinmm.statistics.estimates import (
     FEWEST_PER_CLASS,
     Estimate,
@@ -26,6 +27,7 @@ from clinmm.statistics.estimates import (
 from clinmm.statistics.means import Bounded, Mean, Means
 from clinmm.tasks.binary.measures import AUPRC, AUROC, OE_RATIO
 from clinmm.tasks.binary.metrics import Metrics as BinaryMetrics
+from clinmm.tasks.multilabel.config import Config
 
 MACRO_AUROC = Measure(
     "macro_auroc",
@@ -41,6 +43,7 @@ _NUMBER_SHARE, _USUAL_MOST = 0.05, 4
 
 
 class Metrics(TaskMetrics):
+    task: Config
     classes = ("with none of the phenotypes", "with one or more")
     explained_text = "the log-odds of the stay's likeliest phenotype"
     calibration_intercepts = 1
@@ -49,21 +52,20 @@ class Metrics(TaskMetrics):
     own_model_text = "a ridge logistic regression for each phenotype, on summaries of the same features"
     enough_text = f"{FEWEST_PER_CLASS} stays with a phenotype, and as many without it"
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self.names, self._binary = tuple(names), BinaryMetrics(())
+    def __init__(self, study: AnyStudy) -> None:
+        super().__init__(study)
+        names = self.names = tuple(sorted(self.task.phenotypes.groups))
+        self._binary = BinaryMetrics(study, thresholds=())
         self.measures_of = {name: tuple(_of(measure, name) for measure in OF_EACH) for name in names}
         self.measures = self.brief + tuple(measure for own in self.measures_of.values() for measure in own)
-        self.tallies, self._usual = len(names), min(len(names), _USUAL_MOST)
+        self.tallies = len(names)
+        self._usual = min(len(names), _USUAL_MOST)
         self._number = Means(Bounded("number", 0, len(names)))
         self._gains = np.sqrt([(1 - _NUMBER_SHARE) / len(names), _NUMBER_SHARE])
         self.cells = len(names) * self._binary.cells + self._number.cells
         self.summary_text = (
             f"{self._binary.summary_text}, for each of {len(names)} phenotypes, with sums of how many a patient has"
         )
-
-    @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> Self:
-        return cls(sorted(settings["task"]["phenotypes"]["groups"]))
 
     def truth(self, labels: NDArray[np.float32]) -> Outcomes:
         return (labels != 0).astype(np.int64)
@@ -93,7 +95,7 @@ class Metrics(TaskMetrics):
         return likeliest | {f"probability_{name}": own for name, own in zip(self.names, chances.T, strict=True)}
 
     def uncertainty(self, outputs: Floats, passes: Floats) -> Columns:
-        """Of the likeliest phenotype."""
+        """Return that of each stay's likeliest phenotype."""
         rows, likeliest = np.arange(len(outputs)), outputs.argmax(1)
         return self._binary.uncertainty(outputs[rows, likeliest], passes[rows, :, likeliest])
 
@@ -134,9 +136,8 @@ class Metrics(TaskMetrics):
     def details(self, scored: Scored) -> Estimates:
         return self._described(scored.labels.sum(0), np.array([*map(self._binary.is_enough, _each(scored))]))
 
-    def target(self, task: Mapping[str, Any]) -> str:
-        until = f"by {task['discharge']}" if task["horizon"] == "discharge" else f"within {task['horizon']}"
-        return f"which of {len(self.names)} phenotypes are coded {until}"
+    def target(self) -> str:
+        return f"which of {len(self.names)} phenotypes are coded {self.horizon_text()}"
 
     def method_text(self, private: bool) -> str:
         return (
@@ -180,6 +181,6 @@ def _correlation(rates: Floats, number: Mean | None) -> float:
 
 
 def _macro(estimates: Sequence[Estimate], correlation: float) -> Estimate:
-    values, errors = (np.array([one[key] for one in estimates]) for key in ("estimate", "se"))
+    errors = np.array([one.se for one in estimates])
     variance = (1 - correlation) * errors @ errors + correlation * errors.sum() ** 2
-    return interval(float(values.mean()), float(variance) / len(values) ** 2, "logit")
+    return interval(float(np.mean([one.estimate for one in estimates])), float(variance) / len(errors) ** 2, "logit")

@@ -3,19 +3,21 @@
 Outputs are those of `Head.reported`, and labels those of `Labels.tensor`.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit
 
 from clinmm.evaluation.metrics import Columns, Outcomes, Scored, TaskMetrics
+from clinmm.evaluation.performance import BySite, estimates_of
+from clinmm.evaluation.settings import AnyStudy
 from clinmm.statistics.estimates import FEWEST_PER_CLASS, Estimates, Floats, Measure, Statistic, whole_numbers
 from clinmm.statistics.means import Bounded, Means
 from clinmm.study.table import duration
-from clinmm.study.vocabulary import MOST_NEXT, RANKS, vocabulary_of
+from clinmm.study.vocabulary import MOST_NEXT, RANKS
 from clinmm.study.words import counted
+from clinmm.tasks.next_visit.config import Config
 
 PARTS = {"": "", "new_": "of new codes", "recurring_": "of recurring codes"}
 _MEANING = "the share of the next visit's codes that are among the model's {} likeliest, averaged over visits"
@@ -32,6 +34,7 @@ def gain(rank: int) -> Measure:
 
 
 class Metrics(TaskMetrics):
+    task: Config
     classes = ("with a new code next", "with only recurring ones")
     count_text = "how many patients have a new code at their next visit, and how often each code comes then"
     summary_text = "sums of each patient's recall and of its square, under the model and under the baseline"
@@ -39,8 +42,9 @@ class Metrics(TaskMetrics):
     enough_text = f"{FEWEST_PER_CLASS} stays"
     explains = False
 
-    def __init__(self, codes: Sequence[str]) -> None:
-        self.names = vocabulary_of(codes).names
+    def __init__(self, study: AnyStudy) -> None:
+        super().__init__(study)
+        self.names = self.task.visits.vocabulary.names
         self.tallies = len(self.names)
         recalls = [recall(rank, part, baseline=flag) for part in PARTS for rank in RANKS for flag in (False, True)]
         self.measures = (*recalls, *map(gain, RANKS))
@@ -49,10 +53,6 @@ class Metrics(TaskMetrics):
         shares = {self.headline.key: 2, gain(RANKS[0]).key: 8, gain(RANKS[1]).key: 3}
         self._means = Means(*(Bounded(m.key, -(m.scale == "plain"), 1, shares.get(m.key, 1)) for m in self.measures))
         self.cells = self._means.cells
-
-    @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> Self:
-        return cls(settings["task"]["visits"]["codes"])
 
     def truth(self, labels: NDArray[np.float32]) -> Outcomes:
         return labels.astype(np.int16)
@@ -115,34 +115,31 @@ class Metrics(TaskMetrics):
     def statistics(self, scored: Scored) -> dict[str, Statistic | None]:
         return self._means.statistics(*_recalls(scored))
 
-    def details(self, scored: Scored) -> Estimates:
-        return {}
-
-    def findings(self, by_site: Mapping[str, Estimates]) -> list[str]:
-        if not (gains := [one for metrics in by_site.values() if (one := metrics[gain(RANKS[0]).key])]):
+    def findings(self, by_site: BySite) -> list[str]:
+        if not (gains := estimates_of(gain(RANKS[0]), by_site).values()):
             return []
-        better, worse = sum(one["low"] > 0 for one in gains), sum(one["high"] < 0 for one in gains)
+        better, worse = sum(one.low > 0 for one in gains), sum(one.high < 0 for one in gains)
         if len(by_site) == 1:
             verdict = "clearly better" if better else "clearly worse" if worse else "not clearly better or worse"
         else:
             verdict = f"clearly better at {better} of {counted(len(gains), 'site')}, and clearly worse at {worse}"
-        mean = sum(one["estimate"] for one in gains) / len(gains)
+        mean = sum(one.estimate for one in gains) / len(gains)
         return [
             f"Against repeating the patient's earlier codes and adding the commonest, the model was {verdict}. "
             f"Its gain in recall at {RANKS[0]} was {mean:+.3f}{' on average' * (len(gains) > 1)}."
         ]
 
-    def target(self, task: Mapping[str, Any]) -> str:
-        entries = task["visits"]["codes"]
+    def target(self) -> str:
+        entries = self.task.visits.codes
         listed = ", ".join(entries[:3]) + " and others" * (len(entries) > 3)
         return f"which of {len(self.names):,} codes ({listed}) the next visit will have"
 
-    def inputs_text(self, task: Mapping[str, Any]) -> str:
-        return f"those of the visits so far and the {task['observe']} before {self._moment(task)}"
+    def inputs_text(self) -> str:
+        return f"those of the visits so far and the {self.task.observe} before {self._moment()}"
 
-    def cohort_text(self, task: Mapping[str, Any]) -> str:
+    def cohort_text(self) -> str:
         return (
-            f"At {self._moment(task)}, the model predicted {self.target(task)}. A visit had the codes recorded since "
+            f"At {self._moment()}, the model predicted {self.target()}. A visit had the codes recorded since "
             "the one before. Visits with none of the codes were passed over, and a patient's last visit was left out."
         )
 
@@ -152,9 +149,9 @@ class Metrics(TaskMetrics):
             f"commonest codes of the training sites, by their {'noised ' * private}counts."
         )
 
-    def _moment(self, task: Mapping[str, Any]) -> str:
-        wait = task["visits"]["coded_within"]
-        return f"each {task['index']}" + f" plus {wait}" * bool(duration(wait))
+    def _moment(self) -> str:
+        wait = self.task.visits.coded_within
+        return f"each {self.task.index}" + f" plus {wait}" * bool(duration(wait))
 
 
 def _recalls(scored: Scored) -> tuple[dict[str, Floats], dict[str, NDArray[np.bool_]]]:

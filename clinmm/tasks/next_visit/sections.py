@@ -5,17 +5,17 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
+from clinmm.evaluation.performance import BySite, Pooled
 from clinmm.report.blocks import forest, measures_table
 from clinmm.report.figures import INK, panels
 from clinmm.report.page import Block, Section, Table, Text
-from clinmm.statistics.estimates import Estimates
 from clinmm.study.vocabulary import RANKS
 from clinmm.tasks.next_visit.metrics import Metrics, gain, recall
 
 _GRAPHS = {"diseases": "Disease graph", "families": "The model's disease graph", "patients": "Patient graph"}
 
 
-def sections(kind: Metrics, by_site: Mapping[str, Estimates], pooled: Estimates | None) -> list[Section]:
+def sections(metrics: Metrics, by_site: BySite, pooled: Pooled | None) -> list[Section]:
     def table(name: str, caption: str, part: str, ranks: tuple[int, ...]) -> Table:
         measures = [recall(rank, part, baseline=flag) for rank in ranks for flag in (False, True)]
         return measures_table(name, caption, measures + [gain(rank) for rank in ranks if not part], by_site, pooled)
@@ -39,7 +39,7 @@ def sections(kind: Metrics, by_site: Mapping[str, Estimates], pooled: Estimates 
         table("new-codes", "New codes.", "new_", RANKS),
         table("recurring-codes", "Recurring codes.", "recurring_", RANKS),
     ]
-    graphs = [_graphs(metrics["graphs"]) for metrics in by_site.values() if "graphs" in metrics]
+    graphs = [_graphs(result.details["graphs"]) for result in by_site.values() if "graphs" in result.details]
     return [Section("Performance", performance), Section("New and recurring codes", apart), *graphs]
 
 

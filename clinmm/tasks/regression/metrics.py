@@ -4,13 +4,14 @@ A held-out site releases three parts: means of its errors and predictions, its r
 coarse table of predicted against real values.
 """
 
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from clinmm.evaluation.metrics import Columns, Outcomes, Scored, TaskMetrics
+from clinmm.evaluation.performance import BySite, estimates_of
+from clinmm.evaluation.settings import AnyStudy
 from clinmm.report.statements import estimate_text
 from clinmm.statistics.estimates import (
     FEWEST_PER_CLASS,
@@ -25,7 +26,7 @@ from clinmm.statistics.estimates import (
 )
 from clinmm.statistics.means import Bounded, Means
 from clinmm.study.words import unit_in_words
-from clinmm.tasks.regression.config import GAIN, Quantity
+from clinmm.tasks.regression.config import GAIN, Config
 from clinmm.tasks.regression.median import Knots
 
 _GAINS = np.sqrt([0.5, 0.35, 0.15])
@@ -36,18 +37,22 @@ _QUARTILES = (0.25, 0.5, 0.75)
 
 
 class Metrics(TaskMetrics):
-    main_column, effect_title = "prediction", "Scales"
+    task: Config
+    main_column = "prediction"
+    effect_title = "Scales"
     count_text = "how many patients have a value below the study's typical one, and how many do not"
     summary_text = (
         "sums of the model's errors and predictions, a histogram of the real values, and a table of predicted "
         "against real values"
     )
     own_model_text = "a ridge regression of the median on summaries of the same features"
-    enough_text = f"{2 * FEWEST_PER_CLASS} stays"
 
-    def __init__(self, quantity: Quantity) -> None:
-        self.quantity, self.unit = quantity, unit_in_words(quantity.unit)
-        (low, high), centre = quantity.range, self.amount(quantity.centre)
+    def __init__(self, study: AnyStudy) -> None:
+        super().__init__(study)
+        quantity = self.quantity = self.task.quantity
+        self.unit = unit_in_words(quantity.unit)
+        low, high = quantity.range
+        centre = self.amount(quantity.centre)
         self.classes = (f"under {centre}", f"{centre} or more")
         step = f"a factor of {np.exp(min(quantity.scale, 100)):.3g}" if quantity.log else self.amount(quantity.scale)
         self.explained_text = f"the prediction, in scales of {step}"
@@ -58,7 +63,7 @@ class Metrics(TaskMetrics):
         self.median_mae = Measure("median_mae", "MAE of the median", "log", digits, "lower", compared=False)
         self.saved = Measure("mae_saved", "MAE saved", "plain", digits, compared=False)
         self.exceeded = Measure("exceeded", "Share above prediction", "logit", 2, better=0.5)
-        self.measures = self.brief = (self.mae, self.median_mae, self.saved, self.exceeded)
+        self.measures = (self.mae, self.median_mae, self.saved, self.exceeded)
         self._means = Means(
             Bounded("mae", 0, high - low, 8), Bounded("exceeded", 0, 1), Bounded("predicted", low, high)
         )
@@ -66,10 +71,6 @@ class Metrics(TaskMetrics):
         self._predicted_ends, self._real_ends = quantity.marks(_PREDICTED_EDGES), quantity.marks(_REAL_EDGES)
         self._shape = (len(self._predicted_ends) - 1, len(self._real_ends) - 1)
         self.cells = self._means.cells + len(self._knots) + self._shape[0] * self._shape[1]
-
-    @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> Self:
-        return cls(Quantity(**settings["task"]["quantity"]))
 
     def amount(self, value: float) -> str:
         return f"{value:g} {self.unit}".strip()
@@ -84,9 +85,6 @@ class Metrics(TaskMetrics):
         """The median's position, were the values spread as the study says."""
         below, above = counts.clip(min=1)
         return float(np.log(above / below))
-
-    def is_enough(self, scored: Scored) -> bool:
-        return len(scored.labels) >= 2 * FEWEST_PER_CLASS
 
     def own_model(self, features: NDArray[np.float32], scored: Scored, patients: NDArray[np.int64]) -> Scored:
         from clinmm.statistics.ridge import cross_validated_under, distance
@@ -149,12 +147,12 @@ class Metrics(TaskMetrics):
         points = [_point(np.median(predicted[rows]), np.quantile(real[rows], _QUARTILES), len(rows)) for rows in groups]
         return {"median": float(np.median(real)), "calibration": points}
 
-    def target(self, task: Mapping[str, Any]) -> str:
-        if task["labels"]:
-            return str(task["labels"])
-        by_discharge = task["horizon"] == "discharge"
-        ends = dict.fromkeys(filter(None, [task["outcome"], by_discharge and task["discharge"], "death"]))
-        return f"the time left until {' or '.join(ends)}{'' if by_discharge else ', up to ' + task['horizon']}"
+    def target(self) -> str:
+        if self.task.labels:
+            return self.task.labels
+        by_discharge = self.task.horizon == "discharge"
+        ends = dict.fromkeys(filter(None, [self.task.outcome, self.task.discharge * by_discharge, "death"]))
+        return f"the time left until {' or '.join(ends)}{'' if by_discharge else ', up to ' + self.task.horizon}"
 
     def method_text(self, private: bool) -> str:
         low, high = self.quantity.range
@@ -164,12 +162,12 @@ class Metrics(TaskMetrics):
             "there. The interval of the MAE saved errs on the wide side."
         )
 
-    def findings(self, by_site: Mapping[str, Estimates]) -> list[str]:
-        saved = {site: one for site, metrics in by_site.items() if (one := metrics[self.saved.key])}
+    def findings(self, by_site: BySite) -> list[str]:
+        saved = estimates_of(self.saved, by_site)
         groups = {
-            "clearly lower": [site for site, one in saved.items() if one["low"] > 0],
-            "not clearly different": [site for site, one in saved.items() if one["low"] <= 0 <= one["high"]],
-            "clearly higher": [site for site, one in saved.items() if one["high"] < 0],
+            "clearly lower": [site for site, one in saved.items() if one.low > 0],
+            "not clearly different": [site for site, one in saved.items() if one.low <= 0 <= one.high],
+            "clearly higher": [site for site, one in saved.items() if one.high < 0],
         }
         parts = [
             f"{how} at {' and '.join(sites) if len(sites) <= 2 else f'{len(sites)} sites'}"

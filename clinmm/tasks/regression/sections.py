@@ -1,10 +1,10 @@
 """What a report shows of a regression."""
 
-from collections.abc import Mapping
 from functools import partial
 
 from matplotlib.axes import Axes
 
+from clinmm.evaluation.performance import BySite, Pooled
 from clinmm.report.blocks import forest, measures_table
 from clinmm.report.figures import GREY, INK, panels
 from clinmm.report.page import Block, Section, Text
@@ -12,12 +12,14 @@ from clinmm.statistics.estimates import Estimates
 from clinmm.tasks.regression.metrics import Metrics
 
 
-def sections(kind: Metrics, by_site: Mapping[str, Estimates], pooled: Estimates | None) -> list[Section]:
-    in_unit = f", in {kind.unit}" * bool(kind.unit)
+def sections(metrics: Metrics, by_site: BySite, pooled: Pooled | None) -> list[Section]:
+    in_unit = f", in {metrics.unit}" * bool(metrics.unit)
     performance: list[Block] = [
-        *forest(kind.mae, by_site, pooled, None, f"The mean absolute error at each site{in_unit}."),
-        *forest(kind.saved, by_site, pooled, 0, "What the model saves. At the dotted line, the median does as well."),
-        measures_table("performance", f"Performance{in_unit}, with 95% intervals.", kind.measures, by_site, pooled),
+        *forest(metrics.mae, by_site, pooled, None, f"The mean absolute error at each site{in_unit}."),
+        *forest(
+            metrics.saved, by_site, pooled, 0, "What the model saves. At the dotted line, the median does as well."
+        ),
+        measures_table("performance", f"Performance{in_unit}, with 95% intervals.", metrics.measures, by_site, pooled),
         Text(
             "The MAE of the median is the error of predicting the site's own median for every patient, and the MAE "
             "saved is that less the model's. The model predicts a median, so half of the real values should lie "
@@ -25,10 +27,10 @@ def sections(kind: Metrics, by_site: Mapping[str, Estimates], pooled: Estimates 
             "small",
         ),
     ]
-    if any(metrics[kind.mae.key] and not metrics[kind.saved.key] for metrics in by_site.values()):
+    if any(result[metrics.mae] and not result[metrics.saved] for result in by_site.values()):
         far = "A site whose median lies over 1.5 scales from task.quantity.centre gets no MAE of the median."
         performance.append(Text(far, "small"))
-    drawn = {site: points for site, metrics in by_site.items() if (points := metrics.get("calibration"))}
+    drawn = {site: points for site, result in by_site.items() if (points := result.details.get("calibration"))}
     if not drawn:
         return [Section("Performance", performance)]
     keys = ("predicted", "lower_quartile", "upper_quartile")

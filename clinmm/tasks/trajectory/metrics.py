@@ -1,14 +1,15 @@
 """A measurement's course. A held-out site releases sums of bounded errors, and a histogram of risks by expansion."""
 
-from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import logit
 
-from clinmm.evaluation.metrics import Columns, Outcomes, Scored, TaskMetrics
+from clinmm.evaluation.metrics import Columns, Outcomes, Scored, TaskMetrics, exact_estimates
+from clinmm.evaluation.performance import BySite, estimates_of
+from clinmm.evaluation.settings import AnyStudy
 from clinmm.statistics.estimates import (
     FEWEST_PER_CLASS,
     Estimate,
@@ -23,10 +24,10 @@ from clinmm.statistics.estimates import (
     whole_numbers,
 )
 from clinmm.statistics.means import Bounded, Mean, Means
-from clinmm.study.features import BOUND, Feature
+from clinmm.study.features import BOUND
 from clinmm.study.words import duration_in_words, unit_in_words
 from clinmm.tasks.binary.metrics import Metrics as BinaryMetrics
-from clinmm.tasks.trajectory.config import Course
+from clinmm.tasks.trajectory.config import Config
 
 if TYPE_CHECKING:
     from clinmm.tasks.trajectory.errors import Errors
@@ -47,23 +48,21 @@ class Expansion(BinaryMetrics):
 
 
 class Metrics(TaskMetrics):
+    task: Config
     classes = Expansion.classes
     count_text = "how many patients had an expansion and how many did not"
     own_model_text = (
         "a ridge regression of each stay's rise on summaries of the same features, with one shape of course, one "
         "covariance and one calibration that were fitted to all of its stays"
     )
-    enough_text = f"{2 * FEWEST_PER_CLASS} stays"
     input_noise = 0.1
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
-        self.horizon = settings["task"]["horizon"]
-        self.course = Course(
-            **{"calibrated": False} | settings["task"]["trajectory"]
-        )  # Earlier results have no such key.
-        self.feature = Feature(**settings["features"][self.course.feature])
-        self.expansion = Expansion(settings["evaluation"]["thresholds"])
-        scales = self.course.largest_error if settings["privacy"]["enabled"] else 2 * BOUND
+    def __init__(self, study: AnyStudy) -> None:
+        super().__init__(study)
+        self.course = self.task.trajectory
+        self.feature = study.features[self.course.feature]
+        self.expansion = Expansion(study)
+        scales = self.course.largest_error if study.privacy.enabled else 2 * BOUND
         self.largest = largest = scales * (self.feature.scale or 1.0)
         self.errors = Means(
             Bounded("mse", 0, largest**2, share=4),
@@ -77,14 +76,8 @@ class Metrics(TaskMetrics):
         self.name = self.course.feature.replace("_", " ")
         self.unit = "natural logarithms" if self.feature.log else unit_in_words(self.feature.unit) or "its own unit"
         meaning = f"the mean squared error of the forecasts of {self.name}, in {self.unit} (0 at best)"
-        self.of_errors = (
-            Measure("mse", "MSE", "log", better="lower", meaning=meaning),
-            SAVED,
-            MAE,
-            COVERAGE,
-            WIDTH,
-            RNH,
-        )
+        mse = Measure("mse", "MSE", "log", better="lower", meaning=meaning)
+        self.of_errors = (mse, SAVED, MAE, COVERAGE, WIDTH, RNH)
         self.measures = self.of_errors + self.expansion.measures
         self.brief = (self.headline, SAVED, COVERAGE, self.expansion.headline)
         self.cells = self.expansion.cells + self.errors.cells + len(self.course.at) * self.at_a_time.cells
@@ -95,24 +88,14 @@ class Metrics(TaskMetrics):
             f"and a histogram of risks by expansion, in {len(self.expansion.bins)} fixed bins"
         )
 
-    @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> Self:
-        return cls(settings)
-
     @cached_property
     def forecast(self) -> "Forecast":
         from clinmm.tasks.trajectory.forecast import Forecast  # Planning and reports do without torch.
 
-        return Forecast(self.course, self.horizon, self.feature)
+        return Forecast(self.course, self.task.horizon, self.feature)
 
     def class_of(self, labels: Outcomes) -> NDArray[Any]:
         return _expanded(labels)
-
-    def rates(self, counts: Floats) -> None:
-        """An untrained head forecasts no change."""
-
-    def is_enough(self, scored: Scored) -> bool:
-        return len(scored.labels) >= 2 * FEWEST_PER_CLASS
 
     def own_model(self, features: NDArray[np.float32], scored: Scored, patients: NDArray[np.int64]) -> Scored:
         from clinmm.tasks.trajectory.local_baseline import own_outputs
@@ -153,36 +136,32 @@ class Metrics(TaskMetrics):
         for time, cells in zip(self.course.at, course.reshape(len(self.course.at), -1), strict=True):
             forecast, error = self.at_a_time.released(cells / _COURSE_GAIN, noise / _COURSE_GAIN).values()
             if forecast and error:
-                found["course"].append(_point(time, forecast.value, error.value, error.estimate("plain")["se"]))
+                found["course"].append(_point(time, forecast.value, error.value, error.estimate("plain").se))
         return found | {measure.key: _estimate(measure, means[measure.key]) for measure in self.of_errors}
 
     def statistics(self, scored: Scored) -> dict[str, Statistic | None]:
-        """No error is clipped."""
-        stays, (by_measure, _) = np.ones(len(scored.labels)), self._errors(scored)
-        errors = {key: ratio(stays, each, 1, share=key == COVERAGE.key) for key, each in by_measure.items()}
-        return self.expansion.statistics(self._risks(scored)) | errors
-
-    def details(self, scored: Scored) -> Estimates:
-        return self.expansion.details(self._risks(scored))
+        return self.expansion.statistics(self._risks(scored)) | _error_statistics(self._errors(scored))
 
     def exact(self, scored: Scored, patients: NDArray[np.int64]) -> Estimates:
+        errors = self._errors(scored)
         course = []
-        for time, (share, each) in zip(self.course.at, self._errors(scored).by_time, strict=True):
+        for time, (share, each) in zip(self.course.at, errors.by_time, strict=True):
             forecast, error = (ratio(np.ones(len(share)), share * values, share) for values in each.values())
             if forecast and error and share.sum() >= FEWEST_PER_CLASS:
-                course.append(
-                    _point(time, forecast.value, error.value, clustered_variance(error.slopes, patients) ** 0.5)
-                )
-        return super().exact(scored, patients) | {"course": course}
+                se = clustered_variance(error.slopes, patients) ** 0.5
+                course.append(_point(time, forecast.value, error.value, se))
+        of_errors = exact_estimates(self.of_errors, _error_statistics(errors), patients)
+        return of_errors | self.expansion.exact(self._risks(scored), patients) | {"course": course}
 
-    def target(self, task: Mapping[str, Any]) -> str:
-        return f"the course of {self.name} over {task['horizon']}, with its expansion ({self.rise_text})"
+    def target(self) -> str:
+        return f"the course of {self.name} over {self.task.horizon}, with its expansion ({self.rise_text})"
 
-    def cohort_text(self, task: Mapping[str, Any]) -> str:
-        when = "the times in each site's label files" if task["labels"] else f"{task['observe']} after {task['index']}"
+    def cohort_text(self) -> str:
+        task = self.task
+        when = "the times in each site's label files" if task.labels else f"{task.observe} after {task.index}"
         return (
             f"Forecasts were made at {when}. Stays were left out unless {self.name} was measured both in the "
-            f"{task['observe']} up to then and in the {task['horizon']} that followed."
+            f"{task.observe} up to then and in the {task.horizon} that followed."
         )
 
     @property
@@ -206,13 +185,13 @@ class Metrics(TaskMetrics):
             f"{clipped * private}For the risks: {self.expansion.method_text(private)}"
         )
 
-    def findings(self, by_site: Mapping[str, Estimates]) -> list[str]:
+    def findings(self, by_site: BySite) -> list[str]:
         def at(sites: list[str]) -> str:
             return " and ".join(sites) if len(sites) <= 2 else f"{len(sites)} sites"
 
-        better = [site for site, metrics in by_site.items() if metrics[SAVED.key]["low"] > 0]
-        worse = [site for site, metrics in by_site.items() if metrics[SAVED.key]["high"] < 0]
-        narrow = [site for site, metrics in by_site.items() if metrics[COVERAGE.key]["high"] < 0.95]
+        better = [site for site, one in estimates_of(SAVED, by_site).items() if one.low > 0]
+        worse = [site for site, one in estimates_of(SAVED, by_site).items() if one.high < 0]
+        narrow = [site for site, one in estimates_of(COVERAGE, by_site).items() if one.high < 0.95]
         ways = [f"{way} at {at(sites)}" for way, sites in (("better", better), ("worse", worse)) if sites]
         beside = f"were clearly {', and '.join(ways)}" if ways else "were not clearly better or worse"
         covered = f"were too narrow at {at(narrow)}" if narrow else "show no clear sign of being too narrow"
@@ -232,12 +211,17 @@ class Metrics(TaskMetrics):
         return Scored(logit(self.forecast.risk(torch.tensor(scored.outputs)).numpy()), _expanded(scored.labels))
 
 
+def _error_statistics(errors: "Errors") -> dict[str, Statistic | None]:
+    """Return the exact mean of each error. None is clipped."""
+    return {key: ratio(np.ones(len(x)), x, 1, share=key == COVERAGE.key) for key, x in errors.by_measure.items()}
+
+
 def _estimate(measure: Measure, mean: Mean | None) -> Estimate | None:
     """Noise adds to a mean, so it makes no interval on the log scale. Coverage is a share, and gets Wilson's."""
     if mean is None:
         return None
     if measure is COVERAGE:
-        return interval(mean.value, mean.estimate("plain")["se"] ** 2, "logit", mean.patients)
+        return interval(mean.value, mean.estimate("plain").se ** 2, "logit", mean.patients)
     return mean.estimate("plain" if mean.noise_variance else measure.scale)
 
 

@@ -1,11 +1,11 @@
 """What a report shows of a trajectory."""
 
-from collections.abc import Mapping
 from datetime import timedelta
 from functools import partial
 
 from matplotlib.axes import Axes
 
+from clinmm.evaluation.performance import BySite, Pooled
 from clinmm.report.blocks import forest, measures_table
 from clinmm.report.figures import ACCENT, GREY, INK, panels
 from clinmm.report.page import Block, Section, Text
@@ -15,9 +15,9 @@ from clinmm.tasks.binary.sections import sections as binary_sections
 from clinmm.tasks.trajectory.metrics import COVERAGE, SAVED, Metrics
 
 
-def sections(kind: Metrics, by_site: Mapping[str, Estimates], pooled: Estimates | None) -> list[Section]:
-    drawn = {site: metrics["course"] for site, metrics in by_site.items() if metrics.get("course")}
-    horizon = duration(kind.horizon)
+def sections(metrics: Metrics, by_site: BySite, pooled: Pooled | None) -> list[Section]:
+    drawn = {site: result.details["course"] for site, result in by_site.items() if result.details.get("course")}
+    horizon = duration(metrics.task.horizon)
     name, unit = ("Days", timedelta(days=1)) if horizon > timedelta(days=4) else ("Hours", timedelta(hours=1))
     ends = [
         end
@@ -27,10 +27,11 @@ def sections(kind: Metrics, by_site: Mapping[str, Estimates], pooled: Estimates 
     ]
     forecasts: list[Block] = [
         *forest(SAVED, by_site, pooled, 0, "The squared error saved. Right of the dotted line, the forecasts help."),
-        measures_table("forecasts", "Errors of the forecasts, with 95% intervals.", kind.of_errors, by_site, pooled),
+        measures_table("forecasts", "Errors of the forecasts, with 95% intervals.", metrics.of_errors, by_site, pooled),
         Text(
-            f"MSE and MAE are the mean squared and absolute errors, in {kind.unit}, at the times when {kind.name} was "
-            "really measured. MSE saved is how much larger the MSE would be if the latest value were carried forward. "
+            f"MSE and MAE are the mean squared and absolute errors, in {metrics.unit}, at the times when "
+            f"{metrics.name} was really measured. "
+            "MSE saved is how much larger the MSE would be if the latest value were carried forward. "
             "Coverage is the share of measurements inside their 95% intervals, and width the mean length of those. "
             "RNH is how far a forecast moves when noise is added to its inputs, as a share of its error. Patients who "
             "died or were not measured again say nothing here, so the courses are those of patients who were.",
@@ -41,24 +42,24 @@ def sections(kind: Metrics, by_site: Mapping[str, Estimates], pooled: Estimates 
         ),
         *panels(
             "course",
-            f"The mean change in {kind.name} from its latest value, in {kind.unit}: forecast (dashed) and observed "
-            "(dots, with the 95% margin of their difference). Each measurement counts at the nearest of the study's "
-            "times. Under DP the dashed line holds noise too.",
+            f"The mean change in {metrics.name} from its latest value, in {metrics.unit}: forecast (dashed) and "
+            "observed (dots, with the 95% margin of their difference). Each measurement counts at the nearest of the "
+            "study's times. Under DP the dashed line holds noise too.",
             drawn,
             partial(_course, unit=unit, last=horizon / unit, span=(min([0, *ends]), max([0, *ends]))),
             f"{name} after the prediction",
             "Mean change",
         ),
     ]
-    first, *others = binary_sections(kind.expansion, by_site, pooled)
+    first, *others = binary_sections(metrics.expansion, by_site, pooled)
     meaning = (
         "that a measurement within the horizon shows it, for a patient who is measured again as often as those at the "
         "training sites were."
-        if kind.course.calibrated
-        else f"that a measurement at one of these times shows it: {kind.times_text}. It is set against whether any "
+        if metrics.course.calibrated
+        else f"that a measurement at one of these times shows it: {metrics.times_text}. It is set against whether any "
         "real one did, so it seems too high where patients are measured less often than that."
     )
-    about = Text(f"Expansion is {kind.rise_text} above the latest value. Its risk is the probability {meaning}")
+    about = Text(f"Expansion is {metrics.rise_text} above the latest value. Its risk is the probability {meaning}")
     return [
         Section("Forecasts", forecasts),
         Section("Risk of expansion", [about, *first.blocks]),
