@@ -46,6 +46,7 @@ def install(source: str, revision: str | None = None, kind: str = "notes") -> No
 
 
 def folder_of(table: Pretrained) -> Path:
+    """Where the encoder is, or would be, installed."""
     return cache_folder("encoders") / str(table.sha256)
 
 

@@ -33,6 +33,7 @@ def json_text(content: dict[str, Any], version: int = FORMAT) -> str:
 
 
 def write_json(path: Path, content: dict[str, Any], version: int = FORMAT) -> None:
+    """Write a stored file, with its format version."""
     path.write_text(json_text(content, version), encoding="utf-8")
 
 

@@ -64,6 +64,7 @@ class MarkCounts:
 
     @property
     def is_tied(self) -> bool:
+        """Whether there are decimal points, and just as many decimal commas."""
         return self.clear["point"] == self.clear["comma"] > 0
 
 

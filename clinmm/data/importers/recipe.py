@@ -195,6 +195,7 @@ class Recipe(_Part):
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Read a recipe.toml."""
         try:
             content = tomllib.loads(read_text(path, 20_000_000))
             if (version := content.pop("format", None)) != FORMAT:

@@ -108,6 +108,7 @@ class RowDealer:
         self._count, self._before = count, pl.Series("row", dtype=pl.Int64)
 
     def deal(self, contents: pl.Series) -> pl.Series:
+        """The site of each row of a batch, given each row's cells as one text."""
         hashes = pl.concat([self._before, pl.Series("row", map(hashed_id, contents), pl.Int64)])
         copies = hashes.to_frame().select(pl.col("row") + pl.int_range(pl.len()).over("row")).to_series()
         sites, self._before = random_sites(copies[len(self._before) :], self._count), hashes

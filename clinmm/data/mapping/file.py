@@ -65,6 +65,7 @@ class Rule(Table):
 
     @property
     def bounds(self) -> list[float]:
+        """The values at which the rule starts or stops applying."""
         return [bound for bound in (self.if_at_least, self.if_below) if bound is not None]
 
     def covers(self, value: float | None) -> bool:

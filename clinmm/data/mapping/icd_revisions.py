@@ -15,6 +15,7 @@ MOST_OUTSIDE = 0.2
 
 
 def revision_findings(mapper: Mapper) -> list[Finding]:
+    """The problems with ICD revisions in the events that the mapper has seen."""
     coded = [each for each in mapper.usage if str(each.route.to).startswith(DIAGNOSES)]
     found = [each for revision in ("9", "10") for each in _missed(mapper, coded, revision)]
     return found + list(_outside_vocabulary(mapper, coded))

@@ -41,6 +41,7 @@ class Mismatch:
 
     @property
     def is_whole(self) -> bool:
+        """Whether it covers all of the code's values, and not only an outlying group."""
         return not self.side
 
 

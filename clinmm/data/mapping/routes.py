@@ -50,6 +50,7 @@ class Route:
 
     @property
     def is_read(self) -> bool:
+        """Whether a feature or the task reads these events."""
         return bool(self.features or self.in_task)
 
 

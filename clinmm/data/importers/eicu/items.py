@@ -94,5 +94,6 @@ _PATTERNS = {
 
 @lru_cache(maxsize=1 << 16)
 def info_of(code: str) -> CodeInfo:
+    """The standard code and the unit of one of eICU's codes, where they are known."""
     matching = (known for pattern, known in _PATTERNS.items() if re.match("EICU//" + pattern, code))
     return _CODES.get(code) or next(matching, CodeInfo())

@@ -21,6 +21,7 @@ _TEACHING = {"t": "teaching", "f": "non-teaching"}
 
 
 def minutes(offset: pl.Expr) -> pl.Expr:
+    """An offset in minutes as a duration, to the nearest second."""
     return pl.duration(seconds=(offset * 60).round().cast(pl.Int64), time_unit="us")
 
 

@@ -58,6 +58,7 @@ def setting(encounter: Json) -> tuple[Setting, str]:
 
 
 def is_intensive_encounter(encounter: Json) -> bool:
+    """Whether the encounter's own service, type or class shows intensive care."""
     concepts = [encounter.get("serviceType"), *encounter.get("type", ())]
     own = {"coding": [encounter.get("class", {})]}
     return bool(mimic_id(encounter, "encounter-icu")) or (
@@ -66,6 +67,7 @@ def is_intensive_encounter(encounter: Json) -> bool:
 
 
 def is_intensive_type(concepts: list[Json | None]) -> bool:
+    """Whether a code or a text of these concepts means intensive care."""
     return bool(_matching(_INTENSIVE, concepts)) or any(map(is_intensive_name, _texts(concepts)))
 
 

@@ -28,6 +28,7 @@ class Encounters:
         self.timeline = Timeline(job)
 
     def events(self) -> Iterator[pl.DataFrame]:
+        """Yield births, sexes, visits, admissions, discharges and deaths."""
         families = defaultdict(list)
         for encounter in self._lookups.encounters:
             families[self._outermost(encounter)].append(encounter)

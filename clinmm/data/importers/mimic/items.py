@@ -21,4 +21,5 @@ _CODES = {
 
 
 def info_of(code: str) -> CodeInfo:
+    """The standard code and the unit of one of MIMIC-IV's codes, where they are known."""
     return _CODES.get(code, CodeInfo())

@@ -56,12 +56,14 @@ class Mimic:
             yield events.join(titles, on="code", how="left")
 
     def billed(self, name: str) -> Events:
+        """Yield the CPT and HCPCS codes, at discharge."""
         code = pl.col("hcpcs_cd")
         code = pl.when(code.str.contains(r"^\d")).then("CPT4/" + code).otherwise("HCPCS/" + code)
         for rows in self.export.read(name, subject_id=key, hadm_id=key, hcpcs_cd=text):
             yield self._discharged(rows).select("subject_id", time="discharge", code=code)
 
     def labs(self, name: str) -> Events:
+        """Yield the laboratory results, with the blood gases of arterial specimens under codes of their own."""
         is_gas = pl.col("itemid").is_in(BLOOD_GASES)
         is_arterial = is_gas & _SPECIMEN.is_in(self._arterial(name))
         code = pl.when(is_arterial).then(_ITEM + ARTERIAL).otherwise(_ITEM)
@@ -128,6 +130,7 @@ class Mimic:
             )
 
     def administrations(self, name: str) -> Events:
+        """Yield the doses that were given."""
         code = "MIMIC//administration//" + pl.col("medication").str.to_lowercase()
         for rows in self.export.read(
             name, subject_id=key, charttime=time, storetime=time, medication=text, event_txt=text
@@ -150,6 +153,7 @@ class Mimic:
             )
 
     def outpatient(self, name: str) -> Events:
+        """Yield the results of the table `omr`, with a blood pressure split into its two numbers."""
         code, value = "MIMIC//omr//" + pl.col("result_name"), pl.col("result_value")
         for rows in self.export.read(name, subject_id=key, chartdate=time, result_name=text, result_value=text):
             rows = rows.with_columns(time=end_of_day(pl.col("chartdate")), description="result_name")
