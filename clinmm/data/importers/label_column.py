@@ -68,7 +68,8 @@ class LabelColumn:
         self._has_marks |= bool((numbers.is_not_null() & cells.cast(pl.Float64, strict=False).is_null()).any())
         for counts, some in ((self._seen, cells), (self._words, cells.filter(numbers.is_null()))):
             counts.update(dict(some.drop_nulls().rename("cell").value_counts(sort=True).head(_MOST_REMEMBERED).rows()))
-        for value in [value for value in (*self._words, *self._seen) if value not in self._places][:MOST_CLASSES]:
+        unplaced = [value for value in (*self._words, *self._seen) if value not in self._places]
+        for value in sorted(unplaced, key=_is_no_answer, reverse=True)[:MOST_CLASSES]:
             if len(self._places) < _MOST_REMEMBERED and (cells == value).any():
                 self._places[value] = rows.locate(cells == value, self.column)
         return pl.DataFrame({"numeric_value": numbers, "text_value": cells.set(is_unknown, _UNKNOWN)})

@@ -223,6 +223,7 @@ def test_a_category_that_sounds_like_a_total_keeps_its_rows(run):
     assert (imported.patients.total(), +imported.left_out) == (3, {"rows of totals": 1})
 
 
+SEVENTHS = "".join(f"{number},{number / 7:.2f}\n" for number in range(100))
 MANY = "".join(f"{number},{number % 2},{'AB'[number % 2]}\n" for number in range(100, 140))
 
 
@@ -232,6 +233,7 @@ MANY = "".join(f"{number},{number % 2},{'AB'[number % 2]}\n" for number in range
         ("mrn,y\n1,alive\n2,dead\n", Columns(label="y"), {}, "ALIVE .*Name the outcome with --positive"),
         ("mrn,y\n1,a\n2,b\n", Columns(label="y", positive=["c"]), {}, "no y is C. Give --positive one of"),
         ("mrn,y\n" + "5,yes\n6,no\n" * 30 + "7,yse\n", Columns(label="y"), {}, "row 62.*'yse' is neither yes nor no"),
+        ("mrn,y\n" + SEVENTHS * 2 + "7,999\n", Columns(label="y"), {}, "row 202.*'999' may be a code for an unknown"),
         ("mrn,code,value\n1,,2\n", None, {}, "holds no patient's events. Left out: 1 events with no code"),
         ("1,2.5\n2,3\n", None, {}, "has no header"),
         ("mrn,time,code,value\n1,45292.5,a,1\n", None, {}, "time is a number with no unit"),
