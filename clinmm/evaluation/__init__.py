@@ -1,1 +1,1 @@
-"""Released histograms, the metrics made from them, exact metrics, and the report."""
+"""How a model is evaluated: what a held-out site releases, the estimates made from it, and the stored results."""

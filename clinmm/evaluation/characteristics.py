@@ -50,14 +50,14 @@ def _in_order(study: Study) -> list[str]:
 
 
 def has_static(study: Study, inputs: "Inputs") -> NDArray[np.bool_]:
-    """[B, S]: whether a number is known, or a flag is on."""
+    """Return whether each static number is known, or each flag is on, [B, S]."""
     static = (study.features[name] for name in names(study.features, "static"))
     may_be_zero = np.array([bool(feature.range) or feature.reference for feature in static], bool)
     return np.asarray(inputs.known.numpy() & (may_be_zero | (inputs.static.numpy() != 0)))
 
 
 def characteristic_cells(study: Study, inputs: "Inputs") -> Floats:
-    """[B, features * 3]: what each stay adds to the counts."""
+    """Return what each stay adds to the counts, [B, features * 3]."""
     coded, columns = (inputs.codes != 0).any(1).numpy(), list(map(_in_order(study).index, described(study)))
     recorded = np.hstack([has_static(study, inputs), inputs.seen.any(1).numpy(), coded])[:, columns]
     above = np.hstack([inputs.static.numpy() > 0, inputs.summaries[..., 0].numpy() > 0, coded])[:, columns]
@@ -83,7 +83,7 @@ def characteristics(
 
 
 def _share(part: float, whole: float, noise: float, *, of_all: bool) -> Share | None:
-    """The number of all patients is known from every row at once, so it adds next to no noise."""
+    """Return part / whole with its standard error. A whole `of_all` patients has next to no noise."""
     if whole < FEWEST_PER_CLASS:
         return None
     share = float(np.clip(part / whole, 0, 1))

@@ -18,12 +18,12 @@ def cluster_cells(metrics: TaskMetrics) -> int:
 
 
 def cluster_bound(metrics: TaskMetrics) -> float:
-    """The most that one patient adds by `cluster_contributions`, in norm. Each stay is in at most one group."""
+    """Return the largest norm of one patient's `cluster_contributions`. Each stay is in at most one group."""
     return (3 + 2 * bool(metrics.cluster_groups)) ** 0.5
 
 
 def cluster_contributions(metrics: TaskMetrics, labels: Outcomes, patients: NDArray[np.int64], cap: int) -> Floats:
-    """[B, cells]: each stay's part of its patient, then of their stays, then of their ordered pairs of stays.
+    """Return each stay's part of its patient, of their stays, and of their ordered pairs of stays, [B, cells].
 
     Stays and pairs are shares of the most that one patient can have.
     """
@@ -36,7 +36,7 @@ def cluster_contributions(metrics: TaskMetrics, labels: Outcomes, patients: NDAr
 def released_by_patient(
     metrics: TaskMetrics, summary: Floats, noise: float, sums: Floats, cap: int, *, is_subgroup: bool = False
 ) -> Estimates:
-    """`TaskMetrics.released`, with each measure from its effective number of stays (Rao and Scott, 1992).
+    """Return `TaskMetrics.released`, with each measure from its effective number of stays (Rao and Scott, 1992).
 
     Dividing the counts and their noise by a design effect leaves the noise's part of a variance as it is. A subgroup
     may hold all of the site's pairs.

@@ -34,7 +34,7 @@ class Performance(Record, extra="allow"):
 
     @property
     def details(self) -> dict[str, Any]:
-        """What depends on the task: the estimates by their keys, and such as curves or a confusion matrix."""
+        """The task's own keys: its estimates, and any curves or tables that its report draws."""
         return self.__pydantic_extra__
 
 

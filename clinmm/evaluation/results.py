@@ -1,12 +1,15 @@
 """The results that all sites share, as stored in results.json. Every figure in them comes from released values."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+from pydantic import model_validator
 
 from clinmm.evaluation.characteristics import Characteristic
 from clinmm.evaluation.metrics import metrics_of
 from clinmm.evaluation.performance import Performance, Pooled, every_estimate
 from clinmm.evaluation.records import Record, StoredFile
 from clinmm.evaluation.settings import StudySettings
+from clinmm.statistics.estimates import Estimate
 
 
 class SiteRecord(Record):
@@ -108,3 +111,12 @@ class Results(StoredFile):
     def counted_sites(self) -> list[str]:
         """The sites whose released counts set where the final training began. They include its `summed_sites`."""
         return [site for site in self.trainings[-1].sites if self.sites[site].classes is not None]
+
+    @model_validator(mode="after")
+    def _has_estimates_for_its_sites(self) -> Self:
+        if self.held_out.keys() != self.sites.keys():
+            raise ValueError("held_out and sites name different sites")
+        for measure in metrics_of(self.study).measures:
+            if not all(isinstance(found[measure], Estimate | None) for found in self.held_out.values()):
+                raise ValueError(f"a site's {measure.key} is no estimate")
+        return self

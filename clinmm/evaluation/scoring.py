@@ -10,7 +10,7 @@ from clinmm.models.scoring import among, run
 
 
 def scored(network: Network, inputs: Inputs, labels: Tensor, *, alone: bool = False) -> Scored:
-    """With `alone`, as for every release, no stay's result depends on another patient."""
+    """Run a network on some stays. With `alone`, as for every release, no result depends on another patient."""
     metrics, mode = metrics_of(network.study), None if alone else among(network, inputs)
     (outputs, plans, _), truth = run(network, inputs, mode), metrics.truth(labels.numpy())
     if metrics.input_noise:

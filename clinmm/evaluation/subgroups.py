@@ -24,6 +24,8 @@ _Static = list[tuple[str, Feature]]
 
 @dataclass(frozen=True)
 class Subgroup:
+    """The patients whose value of one static feature lies in a range."""
+
     title: str
     column: int
     """Of the static inputs. The subgroups of one column do not overlap."""
@@ -45,6 +47,7 @@ class Subgroup:
 
 
 def subgroups_of(study: Study) -> list[Subgroup]:
+    """Return the subgroups by sex and then by age, as far as the study has such features."""
     static = [(name, study.features[name]) for name in names(study.features, "static")]
     return [*next(_by_sex(static), ()), *next(_by_age(static, study.evaluation.ages), ())]
 

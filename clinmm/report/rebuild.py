@@ -40,5 +40,5 @@ def _page(path: Path) -> Page:
     try:
         return report(content)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
-        # Reading checks neither a task's own details, such as its curves, nor that the parts name the same sites.
+        # Reading does not check a task's own details, such as its curves.
         raise altered(path, "its parts do not fit together") from None

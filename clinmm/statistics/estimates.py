@@ -116,7 +116,7 @@ def interval(value: float, variance: float, scale: Scale, out_of: float | None =
 
 
 def one_hot(places: NDArray[Any], size: int) -> Floats:
-    """[B, size]: a 1 at each row's place."""
+    """Return [B, size] zeros, with a 1 at each row's place."""
     return (places[:, None] == np.arange(size)).astype(np.float64)
 
 

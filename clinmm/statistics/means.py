@@ -66,7 +66,7 @@ class Means:
         self._gains = np.sqrt(shares / shares.sum())
 
     def contributions(self, values: Mapping[str, ArrayLike], weights: Mapping[str, ArrayLike] | None = None) -> Floats:
-        """[B, cells], from [B] values under every key, and [B] weights from 0 to 1 under any."""
+        """Return what each stay adds, [B, cells], from [B] values by key and any [B] weights from 0 to 1."""
         cells = []
         for each, gain in zip(self.values, self._gains, strict=True):
             own = (each.clipped(values[each.key]) - each.low) / (each.high - each.low)

@@ -16,6 +16,6 @@ def minimised(
     tolerance: float,
     bounds: Sequence[tuple[float | None, float | None]] | None = None,
 ) -> Floats:
-    """`loss` gives a value and its gradient."""
+    """Return the parameters that minimise `loss`, which gives a value and its gradient."""
     with _POOLS.limit(limits=1, user_api="blas"):  # NumPy's and SciPy's threads would wait on each other.
         return minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": tolerance}).x

@@ -22,29 +22,29 @@ def one_class(logits: Features, wanted: Features) -> tuple[Features, Features]:
 
 
 def yes_or_no(logits: Features, wanted: Features) -> tuple[Features, Features]:
-    """Each output is the log-odds of a label of its own."""
+    """Return the binary cross-entropy and its gradient, where each output is the log-odds of its own label."""
     return ((1 - wanted) * logits - log_expit(logits)).sum(0), expit(logits) - wanted
 
 
 def folds_of(patients: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Each stay's fold. A patient's stays share one."""
+    """Return each stay's fold. A patient's stays share one."""
     unique, patient = np.unique(patients, return_inverse=True)
     return (np.random.default_rng(0).permutation(len(unique)) % FOLDS)[patient]
 
 
 def distance(outputs: Features, wanted: Features) -> tuple[Features, Features]:
-    """Half the absolute error, rounded off near zero. It is least at the median."""
+    """Return half the absolute error, rounded off near zero, and its gradient. It is least at the median."""
     smooth = np.hypot(outputs - wanted, np.float32(0.2))
     return smooth.sum(0) / 2, (outputs - wanted) / smooth / 2
 
 
 def cross_validated(features: Features, labels: NDArray[np.int64], patients: NDArray[np.int64], classes: int) -> Floats:
-    """Logits [B, classes]."""
+    """Return the cross-validated logits [B, classes] of a ridge logistic regression."""
     return cross_validated_under(one_class, features, np.eye(classes)[labels], patients)
 
 
 def cross_validated_under(loss: Loss, features: Features, wanted: Floats, patients: NDArray[np.int64]) -> Floats:
-    """Outputs [B, outputs] of each stay, from a model that saw none of its patient's stays, not even in tuning."""
+    """Return each stay's outputs from a model that saw none of its patient's stays, not even in tuning."""
     fold = folds_of(patients)
     design = np.hstack([features - features.mean(0), np.ones((len(features), 1), np.float32)])
     # A model without two neighbouring folds tunes each of them on the other.
@@ -64,7 +64,7 @@ def cross_validated_under(loss: Loss, features: Features, wanted: Floats, patien
 
 
 def fit(loss: Loss, design: Features, wanted: Floats, penalty: float, start: Floats) -> Floats:
-    """Weights [columns, outputs]. The last column is the intercept's, and is all but free."""
+    """Return the weights [columns, outputs]. The last column is the intercept's, and is all but free."""
     penalties = np.append(np.full(len(start) - 1, penalty), 1e-2)[:, None]
     by_output = np.ascontiguousarray(wanted.T, np.float32)
 

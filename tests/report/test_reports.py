@@ -151,6 +151,8 @@ def test_a_sites_folder_is_rebuilt_alone(run, tmp_path):
         (lambda text: text.replace('"held_out"', '"other"'), "altered"),
         (lambda text: text.replace('"low": ', '"low": "x", "was": '), "altered.*auroc.low: Input should be"),
         (lambda text: text.replace('"kind": "binary"', '"kind": "ranking"'), "study.task: kind is 'ranking'"),
+        (lambda text: text.replace('"se"', '"other"', 1), "auroc is no estimate"),
+        (lambda text: text.replace('"=1+1"', '"other"', 1), "name different sites"),
         (lambda text: text.replace('"roc"', '"other"'), "altered"),
     ],
 )

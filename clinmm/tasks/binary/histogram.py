@@ -39,7 +39,7 @@ class Bins:
         return np.searchsorted(self.edges, logits, "right")
 
     def shapes(self, counts: Floats) -> Floats:
-        """[2, bins, parts]: how each count is spread over its bin, going by its neighbours.
+        """Return how each count is spread over its bin, going by its neighbours, [2, bins, parts].
 
         Putting it all at the bin's centre would make ties, which lower the AUROC and flatten the calibration slope.
         """
@@ -51,7 +51,7 @@ class Bins:
         return parts / parts.sum(-1, keepdims=True)
 
     def groups(self, counts: Floats, noise: float) -> NDArray[np.int64]:
-        """Each bin's point on a calibration plot. Neighbours are joined until each point stands above the noise."""
+        """Return each bin's point on a calibration plot. Neighbours join until each stands above the noise."""
         total, start, groups = counts.sum(0), 0, np.zeros(len(self), np.int64)
         least = max(30, 20 * noise)
         for end in range(1, len(self)):

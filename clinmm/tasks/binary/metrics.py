@@ -91,7 +91,7 @@ class Metrics(Classifier):
         return _unresolved(metrics) if is_crowded(counts) else metrics
 
     def design_effect(self, measure: Measure, stays: Floats, effects: Floats) -> float:
-        """Most of the error of a measure that compares the two outcomes comes from the rarer one."""
+        """Weight the two outcomes' design effects. Most of the error of comparing them comes from the rarer."""
         if measure.key.startswith(("specificity", "sensitivity")):
             return float(effects[1 + measure.key.startswith("sensitivity")])
         return float(np.average(effects[1:], weights=stays[:0:-1]))

@@ -74,7 +74,7 @@ class Metrics(TaskMetrics):
         return np.any(labels, axis=1)
 
     def tally(self, labels: Outcomes) -> Floats:
-        """A patient with very many phenotypes counts for less, which spares all the others noise."""
+        """Return each stay's phenotypes, scaled down if it has very many, which spares the others noise."""
         return labels / np.sqrt(labels.sum(1, keepdims=True).clip(min=self._usual))
 
     def rates(self, counts: Floats) -> list[float]:

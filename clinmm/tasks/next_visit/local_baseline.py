@@ -32,7 +32,7 @@ def _rates(labels: Outcomes, codes: int) -> tuple[NDArray[np.float32], NDArray[n
     usual, gone = (back.sum() + 1) / (max(had.sum(), back.sum()) + 2), (had - back).clip(min=0)
 
     def left_out_likelihood(strength: float) -> float:
-        """Of each visit, under the rates of all the others."""
+        """Return the log-likelihood of the visits, each under the rates of all the others."""
         others = (had - 1).clip(min=0) + strength
         came = ((back - 1).clip(min=0) + strength * usual) / others
         return float(back @ np.log(came) + gone @ np.log(((gone - 1).clip(min=0) + strength * (1 - usual)) / others))

@@ -61,7 +61,7 @@ class Metrics(TaskMetrics):
         return np.all(labels[:, :MOST_NEXT] >= 0, axis=1)
 
     def tally(self, labels: Outcomes) -> Floats:
-        """A visit of n codes adds 1 / sqrt(n) to each."""
+        """Return 1 / sqrt(n) for each code of a visit that has n."""
         row, place = np.nonzero(labels[:, :MOST_NEXT])
         tallies = np.zeros((len(labels), self.tallies))
         tallies[row, np.abs(labels[row, place]) - 1] = np.bincount(row)[row] ** -0.5

@@ -21,7 +21,7 @@ Numbers = NDArray[np.int64]
 
 
 def record_graphs(patient: Numbers, code: Numbers, names: Sequence[str], families: Sequence[int]) -> dict[str, Any]:
-    """From the distinct pairs of a patient and a code, which is its place in `names`."""
+    """Return each graph's measures, from the distinct pairs of a patient and a code's place in `names`."""
     recorded = np.unique(code)
     named = [names[number] for number in recorded]
     return {
@@ -32,7 +32,7 @@ def record_graphs(patient: Numbers, code: Numbers, names: Sequence[str], familie
 
 
 def graph_measures(node: Numbers, group: Numbers, most: int, names: Sequence[str] = ()) -> dict[str, Any]:
-    """From the pairs of a node and a group that holds it. With more than `most` nodes, over a sample of so many."""
+    """Return the measures of a graph that links the nodes of each group, over a sample of `most` nodes."""
     node, group = (np.unique(each, return_inverse=True)[1] for each in (node, group))
     size = int(node.max()) + 1
     sources = np.sort(np.random.default_rng(0).permutation(size)[:most])

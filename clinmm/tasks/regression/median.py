@@ -33,12 +33,12 @@ class Knots:
         return len(self.values)
 
     def shares(self, values: Floats) -> Floats:
-        """[B, knots]: each value's shares of the two knots around it, which add up to 1."""
+        """Return each value's shares of the two knots around it, [B, knots], which add up to 1."""
         place = np.interp(values, self.values, np.arange(len(self)))
         return (1 - np.abs(place[:, None] - np.arange(len(self)))).clip(min=0)
 
     def median(self, sums: Floats, noise: float) -> Median | None:
-        """None if it lies where the knots are far apart: the error there would be too high, and flatter the model."""
+        """Return the median with its error, or None where sparse knots would overstate that error."""
         distances = np.abs(self.values[:, None] - self.values)
         best = int(np.argmin(distances @ sums))
         error = ratio(sums, distances[best], 1)

@@ -192,7 +192,7 @@ class Metrics(TaskMetrics):
         return one_hot(row * self._shape[1] + column, self._shape[0] * self._shape[1])
 
     def _released_points(self, table: Floats, noise: float) -> list[Estimates]:
-        """For the closed bins of predictions that stand above the noise. Nothing says where an open one's lie."""
+        """Return a calibration point for each closed bin of predictions that stands above the noise."""
         ends = self.quantity.position(self._predicted_ends)
         points = []
         for low, high, counts in zip(ends[1:-2], ends[2:-1], table[1:-1], strict=True):

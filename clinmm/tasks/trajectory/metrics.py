@@ -51,10 +51,6 @@ class Metrics(TaskMetrics):
     task: Config
     classes = Expansion.classes
     count_text = "how many patients had an expansion and how many did not"
-    own_model_text = (
-        "a ridge regression of each stay's rise on summaries of the same features, with one shape of course, one "
-        "covariance and one calibration that were fitted to all of its stays"
-    )
     input_noise = 0.1
 
     def __init__(self, study: AnyStudy) -> None:
@@ -83,6 +79,11 @@ class Metrics(TaskMetrics):
         self.cells = self.expansion.cells + self.errors.cells + len(self.course.at) * self.at_a_time.cells
         # A stay's shares of the study's times add up to 1, so together they weigh no more than one time does.
         self.sensitivity = (self.expansion.sensitivity**2 + _ERRORS_GAIN**2 + _COURSE_GAIN**2) ** 0.5
+        fitted = ", one covariance and one calibration" if self.course.calibrated else " and one covariance"
+        self.own_model_text = (
+            "a ridge regression of each stay's rise on summaries of the same features, with one shape of course"
+            f"{fitted} that were fitted to all of its stays"
+        )
         self.summary_text = (
             f"sums of the errors of its forecasts of {self.name}, each patient's bounded, "
             f"and a histogram of risks by expansion, in {len(self.expansion.bins)} fixed bins"
@@ -217,7 +218,7 @@ def _error_statistics(errors: "Errors") -> dict[str, Statistic | None]:
 
 
 def _estimate(measure: Measure, mean: Mean | None) -> Estimate | None:
-    """Noise adds to a mean, so it makes no interval on the log scale. Coverage is a share, and gets Wilson's."""
+    """Return a mean with its interval: Wilson's for coverage, and on the plain scale if noise was added."""
     if mean is None:
         return None
     if measure is COVERAGE:
