@@ -39,7 +39,8 @@ class Registry(dict[str, str]):
 
 @cache
 def _union(key: str, configs: tuple[type[Table], ...]) -> TypeAdapter[Any]:
-    return TypeAdapter(Annotated[reduce(or_, configs), Field(discriminator=key)])
+    union: Any = Annotated[reduce(or_, configs), Field(discriminator=key)]
+    return TypeAdapter(union)
 
 
 TASKS = Registry(

@@ -111,9 +111,8 @@ def test_any_setting_gives_a_study_or_a_message(key, value):
 def test_the_hash_covers_every_value_and_key_but_not_the_spelling(load):
     def hashed(study, *keys):
         roster = [Member(name=name, origin="hospital", signing_key=key * 64) for name, key in keys or ("a1", "b2")]
-        return FrozenStudy(
-            study=study.model_validate_json(study.model_dump_json()), roster=roster, submission="", model_hash=None
-        ).hash
+        frozen = FrozenStudy(study=study, roster=roster, submission="", model_hash=None)
+        return FrozenStudy.parse(frozen.model_dump_json()).hash
 
     original = hashed(load(TASK))
     assert hashed(load(TASK + "[privacy] # why not\nepsilon = 8"), "b2", "a1") == original
