@@ -72,7 +72,7 @@ def test_a_site_with_little_follow_up_and_no_expansion_is_warned_and_evaluated(t
         assert found["auroc"] is None
         assert found["mse_saved"]["estimate"] == pytest.approx(-found["mse"]["estimate"], rel=1e-3)
     assert "lack hematoma_volume before or after" in str(check_sites(study, find_sites(tmp_path / "sites")))
-    with pytest.raises(ClinmmError, match="clinmm new hematoma"):
+    with pytest.raises(ClinmmError, match=r"hematoma is not drafted from data.*Leave out --from"):
         draft_study(tmp_path / "sites", "mine", "hematoma")
 
 
