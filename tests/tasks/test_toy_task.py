@@ -46,5 +46,5 @@ def test_it_is_checked_simulated_and_reported_and_its_model_predicts(sites, tmp_
     assert hazards[True] > 1.5 * hazards[False]
     assert "What moved the risk" in (tmp_path / "pages.html").read_text(encoding="utf-8")
 
-    evaluate(run.folder, site.path, tmp_path / "validated")
-    assert "The error at each site." in next(tmp_path.glob("validated/**/report.html")).read_text(encoding="utf-8")
+    validated = evaluate(run.folder, site.path, tmp_path / "validated")
+    assert validated["sites"][site.name]["stays"] == stays["label"].count()
