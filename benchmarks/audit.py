@@ -25,7 +25,7 @@ from scipy.stats import binom
 
 from clinmm.data.store import EVENTS, write_sites
 from clinmm.models.network import Network
-from clinmm.privacy.clipping import Clipper
+from clinmm.privacy import clipping
 from clinmm.privacy.noise import PrivateOptimizer
 from clinmm.simulate import simulate
 from clinmm.study.schema import Study
@@ -45,7 +45,7 @@ def _without_noise(optimizer: PrivateOptimizer) -> None:
 FAULTS: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "none": nullcontext,
     "no noise": lambda: patch.object(PrivateOptimizer, "add_noise", _without_noise),
-    "no clipping": lambda: patch.object(Clipper, "_factor", lambda _, norms: torch.ones_like(norms)),
+    "no clipping": lambda: patch.object(clipping, "_factor", lambda norms, _: torch.ones_like(norms)),
 }
 
 
@@ -65,9 +65,9 @@ def audit(model: str, epsilon: float, fault: str = "none", canaries: int = 1000,
     study, coins = _study(model, epsilon, canaries), np.random.default_rng(seed).random(canaries) < 0.5
     uploads, answer = [], Participant.answer
 
-    def watched(participant: Participant, *step: Any) -> Any:
-        reply, words = answer(participant, *step)
-        if participant.site == "watched" and words is not None:
+    def watched(participant: Participant, step: Any, weights: Any) -> Any:
+        reply, words = answer(participant, step, weights)
+        if participant.site == "watched" and words is not None and step.round < study.training.rounds:
             uploads.append(words.view(np.int32)[own].astype(float))
         return reply, words
 
@@ -92,7 +92,7 @@ def _study(model: str, epsilon: float, canaries: int) -> Study:
     features = {f"c{each:05}": {"codes": [f"C{each}"], **number} for each in range(canaries)}
     settings = {
         "name": "audit",
-        "task": {"index": "IN", "observe": "1h", "outcome": "BAD", "horizon": "1d"},
+        "task": {"index": "IN", "observe": "1h", "outcome": "BAD", "horizon": "1d", "data_until": "2021-01-01"},
         "features": features,
         "model": {"name": model, "steps": 1},
         "privacy": {"epsilon": epsilon, "clip": 0.01},

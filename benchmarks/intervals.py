@@ -70,7 +70,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=4000)
     repeats, study = parser.parse_args().repeats, load_study("icu-mortality")
-    noise = make_plan(study, "abcd").evaluations["evaluation"].noise
+    noise = make_plan(study, "abcd").queries["evaluation"].noise
     kind = metrics_for(study.evaluation.thresholds)
     with threadpool_limits(1):
         site_coverage(kind, binary, noise, repeats)

@@ -37,14 +37,18 @@ if side == "server":
     from clinmm_server import coordinator
     coordinator.starting_weights = lambda *ignored: np.zeros(weights, np.float32)
 else:
-    from clinmm.evaluation.releases import evaluation_releases
-    from clinmm_client.learner import Learner
-    original, update = Learner.__init__, np.random.default_rng().normal(0, 1e-3, weights)
-    def __init__(self, *given):
+    from clinmm.privacy.gate import Gate
+    from clinmm.transport.protocol import Summary
+    from clinmm_client.participant import Participant
+    original, update = Participant.load, np.random.default_rng().normal(0, 1e-3, weights)
+    def load(self, *given):
         original(self, *given)
         self.size = len(update)
-    Learner.__init__, Learner.update = __init__, lambda *ignored: update
-    Learner.evaluate = lambda self, name, *ignored: np.zeros(evaluation_releases(self._plan.study)[name].cells)
+    def evaluate(self, weights):
+        return Summary(releases={name: [0.0] * each.size for name, each in self.plan.evaluations_at(self.site).items()})
+    Participant.load, Participant._evaluate, Gate._descend = load, evaluate, lambda *ignored: update
+from clinmm.tasks.binary.metrics import Metrics
+Metrics.calibration_intercepts = 0
 __import__(f"clinmm_{side}.cli", fromlist=["main"]).main()
 """
 

@@ -7,6 +7,7 @@ import argparse
 import copy
 import gc
 import os
+import sys
 import tempfile
 import time
 import warnings
@@ -22,16 +23,19 @@ from peers.stock_opacus import MODES, Losses, Stepper
 from clinmm.data.site import load_cohort
 from clinmm.data.store import find_sites
 from clinmm.data.synthetic import write_synthetic_sites
+from clinmm.methods.method import method_of
 from clinmm.models.encoder import ALONE
 from clinmm.models.inputs import Inputs
 from clinmm.models.network import Network
 from clinmm.planning.plan import make_plan
 from clinmm.privacy.clipping import Clipper
+from clinmm.privacy.gate import Gate, Round
 from clinmm.privacy.randomness import Randomness
+from clinmm.privacy.sampling import Patients
+from clinmm.runtime.compute import device
 from clinmm.study.encoders import ENCODERS
 from clinmm.study.file import load_study
 from clinmm.study.schema import Study, Synthetic
-from clinmm_client.learner import Learner
 
 PATIENTS = 2000
 RATE = 0.25
@@ -63,9 +67,14 @@ def weights_of(model: str, size: str) -> torch.Tensor:
 
 
 def our_step(study: Study, inputs: Inputs, labels: torch.Tensor) -> Callable[[], object]:
-    learner, weights = Learner(make_plan(study, "abcd"), inputs, labels), weights_of(study.model.name, study.model.size)
-    patients, randomness = len(inputs.patient.unique()), Randomness.seeded(0, "")
-    return lambda: learner.update(weights.numpy(), patients, randomness)
+    """All that the gate computes in a round, without its ledger and masks."""
+    plan, weights = make_plan(study, "abcd"), weights_of(study.model.name, study.model.size).numpy()
+    query, patients = plan.queries["training"], Patients(inputs.patient.numpy())
+    network = Network(study).to(device())
+    gradients = method_of(study, plan.queries).contributions(query, weights, network, inputs, labels)
+    round = Round("", plan.trainings[0], {}, weights, len(patients), len(patients))
+    gate, randomness = Gate(None, "", patients, None, sys.exit), Randomness.seeded(0, "")
+    return lambda: gate._descend(query, round, gradients, 1, randomness)
 
 
 def seconds(work: Callable[[], object]) -> float:

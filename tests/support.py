@@ -12,10 +12,17 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from clinmm.data.store import EVENTS
+from clinmm.evaluation.contributions import contributions
+from clinmm.methods.method import method_of
+from clinmm.models.network import Network
 from clinmm.models.random_inputs import random_inputs_for
 from clinmm.models.scoring import among, run
 from clinmm.planning.plan import plan_of
+from clinmm.privacy.gate import Gate, Round
 from clinmm.privacy.ledger import Budget, Ledger
+from clinmm.privacy.sampling import Patients
+from clinmm.privacy.sums import summed_batches, summed_gradients, summed_rows
+from clinmm.runtime.compute import device
 from clinmm.study.features import CODED, EMBEDDED, MEASURED
 from clinmm.study.file import load_study
 from clinmm.study.roster import FrozenStudy, Member, freeze
@@ -23,7 +30,6 @@ from clinmm.study.vocabulary import MOST_NEXT
 from clinmm.tasks.trajectory.forecast import MOST_MEASUREMENTS
 from clinmm.transport.local_grid import LocalGrid
 from clinmm_client.app import client_app
-from clinmm_client.learner import Learner
 from clinmm_client.participant import Participant
 from clinmm_server.app import server_app
 from clinmm_server.coordinator import Coordinator, Host
@@ -145,6 +151,48 @@ def score(network, inputs, *, alone=False):
     return run(network, inputs, None if alone else among(network, inputs)).outputs
 
 
+def reraise(failure):
+    raise failure
+
+
+class OpenSite:
+    """A site's sums before their noise, which the gate gives to nobody."""
+
+    def __init__(self, plan, inputs, labels, weights=None):
+        self.plan, self.network = plan, Network(plan.study).to(device())
+        self.size = len(self.network.weights())
+        self.load(inputs, labels)
+        if weights is not None:
+            self.network.set_weights(weights)
+
+    def load(self, inputs, labels):
+        self.inputs, self.labels, self.patients = inputs, labels, Patients(inputs.patient.numpy())
+
+    def contributions(self, name, weights=None):
+        query, own = self.plan.queries[name], (self.network, self.inputs, self.labels)
+        if weights is not None:
+            self.network.set_weights(torch.tensor(weights))
+        if query.rounds:
+            return method_of(self.plan.study, self.plan.queries).contributions(query, weights, *own)
+        return contributions(query, *own)
+
+    def exact(self, name, weights, randomness, count=16.0):
+        query, given = self.plan.queries[name], self.contributions(name, weights)
+        if query.descent:
+            return summed_gradients(query, self.patients, given, count, randomness, reraise).cpu().numpy()
+        return summed_rows(query, self.patients, given, query.size or self.size, randomness, reraise)
+
+    def summed_gradient(self, batches, size, randomness):
+        query = self.plan.queries["training"]
+        size = None if query.buckets else size
+        return summed_batches(query, self.contributions("training"), batches, size, randomness, reraise)
+
+    def update(self, weights, count, randomness):
+        """With its noise, but with no ledger, fixed point or masks."""
+        gate, round = Gate(None, "", self.patients, None, reraise), Round("", None, {}, weights, count, count)
+        return gate._descend(self.plan.queries["training"], round, self.contributions("training"), 1, randomness)
+
+
 @dataclass
 class Federation:
     frozen: FrozenStudy
@@ -186,9 +234,8 @@ def federation(folder, of_study, sizes=(60, 80, 100, 120), seed=0, validators=""
     for number, (name, size) in enumerate(zip(keys, sizes, strict=True)):
         ledger = result.ledgers[name] = Ledger(folder / f"{name}.sqlite")
         cost = Budget(of_study.privacy.epsilon, of_study.privacy.delta) if plan.private else None
-        ledger.reserve(frozen.hash, of_study.name, cost, None)
-        learner = Learner(plan, *random_inputs(of_study, size, number))
-        result.sites[name] = Participant(
-            name, frozen, plan, learner, ledger, keys[name], partial(result.scored.__setitem__, name), seed
-        )
+        ledger.reserve(frozen.hash, of_study.name, cost, None, plan.queries_at(name).values())
+        keep = partial(result.scored.__setitem__, name)
+        result.sites[name] = Participant(name, frozen, plan, ledger, keys[name], keep, reraise, seed)
+        result.sites[name].load(*random_inputs(of_study, size, number))
     return result

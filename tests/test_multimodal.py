@@ -3,6 +3,7 @@
 import json
 from statistics import fmean
 
+import numpy as np
 import polars as pl
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch
 from clinmm.data.site import load_cohort
 from clinmm.data.store import find_sites
 from clinmm.data.synthetic import write_synthetic_sites
-from clinmm.methods.dp_sgd.optimiser import Optimiser
+from clinmm.methods.dp_sgd.optimiser import Lasso, take_step
 from clinmm.models.network import Network
 from clinmm.models.start import starting_weights
 from clinmm.planning.plan import make_plan
@@ -18,9 +19,8 @@ from clinmm.privacy.randomness import Randomness
 from clinmm.simulate import simulate
 from clinmm.study.file import load_study
 from clinmm_client.decisions import _what_is_read
-from clinmm_client.learner import Learner
 from tests.pretrained.tiny import write_bert, write_densenet
-from tests.support import EVERY_MODALITY, MODELS, clinmm, random_inputs, study
+from tests.support import EVERY_MODALITY, MODELS, OpenSite, clinmm, random_inputs, study
 
 LACKING = {
     "pneumonia": {"community": ["notes"], "general": [], "rural": ["images"], "teaching": []},
@@ -67,20 +67,17 @@ def test_a_paper_size_encoder_learns_from_clipped_gradients(model):
     settings = ["model.size=paper", "model.steps=2", "model.direct=false", "training.sampling_rate=1"]
     chosen = study(*MODELS[model], *EVERY_MODALITY, *settings, "training.rounds=6", "privacy.epsilon=100")
     inputs, labels = random_inputs(chosen, 20)
-    learner, optimiser = (
-        Learner(make_plan(chosen, "ab"), inputs, labels),
-        Optimiser.start(starting_weights(chosen, 0.3, 0)),
-    )
+    site, state = OpenSite(make_plan(chosen, "ab"), inputs, labels), {"weights": starting_weights(chosen, 0.3, 0)}
 
     def loss():
         network = Network(chosen)
-        network.set_weights(torch.tensor(optimiser.weights))
+        network.set_weights(torch.tensor(state["weights"]))
         return network.losses(inputs, labels).mean().item()
 
     before = loss()
     for number in range(6):
-        update = learner.update(optimiser.weights, 20.0, Randomness.seeded(number, ""))
-        optimiser.step(update, number, chosen.training)
+        update = site.update(state["weights"], 20.0, Randomness.seeded(number, ""))
+        take_step(state, update, number, chosen.training, Lasso(np.arange(0), 0.0, np.zeros(0, np.float32)))
     assert loss() < 0.8 * before
 
 

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
 
+from clinmm.privacy.masking import digest
 from clinmm.runtime.codes import Code
-from clinmm.secagg.collector import Collector
-from clinmm.secagg.messages import Sealed
 from clinmm.transport import protocol
 from clinmm.transport.local_grid import LocalGrid
-from clinmm.transport.protocol import Refused, Reply, Request, RoundId
+from clinmm.transport.protocol import Refused, Reply, Request
 from clinmm.transport.records import MESSAGE_TYPE, pack, unpack
 from clinmm_client.app import client_app
 from tests.support import federation, study
@@ -26,16 +25,16 @@ class Asker:
                 )
             }
         )
-        self.weights = np.zeros(self.site.learner.size, np.float32)
+        self.weights = np.zeros(self.site.size, np.float32)
 
     def send(self, content):
         (reply,) = self.grid.send_and_receive([Message(content, 7, MESSAGE_TYPE)])
         return reply
 
     def ask(self, step, weights=None):
-        reply = self.send(pack(Request(study=self.sites.frozen.hash, steps=[step]), weights))
+        reply = self.send(pack(Request(study=self.sites.frozen.hash, step=step), weights))
         body, vector = unpack(reply.content, Reply, "uint32")
-        (answer,) = body.answers
+        answer = body.answer
         assert vector is None or not isinstance(answer, Refused)
         return answer.code if isinstance(answer, Refused) else answer
 
@@ -48,9 +47,9 @@ def asker(tmp_path):
     return Asker(tmp_path, (30, 30, 30))
 
 
-def upload(asker, training, number=0, attempt=0, sealed=None):
-    round = RoundId(training=training, round=number, attempt=attempt)
-    return protocol.Upload(round=round, counts={"a": asker.ask(protocol.Count())}, sealed=sealed)
+def upload(asker, training, number=0, sites=""):
+    keys = {site: asker.sites.sites[site].gate.masks.key for site in sites}
+    return protocol.Upload(training=training, round=number, counts={"a": asker.ask(protocol.Count())}, keys=keys)
 
 
 def test_a_repeated_request_gets_the_same_bytes_or_a_refusal(tmp_path):
@@ -58,8 +57,7 @@ def test_a_repeated_request_gets_the_same_bytes_or_a_refusal(tmp_path):
     assert asker.ask(protocol.Count()) == asker.ask(protocol.Count())
     assert asker.ask(protocol.Evaluate(), asker.weights) == asker.ask(protocol.Evaluate(), asker.weights + 1)
     assert asker.ask(upload(asker, training=1), asker.weights) == protocol.Uploaded(uploaded=True)
-    for attempt in (0, 1):
-        assert asker.ask(upload(asker, training=1, attempt=attempt), asker.weights) == Code.ALREADY_RELEASED
+    assert asker.ask(upload(asker, training=1), asker.weights) == Code.ALREADY_RELEASED
     assert asker.released() == ["count", "evaluation", "characteristics", "training 1 round 0"]
 
 
@@ -71,12 +69,11 @@ def test_a_repeated_request_gets_the_same_bytes_or_a_refusal(tmp_path):
         ({"training": 1, "number": 5}, Code.NOT_IN_PLAN),  # Past two rounds, and three of calibration.
         ({"training": 1, "number": 4}, Code.PROTOCOL),
         ({"training": 1}, Code.PROTOCOL),  # Without masks.
-        ({"training": 1, "sealed": Sealed(shares={})}, Code.PROTOCOL),
+        ({"training": 1, "sites": "a"}, Code.PROTOCOL),
     ],
 )
 def test_an_update_outside_the_plan_or_without_masks_is_refused(asker, options, code):
     step = upload(asker, **options)
-    asker.ask(protocol.Advertise(round=step.round))
     assert asker.ask(step, asker.weights) == code
     assert asker.released() == ["count"]
 
@@ -93,7 +90,7 @@ def signed(asker, site, counts):
     """What a site that colludes with the coordinator can make."""
     key = asker.sites.sites[site]._signing_key
     return protocol.SignedCount(
-        counts=counts, signature=key.sign(protocol.count_statement(asker.sites.frozen, site, counts))
+        counts=counts, signature=key.sign(digest(*protocol.count_statement(asker.sites.frozen, site, counts)))
     )
 
 
@@ -109,7 +106,7 @@ def test_a_signed_count_of_the_wrong_shape_is_refused(tmp_path, counts):
 @pytest.mark.parametrize("count", ["NaN", "Infinity", "1e999", "1e10"])
 def test_a_signed_count_that_is_not_finite_is_malformed(asker, count):
     step = upload(asker, training=1)
-    text = Request(study=asker.sites.frozen.hash, steps=[step]).model_dump_json()
+    text = Request(study=asker.sites.frozen.hash, step=step).model_dump_json()
     text = text.replace(f"[{step.counts['a'].counts[0]},", f"[{count},")
     assert asker.send(RecordDict({"body": ConfigRecord({"json": text})})).error.code == Code.MALFORMED
 
@@ -117,22 +114,15 @@ def test_a_signed_count_that_is_not_finite_is_malformed(asker, count):
 @pytest.mark.parametrize(("patients", "refused"), [(1e5, False), (1e8, True), (1e9, True)])
 def test_a_colluders_huge_count_cannot_round_shared_noise_away(tmp_path, patients, refused):
     asker = Asker(tmp_path, (30, 30, 30, 30), "privacy.noise=shared")
-    sites, round = asker.sites.sites, RoundId(training=4, round=0, attempt=0)
-    assert asker.sites.plan.trainings[4].noise_sharers == 2
-    collector = Collector(round.setting(asker.sites.frozen, asker.sites.plan))
-    adverts = collector.adverts(
-        {name: site.answer(protocol.Advertise(round=round), None)[0] for name, site in sites.items()}
-    )
-    share = protocol.Share(round=round, adverts=adverts)
-    sealed = collector.route({name: site.answer(share, None)[0] for name, site in sites.items()})["a"]
-    counts = {"a": asker.ask(protocol.Count()), "d": signed(asker, "d", [patients, 0.0])}
-    answer = asker.ask(protocol.Upload(round=round, counts=counts, sealed=sealed), asker.weights)
+    step = upload(asker, 4, sites="abcd")
+    counts = step.counts | {"d": signed(asker, "d", [patients, 0.0])}
+    answer = asker.ask(step.model_copy(update={"counts": counts}), asker.weights)
     assert answer == (Code.PROTOCOL if refused else protocol.Uploaded(uploaded=True))
     assert len(asker.released()) == 1 + (not refused)
 
 
 def test_a_message_of_another_type_is_refused(asker):
-    content = pack(Request(study=asker.sites.frozen.hash, steps=[protocol.Count()]))
+    content = pack(Request(study=asker.sites.frozen.hash, step=protocol.Count()))
     (reply,) = asker.grid.send_and_receive([Message(content, 7, "query.run_this")])
     assert (reply.error.code, asker.released()) == (Code.MALFORMED, [])
 
@@ -145,7 +135,7 @@ def test_unusable_weights_are_refused_before_any_privacy_is_spent(asker):
 
 @pytest.mark.parametrize("extra", ['"seed": 1', '"sigma": 0'])
 def test_a_request_cannot_carry_a_seed_or_a_value_of_the_plan(asker, extra):
-    text = f'{{"study": "{asker.sites.frozen.hash}", "steps": [{{"step": "count", {extra}}}]}}'
+    text = f'{{"study": "{asker.sites.frozen.hash}", "step": {{"step": "count", {extra}}}}}'
     assert asker.send(RecordDict({"body": ConfigRecord({"json": text})})).error.code == Code.MALFORMED
 
 
@@ -156,9 +146,25 @@ def test_a_malformed_message_gets_a_code_and_no_text(asker, content):
 
 
 def test_the_text_of_an_error_stays_at_the_site(asker, monkeypatch):
-    def fail(randomness):
+    def fail(*given):
         raise RuntimeError("patient 4711 has no age")
 
-    monkeypatch.setattr(asker.site.learner, "count", fail)
+    monkeypatch.setattr(asker.site, "_release", fail)
     assert asker.ask(protocol.Count()) == Code.SITE_FAULT
     assert "4711" in str(asker.faults[0])
+
+
+def test_sites_that_were_sent_different_lists_weights_or_counts_do_not_unmask(tmp_path):
+    sites = Asker(tmp_path, (30, 30, 30), "training.rounds=4").sites.sites
+    counts = {name: site.answer(protocol.Count(), None)[0] for name, site in sites.items()}
+    keys, weights = {name: site.gate.masks.key for name, site in sites.items()}, np.zeros(sites["a"].size, np.float32)
+
+    def check_word(number, other_weights=weights, **other):
+        step = protocol.Upload(training=3, round=number, counts=counts, keys={name: keys[name] for name in "ab"})
+        words = sites["a"].answer(step, weights)[1] + sites["b"].answer(step.model_copy(update=other), other_weights)[1]
+        return words[-1]
+
+    assert check_word(0) == 0
+    assert check_word(1, weights + 1) > 2
+    assert check_word(2, keys=keys) > 2
+    assert check_word(3, counts={"b": counts["b"]}) > 2

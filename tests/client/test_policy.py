@@ -34,6 +34,10 @@ def objections(sites, *settings, site="a", **policy):
         ("abc", ["drafted=declared-public"], {}, ""),
         ("abcd", ["privacy.noise=shared"], {}, "allow_shared_noise"),
         ("abcd", ["privacy.noise=shared"], {"allow_shared_noise": True}, ""),
+        ("abcd", ["privacy.noise=shared"], {"allow_shared_noise": True, "min_colluders": 2}, "min_colluders"),
+        ("abcdefg", ["privacy.noise=shared"], {"allow_shared_noise": True}, ""),
+        ("abcdefg", ["privacy.noise=shared", "aggregation.colluders=1"], {"allow_shared_noise": True}, "min_colluders"),
+        ("abcdefg", ["aggregation.colluders=1"], {"min_colluders": 3}, ""),  # Local noise relies on nobody.
     ],
 )
 def test_what_a_policy_objects_to(sites, settings, policy, key):

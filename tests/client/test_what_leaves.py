@@ -3,20 +3,13 @@
 import json
 import re
 from collections import defaultdict
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from scipy import stats
 
 from clinmm.privacy.randomness import Randomness
-from tests.support import MODELS, federation, study
-
-HEX = {
-    "sealing_key": 32,  # Public keys and signatures.
-    "masking_key": 32,
-    "signature": 64,
-}
+from tests.support import MODELS, OpenSite, federation, study
 
 
 def recorded(sites):
@@ -25,8 +18,8 @@ def recorded(sites):
     def wrap(name, app):
         def record(message, context):
             reply = app(message, context)
-            steps = json.loads(message.content["body"]["json"])["steps"]
-            sent.append((name, steps, reply, set(sites.ledgers[name].releases(sites.frozen.hash))))
+            step = json.loads(message.content["body"]["json"])["step"]
+            sent.append((name, step, reply, set(sites.ledgers[name].releases(sites.frozen.hash))))
             return reply
 
         return record
@@ -44,46 +37,36 @@ def test_a_site_sends_nothing_but_masked_noised_or_public_values(tmp_path, model
     settings = ("training.rounds=2", "privacy.buckets=2", "evaluation.subgroups=true")
     sites = federation(tmp_path, study(*MODELS[model], *settings), seed=None)
     noise, masked, seen = defaultdict(list), [], set()
-    for name, steps, reply, in_ledger in recorded(sites):
-        site, kinds = sites.sites[name], [step["step"] for step in steps]
+    for name, step, reply, in_ledger in recorded(sites):
+        site = sites.sites[name]
+        seen.add(kind := step["step"])
         assert not reply.has_error()
-        assert set(reply.content) == ({"body", "vector"} if "upload" in kinds else {"body"})
+        assert set(reply.content) == ({"body", "vector"} if kind == "upload" else {"body"})
         assert list(reply.content["body"]) == ["json"]
-        ((key, answers),) = json.loads(reply.content["body"]["json"]).items()
-        assert key == "answers"
-        for step, answer in zip(steps, answers, strict=True):
-            seen.add(kind := step["step"])
-            labels = site.learner._labels.numpy() != 0
-            assert np.all(16 * np.array(answer.get("counts", 0)) % 1 == 0)
-            if kind == "count":
-                assert list(answer) == ["counts", "tallies", "signature"]
-                assert answer["tallies"] == []
-                assert "count" in in_ledger
-                noise["count"] += list((np.ravel(answer["counts"]) - np.bincount(labels)) / sites.plan.count.sigma)
-            elif kind == "evaluate":
-                assert list(answer) == ["releases"]
-                assert list(answer["releases"]) == ["evaluation", "characteristics", "subgroups"]
-                for release, counts in answer["releases"].items():
-                    assert release in in_ledger
-                    assert np.all(16 * np.array(counts) % 1 == 0)
-                    mechanism = sites.plan.evaluations[release]
-                    exact = site.learner.evaluate(
-                        release, sites.scored[name], replace(mechanism, sigma=0), Randomness()
-                    )
-                    noise[release] += list((counts - exact) / mechanism.noise)
-            elif kind == "upload":
-                assert answer == {"uploaded": True}
-                assert f"training {step['round']['training']} round {step['round']['round']}" in in_ledger
-                (array,) = reply.content["vector"].values()
-                assert len(array.data) == 4 * ((6 if step["round"]["round"] >= 2 else site.learner.size) + 1)
-                masked.append(np.frombuffer(array.data, "<u4"))
-            elif kind in ("share", "open"):
-                assert list(answer) == ["shares"]
-                assert set(answer["shares"]) <= set(sites.sites)
-                assert all(is_hex(share, 48 if kind == "share" else 16) for share in answer["shares"].values())
-            else:
-                assert all(is_hex(value, HEX[field]) for field, value in answer.items())
-    assert seen == {"count", "advertise", "share", "upload", "confirm", "open", "evaluate"}
+        ((key, answer),) = json.loads(reply.content["body"]["json"]).items()
+        assert key == "answer"
+        releases = answer.get("releases", {})
+        if kind == "count":
+            assert list(answer) == ["counts", "tallies", "signature"]
+            assert (answer["tallies"], is_hex(answer["signature"], 64)) == ([], True)
+            releases = {"count": answer["counts"]}
+        elif kind == "evaluate":
+            assert list(answer) == ["releases"]
+            assert list(releases) == ["evaluation", "characteristics", "subgroups"]
+        elif kind == "upload":
+            assert answer == {"uploaded": True}
+            assert f"training {step['training']} round {step['round']}" in in_ledger
+            (array,) = reply.content["vector"].values()
+            assert len(array.data) == 4 * ((6 if step["round"] >= 2 else site.size) + 1)
+            masked.append(np.frombuffer(array.data, "<u4"))
+        else:
+            assert answer == {"key": site.gate.masks.key.hex()}
+        for release, counts in releases.items():
+            assert release in in_ledger
+            assert np.all(16 * np.array(counts) % 1 == 0)
+            exact = OpenSite(sites.plan, site.inputs, site.labels).exact(release, sites.scored[name], Randomness())
+            noise[release] += list((counts - exact) / sites.plan.queries[release].noise)
+    assert seen == {"count", "advertise", "upload", "evaluate"}
     assert len(masked) == 4 * 4 * (2 + 3)
     calibrations = np.concatenate([words for words in masked if len(words) == 7])
     assert all(stats.kstest(words / 2**32, "uniform").pvalue > 1e-10 for words in [*masked, calibrations])
@@ -96,8 +79,8 @@ def test_the_shape_of_the_conversation_does_not_depend_on_the_patients(tmp_path)
     def shape(folder, sizes):
         sent = recorded(federation(folder, study("training.rounds=2"), sizes))
         return [
-            (steps[0]["step"], list(reply.content), re.sub(r'"[0-9a-f]{32,}"|-?\d[\d.e+-]*', "#", text))
-            for name, steps, reply, _ in sent
+            (step["step"], list(reply.content), re.sub(r'"[0-9a-f]{32,}"|-?\d[\d.e+-]*', "#", text))
+            for name, step, reply, _ in sent
             if name == "a" and (text := reply.content["body"]["json"])
         ]
 

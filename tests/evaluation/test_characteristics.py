@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from clinmm.evaluation.characteristics import characteristic_cells, characteristics
-from clinmm.evaluation.releases import evaluation_releases
+from clinmm.evaluation.queries import evaluation_queries
 from clinmm.evaluation.subgroups import subgroups_of
-from clinmm.planning.plan import make_plan, shares
+from clinmm.planning.plan import make_plan
 from clinmm.report.differences import differences
 from clinmm.report.page import Items
 from clinmm.runtime.errors import ClinmmError
@@ -29,7 +29,7 @@ def test_without_noise_the_shares_are_those_of_the_patients():
 
 
 def test_the_report_names_the_site_that_measures_differently_and_no_other():
-    random, noise = np.random.default_rng(0), make_plan(STUDY, "abcd").evaluations["characteristics"].noise
+    random, noise = np.random.default_rng(0), make_plan(STUDY, "abcd").queries["characteristics"].noise
     counts = {}
     for seed, site in enumerate("abcd"):
         inputs, _ = random_inputs(STUDY, 2000, seed)
@@ -74,10 +74,10 @@ def test_subgroups_split_at_the_ages_given():
 
 
 def test_released_subgroups_are_opt_in_and_training_pays_for_them():
-    assert "subgroups" not in evaluation_releases(STUDY)
+    assert "subgroups" not in [query.name for query in evaluation_queries(STUDY)]
     plain, split = (make_plan(each, "abcd") for each in (STUDY, study("evaluation.subgroups=true")))
-    assert sum(shares(split.study).values()) == pytest.approx(1)
-    assert split.update.sigma > 1.05 * plain.update.sigma
-    assert 7.9 < split.spent(split.rounds_per_site, split.trainings_per_site * split.calibration_rounds, 1) <= 8
+    assert sum(query.share for query in split.queries.values()) == pytest.approx(1)
+    assert split.queries["training"].sigma > 1.05 * plain.queries["training"].sigma
+    assert 7.9 < split.spent("a", {name: query.runs for name, query in split.queries.items()}) <= 8
     with pytest.raises(ClinmmError, match="needs a static feature called age"):
         make_plan(study(*EVERY_MODALITY, "evaluation.subgroups=true"), "abcd")

@@ -3,9 +3,8 @@ import pytest
 import statsmodels.api as sm
 import torch
 
-from clinmm.methods.dp_sgd.queries import CALIBRATION_BOUNDS
-from clinmm.methods.dp_sgd.queries import CALIBRATION_ROUNDS
-from clinmm.methods.dp_sgd.calibration import calibration_sums, corrected, correction_from
+from clinmm.methods.dp_sgd.calibration import calibration_rows, corrected, correction_from
+from clinmm.methods.dp_sgd.queries import CALIBRATION_BOUNDS, CALIBRATION_ROUNDS
 from clinmm.models.network import Network
 from clinmm.models.probes import DAMAGE
 from clinmm.runtime.compute import device
@@ -39,7 +38,8 @@ def miscalibrated(task, shift, slope):
 def calibrate(chosen, network, inputs, labels, noise=1e-3):
     steps, weights = [], network.weights().cpu().numpy()
     for _ in range(CALIBRATION_ROUNDS):
-        steps.append((calibration_sums(network.to(device()), inputs, labels).tolist(), noise))
+        sums = calibration_rows(network.to(device()), inputs, labels, torch.arange(len(labels))).sum(0)
+        steps.append(np.append(sums, noise))
         network.set_weights(torch.tensor(corrected(chosen, weights, steps)))
     return correction_from(chosen, steps)
 
@@ -75,9 +75,8 @@ def test_no_stay_adds_more_than_its_bound_whatever_the_weights(task, damage):
     network.chunk_size = 32
     for scale in (1, 30, 1e30):
         network.set_weights(weights * scale)
-        each = [calibration_sums(network, inputs[row : row + 1], labels[row : row + 1]) for row in range(PATIENTS)]
+        each = calibration_rows(network, inputs, labels, torch.arange(PATIENTS))
         assert np.linalg.norm(each, axis=1).max() <= np.hypot(*CALIBRATION_BOUNDS)
-        assert np.sum(each, 0) == pytest.approx(calibration_sums(network, inputs, labels), abs=1e-12)
 
 
 def test_a_study_whose_clip_is_far_too_small_still_gives_calibrated_risks(tmp_path):
@@ -89,5 +88,5 @@ def test_a_study_whose_clip_is_far_too_small_still_gives_calibrated_risks(tmp_pa
         network.set_weights(torch.tensor(weights))
         return labels.sum() / torch.tensor(score(network, inputs)).sigmoid().sum()
 
-    assert oe_ratio(outcome._optimiser.model) > 1.15
+    assert oe_ratio(outcome.state["average"]) > 1.15
     assert oe_ratio(outcome.model) == pytest.approx(1, abs=0.04)

@@ -16,7 +16,7 @@ from clinmm_server.status import cancel, status
 from tests.network.deployment import Relay, until
 
 pytestmark = pytest.mark.slow
-STEPS = ["count", "advertise", "share", "upload", "confirm", "open", "evaluate"]
+STEPS = ["count", "advertise", "upload", "evaluate"]
 POINTS = [f"{step}:{when}" for step in STEPS for when in ("before", "after")]
 
 
@@ -25,8 +25,8 @@ def assert_sound(deployment, study):
     notes = {"update": {}, "sum": {}, "received": {}}
     for path in (deployment.folder / "notes").iterdir():
         kind, *key, _ = path.name.split()
-        assert kind == "update" or tuple(key) not in notes[kind], "one release arrived twice"
-        notes[kind][tuple(key)] = str(path.readlink())
+        first = notes[kind].setdefault(tuple(key), str(path.readlink()))
+        assert first == str(path.readlink()), "one release was made with two values"
 
     def words(text):
         return np.frombuffer(bytes.fromhex(text), np.uint32)
@@ -54,7 +54,9 @@ def test_kill_9_at_each_step(deploy, victim):
         deployment.start(victim, point)
     results = assert_sound(deployment, study)
     assert all("histogram" in metrics for metrics in results["held_out"].values())
-    assert sum(training["rounds_skipped"] for training in results["trainings"]) > 0
+    # A site that dies before its upload loses its key, and the round. After it, the stored bytes are sent again.
+    lost = sum(training["rounds_skipped"] for training in results["trainings"])
+    assert lost in ((1, 2, 3) if victim == "c" else (0,))
 
 
 def test_a_link_that_is_cut_for_longer_than_every_timeout(deploy):
@@ -104,7 +106,8 @@ def test_a_study_goes_on_without_a_site_that_is_away_and_takes_it_back(deploy):
     until(lambda: deployment.state(study)["note"] == "waiting for d")
     deployment.start("d")
     results = assert_sound(deployment, study)
-    assert [training["rounds_missed"] for training in results["trainings"]] == [{"d": 15}] * 3 + [{}] * 2
+    assert [training["rounds_skipped"] for training in results["trainings"]] == [1, 0, 0, 0, 0]
+    assert [training["rounds_missed"] for training in results["trainings"]] == [{"d": 14}, {"d": 15}, {"d": 15}, {}, {}]
     assert "d missed 15 rounds" in (deployment.folder / "run/report.html").read_text()
 
 

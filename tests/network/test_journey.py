@@ -10,7 +10,7 @@ from contextlib import closing
 import polars as pl
 import pytest
 
-from clinmm.evaluation.releases import evaluation_releases
+from clinmm.evaluation.queries import evaluation_queries
 from clinmm.simulate import simulate
 from tests.network.deployment import SITES, Process, Relay, free_port, run, until
 from tests.support import QUICK, command, study
@@ -55,7 +55,7 @@ def test_from_init_to_export_and_a_follow_up_at_a_new_hospital(tmp_path, sites, 
     study_hash = server("submit", "demo", "--out", "run", *QUICK).split()[-1]
     shown = client("a", "studies")
     assert all(part in shown for part in (study_hash, "lactate", "15 updates", "b (trains)", "Epsilon 8", "pending"))
-    assert all(release.text in " ".join(shown.split()) for release in evaluation_releases(study()).values())
+    assert all(query.text in " ".join(shown.split()) for query in evaluation_queries(study()))
     assert "Patients are told apart by the source's own ids" in shown
     checked = client("a", "check")
     assert [line[:2] for line in checked.split("\n\n")[0].splitlines()] == ["ok"] * 11
@@ -72,7 +72,9 @@ def test_from_init_to_export_and_a_follow_up_at_a_new_hospital(tmp_path, sites, 
     ledger = json.loads(client("a", "ledger", "--json"))
     assert (ledger["left"]["epsilon"], ledger["studies"][0]["spent"]) == (2, results["privacy"]["spent"]["a"])
     assert "is whole" in client("a", "audit")
-    assert sum(entry["event"] == "release" for entry in json.loads(client("a", "audit", "--json"))) == 1 + 15 + 2
+    assert (
+        sum(entry["event"] == "release" for entry in json.loads(client("a", "audit", "--json"))) == 1 + 3 * (5 + 3) + 2
+    )
     client("a", "export", study_hash[:8], "--out", "ours")
     assert json.loads((tmp_path / "ours/metrics.json").read_text())["patients"] == 270 - 20
     assert (tmp_path / "ours/model/model.safetensors").read_bytes() == (

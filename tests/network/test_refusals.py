@@ -17,14 +17,12 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from flwr.app import ConfigRecord, Error, Message, RecordDict
 
 from clinmm.models.network import Network
-from clinmm.planning.plan import plan_of
 from clinmm.privacy.audit import verified
+from clinmm.privacy.masking import Masks
 from clinmm.runtime.codes import PROTOCOL_VERSION, Code, RefusalError
 from clinmm.runtime.errors import ClinmmError
-from clinmm.secagg.collector import Collector
-from clinmm.secagg.contributor import Contributor
-from clinmm.secagg.messages import Advert, Confirmation, Sealed
 from clinmm.study.file import load_study
+from clinmm.study.roster import FrozenStudy
 from clinmm.transport import control, protocol
 from clinmm.transport.connection import Connection, UnreachableError
 from clinmm.transport.fleet_grid import FleetGrid
@@ -161,39 +159,33 @@ class TestASite:
             listener.stop()
 
     @staticmethod
-    def ask(rig, steps, weights=None, study=None):
+    def ask(rig, sites, step, weights=None, study=None):
+        """Each site's answer and vector."""
         nodes = {name: rig.grid.node_of(name) for name in "abc"}
-        return Sites(rig.grid, study or rig.study, nodes).ask(steps, weights=weights)[0]
+        return Sites(rig.grid, study or rig.study, nodes).exchange(sites, step, weights)
 
     @staticmethod
     def assert_refused(rig, answers, code, site="a"):
-        assert answers.by_site[site] == protocol.Refused(code=code)
-        assert site not in answers.vectors
+        assert answers[site] == (protocol.Refused(code=code), None)
         requests = [entry for entry in verified(rig.sites[site].home.ledger.database) if entry["event"] == "request"]
-        assert requests[-1]["answers"] == [code.name]
+        assert requests[-1]["answer"] == code.name
 
-    def prepared(self, rig, number):
-        """A round of the final training, up to its uploads."""
-        frozen, round = rig.sites["a"].study(rig.study), protocol.RoundId(training=3, round=number, attempt=0)
-        counts = self.ask(rig, dict.fromkeys("abc", protocol.Count())).of(protocol.SignedCount)
-        collector = Collector(round.setting(frozen, plan_of(frozen)))
-        adverts = collector.adverts(self.ask(rig, dict.fromkeys("abc", protocol.Advertise(round=round))).of(Advert))
-        routed = collector.route(
-            self.ask(rig, dict.fromkeys("abc", protocol.Share(round=round, adverts=adverts))).of(Sealed)
-        )
-        return round, {
-            site: protocol.Upload(round=round, counts=counts, sealed=sealed) for site, sealed in routed.items()
-        }
+    def upload(self, rig, number, sites="abc"):
+        """The request for a round of the final training."""
+        counts = {site: count for site, (count, _) in self.ask(rig, "abc", protocol.Count()).items()}
+        keys = {site: advert.key for site, (advert, _) in self.ask(rig, sites, protocol.Advertise()).items()}
+        return protocol.Upload(training=3, round=number, counts=counts, keys=keys)
 
     def test_an_unapproved_study(self, rig):
         for study in (rig.submit("privacy.epsilon=1", out="pending", approvers=""), "0" * 64):
-            self.assert_refused(rig, self.ask(rig, {"a": protocol.Count()}, study=study), Code.NOT_APPROVED)
+            self.assert_refused(rig, self.ask(rig, "a", protocol.Count(), study=study), Code.NOT_APPROVED)
 
     def test_an_altered_study(self, rig):
         with rig.home.database.transaction():  # No site sees the study before it is altered.
-            frozen = rig.sites["a"].study(rig.study).model_copy(update={"submission": "other"})
-            del frozen.__dict__["hash"]
-            text = frozen.model_dump_json().replace('"epsilon":6.0', '"epsilon":0.5')
+            frozen = FrozenStudy.parse(
+                rig.sites["a"].study(rig.study).text.replace('"submission":"', '"submission":"2')
+            )
+            text = frozen.text.replace('"epsilon":6.0', '"epsilon":0.5')
             rig.home.database.change(
                 "INSERT INTO studies (hash, name, frozen, out) VALUES (?, '', ?, '')", frozen.hash, text
             )
@@ -206,31 +198,25 @@ class TestASite:
 
     def test_a_replayed_request(self, rig):
         weights = np.zeros(rig.size, np.float32)
-        _, uploads = self.prepared(rig, 0)
-        assert len(self.ask(rig, uploads, weights).vectors) == 3
-        self.assert_refused(rig, self.ask(rig, uploads, weights), Code.PROTOCOL)
-        self.assert_refused(rig, self.ask(rig, self.prepared(rig, 0)[1], weights), Code.ALREADY_RELEASED)
+        first, again = (self.ask(rig, "a", self.upload(rig, 0), weights)["a"][1] for _ in range(2))
+        assert first.tolist() == again.tolist()
+        self.assert_refused(rig, self.ask(rig, "a", self.upload(rig, 0, "ab"), weights), Code.ALREADY_RELEASED)
 
     def test_swapped_keys(self, rig):
-        frozen, round = rig.sites["a"].study(rig.study), protocol.RoundId(training=3, round=1, attempt=0)
-        adverts = self.ask(rig, dict.fromkeys("abc", protocol.Advertise(round=round))).of(Advert)
-        adverts["b"] = Contributor(round.setting(frozen, plan_of(frozen)), "b", Ed25519PrivateKey.generate()).advert
-        self.assert_refused(rig, self.ask(rig, {"a": protocol.Share(round=round, adverts=adverts)}), Code.PROTOCOL)
+        step = self.upload(rig, 1)
+        step.keys["b"] = Masks(rig.study, "b", Ed25519PrivateKey.generate(), {}).key
+        self.assert_refused(rig, self.ask(rig, "a", step, np.zeros(rig.size, np.float32)), Code.PROTOCOL)
 
     def test_different_models_for_different_sites(self, rig):
-        round, uploads = self.prepared(rig, 2)
-        for number, site in enumerate("abc"):
-            assert self.ask(rig, {site: uploads[site]}, np.full(rig.size, number, np.float32)).vectors
-        signed = self.ask(rig, dict.fromkeys("abc", protocol.Confirm(round=round, survivors=list("abc")))).of(
-            Confirmation
-        )
-        answers = self.ask(rig, dict.fromkeys("abc", protocol.Open(round=round, confirmations=signed)))
-        for site in "abc":
-            self.assert_refused(rig, answers, Code.PROTOCOL, site)
+        step = self.upload(rig, 2)
+        uploads = [self.ask(rig, site, step, np.full(rig.size, n, np.float32))[site][1] for n, site in enumerate("abc")]
+        total = sum(uploads[1:], uploads[0])
+        assert total[-1] > 3  # The coordinator takes no such sum.
+        assert total.std() > 2**29
 
     def test_a_request_past_the_plan_or_the_budget(self, rig):
-        beyond = protocol.Advertise(round=protocol.RoundId(training=3, round=43, attempt=0))
-        self.assert_refused(rig, self.ask(rig, {"a": beyond}), Code.NOT_IN_PLAN)
+        beyond = self.ask(rig, "a", self.upload(rig, 43), np.zeros(rig.size, np.float32))
+        self.assert_refused(rig, beyond, Code.NOT_IN_PLAN)
         costly = rig.submit("privacy.epsilon=5", out="costly", approvers="")
         until(lambda: rig.state(costly)["sites"]["a"] == "refused (BUDGET)")
         with pytest.raises(RefusalError, match="has 4 and 9e-05 left"):
@@ -250,14 +236,14 @@ class TestASite:
         path = rig.folder / "a" / file
         original = path.read_text()
         path.write_text(text)
-        answers = self.ask(rig, {"a": protocol.Count()})
+        answers = self.ask(rig, "a", protocol.Count())
         path.write_text(original)
         self.assert_refused(rig, answers, code)
 
     def test_an_opt_out_takes_effect_in_a_running_study(self, rig):
-        self.ask(rig, {"c": protocol.Count()})
+        self.ask(rig, "c", protocol.Count())
         (rig.folder / "c/opt-out.txt").write_text("\n".join(str(1_000_000 + number) for number in range(300)))
-        histogram = self.ask(rig, {"c": protocol.Evaluate()}, np.zeros(rig.size, np.float32)).by_site["c"]
+        histogram = self.ask(rig, "c", protocol.Evaluate(), np.zeros(rig.size, np.float32))["c"][0]
         assert sum(histogram.releases["evaluation"]) == pytest.approx(420 - 300, abs=60)
 
     def test_a_message_that_is_malformed_or_over_the_limit(self, rig):
@@ -270,11 +256,11 @@ class TestASite:
         until(lambda: rig.processes["b"].said("over the limit of 128 MB"))
         events = [entry["event"] for entry in verified(rig.sites["b"].home.ledger.database)]
         assert "message refused" in events
-        assert self.ask(rig, {"b": protocol.Count()}).of(protocol.SignedCount)
+        assert isinstance(self.ask(rig, "b", protocol.Count())["b"][0], protocol.SignedCount)
 
     def test_neither_enrolling_again_nor_a_new_home_refills_the_budget(self, rig, tmp_path):
         """Last, since it replaces a site's certificate."""
-        self.ask(rig, {"b": protocol.Count()})
+        self.ask(rig, "b", protocol.Count())
         rig.home.database.change("UPDATE members SET released = 1 WHERE site = 'b' AND study = ?", rig.study)
         data = shutil.copytree(rig.data / SITES["b"], tmp_path / "imported again")
         for home in (rig.folder / "b", tmp_path / "new home"):

@@ -74,7 +74,7 @@ def test_a_restored_ledger_does_not_refill_the_budget(rig, tmp_path, backed_up):
 def test_a_reply_that_a_dead_link_held_back_is_not_sent_after_a_withdrawal(rig):
     site, study = rig.sites["d"], rig.submit("privacy.epsilon=1", out="held", approvers="d")
     grid, sent = FleetGrid(1), []
-    request = Message(pack(protocol.Request(study=study, steps=[protocol.Count()]), None), 7, MESSAGE_TYPE)
+    request = Message(pack(protocol.Request(study=study, step=protocol.Count()), None), 7, MESSAGE_TYPE)
 
     def cut(reply):
         raise UnreachableError("cut")

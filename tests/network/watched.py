@@ -25,49 +25,50 @@ def note(file, content):
 
 
 def watch_client():
-    from clinmm.secagg.contributor import Contributor
+    from clinmm.privacy.masking import Masks
     from clinmm_client.cli import main
     from clinmm_client.participant import Participant
 
-    answer, mask, current = Participant.answer, Contributor.mask, []
+    answer, mask, current = Participant.answer, Masks.apply, []
 
     def watched_answer(self, step, weights):
-        current[:] = [getattr(step, "round", None)]
+        current[:] = [step]
         reach(f"{step.step}:before")
         result = answer(self, step, weights)
         reach(f"{step.step}:after")
         return result
 
-    def watched_mask(self, vector):
+    def watched_mask(self, vector, *rest):
         note(f"update {current[0].training} {current[0].round} {name}", vector.tobytes().hex())
-        return mask(self, vector)
+        return mask(self, vector, *rest)
 
-    Participant.answer, Contributor.mask = watched_answer, watched_mask
+    Participant.answer, Masks.apply = watched_answer, watched_mask
     main()
 
 
 def watch_server():
+    from clinmm_server import rounds
     from clinmm_server.cli import main
     from clinmm_server.exchange import Sites
-    from clinmm_server.rounds import Rounds
 
-    ask, unmask = Sites.ask, Rounds._unmask
+    exchange, add_up, take_sum, totals = Sites.exchange, rounds.modular_sum, rounds.Rounds.sum, []
 
-    def watched_ask(self, *groups, **options):
-        step = next(iter(groups[0].values()))
+    def watched_exchange(self, sites, step, weights):
         reach(f"{step.step}:before")
-        results = ask(self, *groups, **options)
-        for site in results[0].vectors:
-            note(f"received {step.round.training} {step.round.round} {site}", "")
+        answers = exchange(self, sites, step, weights)
+        for site, (_, vector) in answers.items():
+            if vector is not None:
+                note(f"received {step.training} {step.round} {site}", vector.tobytes().hex())
         reach(f"{step.step}:after")
-        return results
+        return answers
 
-    def watched_unmask(self, vectors, weights):
-        total, round = unmask(self, vectors, weights), self._keys.round
-        note(f"sum {round.training} {round.round} {''.join(vectors)}", total.tobytes().hex())
-        return total
+    def watched_sum(self, number, *rest):
+        if summed := take_sum(self, number, *rest):
+            note(f"sum {self._index} {number} {''.join(summed.sites)}", totals.pop().tobytes().hex())
+        return summed
 
-    Sites.ask, Rounds._unmask = watched_ask, watched_unmask
+    rounds.modular_sum = lambda uploads: totals.append(add_up(uploads)) or totals[-1]
+    Sites.exchange, rounds.Rounds.sum = watched_exchange, watched_sum
     main()
 
 

@@ -4,6 +4,7 @@ from hashlib import sha256
 import pytest
 
 from clinmm.planning.plan import make_plan, plan_of
+from clinmm.planning.trainings import trainings_of
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.roster import FrozenStudy
 from tests.support import TASKS, study
@@ -22,7 +23,9 @@ from tests.support import TASKS, study
 def test_every_release_together_uses_the_budget_and_no_more(epsilon, sites, settings):
     plan = make_plan(study(f"privacy.epsilon={epsilon}", *settings), [f"site {n}" for n in range(sites)])
     joined = sum("site 0" in training.sites for training in plan.trainings)
-    assert 0.99 * epsilon <= plan.spent(joined * plan.study.training.rounds, joined * 3, 1) <= epsilon
+    runs = dict.fromkeys(plan.queries, 1) | {"training": joined * plan.study.training.rounds, "calibration": joined * 3}
+    assert runs == {name: query.runs for name, query in plan.queries.items()}
+    assert 0.99 * epsilon <= plan.spent("site 0", runs) <= epsilon
 
 
 def test_each_site_is_held_out_once_and_then_all_train():
@@ -37,7 +40,7 @@ def test_each_site_is_held_out_once_and_then_all_train():
 
 def test_the_evaluation_gets_a_fifth_of_the_precision():
     plan = make_plan(study("training.sampling_rate=1"), "abcd")
-    precisions = {name: each.steps / each.sigma**2 for name, each in plan.mechanisms().items()}
+    precisions = {name: each.runs / each.sigma**2 for name, each in plan.queries.items()}
     expected = {"count": 0.01, "training": 0.75, "calibration": 0.04, "evaluation": 0.18, "characteristics": 0.02}
     assert {name: own / sum(precisions.values()) for name, own in precisions.items()} == pytest.approx(
         expected, abs=1e-3
@@ -45,8 +48,8 @@ def test_the_evaluation_gets_a_fifth_of_the_precision():
 
 
 def test_every_sensitivity_includes_the_cap_on_stays():
-    one, nine = (make_plan(study(f"task.max_stays={cap}"), "abc").mechanisms() for cap in (1, 9))
-    growth = {name: nine[name].sensitivity / each.sensitivity for name, each in one.items()}
+    one, nine = (make_plan(study(f"task.max_stays={cap}"), "abc").queries for cap in (1, 9))
+    growth = {name: nine[name].bound / each.bound for name, each in one.items()}
     assert growth == pytest.approx({"count": 9, "training": 3, "calibration": 9, "evaluation": 9, "characteristics": 1})
 
 
@@ -54,7 +57,7 @@ def test_a_study_that_an_earlier_version_froze_keeps_its_hash_and_is_not_run():
     roster = [{"name": name, "origin": "hospital", "signing_key": name * 64} for name in "ab"]
     stored = {"study": {"name": "old", "task": {"labels": "died", "observe": "0m"}}, "roster": roster}
     stored |= {"submission": "", "model_hash": None}
-    frozen = FrozenStudy(**stored)
+    frozen = FrozenStudy.parse(json.dumps(stored))
     assert frozen.hash == sha256(json.dumps(stored, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
     with pytest.raises(ClinmmError, match=r"earlier version .* Submit it again"):
         plan_of(frozen)
@@ -62,7 +65,7 @@ def test_a_study_that_an_earlier_version_froze_keeps_its_hash_and_is_not_run():
 
 def test_the_patients_graph_doubles_the_sensitivity():
     plans = [make_plan(study("model.name=mstgca", f"model.graph={g}"), "abc") for g in ("prototypes", "patients")]
-    assert [plan.update.sensitivity for plan in plans] == [5.8, 11.6]
+    assert [plan.queries["training"].mechanism.sensitivity for plan in plans] == [5.8, 11.6]
 
 
 @pytest.mark.parametrize("share", [0.77, 0.8])
@@ -77,7 +80,7 @@ def test_the_default_clip_grows_with_the_features_and_a_given_one_stays():
 
 @pytest.mark.parametrize(
     ("sites", "settings", "threshold"),
-    [(2, [], 2), (3, [], 2), (4, [], 3), (3, ["privacy.enabled=false"], 3), (6, ["aggregation.colluders=2"], 5)],
+    [(2, [], 2), (3, [], 2), (4, [], 3), (3, ["privacy.enabled=false"], 3), (6, ["aggregation.colluders=3"], 5)],
 )
 def test_the_least_number_of_sites_in_a_sum(sites, settings, threshold):
     assert make_plan(study(*settings), "abcdef"[:sites]).trainings[-1].threshold == threshold
@@ -89,9 +92,17 @@ def test_the_least_number_of_sites_in_a_sum(sites, settings, threshold):
         ("a", [], "one can be held out"),
         ("ab", ["privacy.epsilon=0.001"], "cannot be met.*raise privacy.epsilon"),
         ("ab", ["training.rounds=10000", "training.local_steps=1000"], "Lower training.rounds"),
-        ("abcd", ["aggregation.colluders=2"], "lower it to 1"),
     ],
 )
 def test_an_impossible_plan_is_refused(sites, settings, message):
     with pytest.raises(ClinmmError, match=message):
         make_plan(study(*settings), sites)
+
+
+@pytest.mark.parametrize(
+    ("sites", "colluders", "in_a_fold", "in_the_final"), [(3, 0, 1, 2), (4, 0, 2, 3), (4, 3, 1, 1), (50, 0, 24, 33)]
+)
+def test_shared_noise_allows_for_one_number_of_colluders_in_every_training(sites, colluders, in_a_fold, in_the_final):
+    chosen = study("privacy.noise=shared", f"aggregation.colluders={colluders}")
+    first, *_, final = trainings_of(chosen, tuple(map(str, range(sites))))
+    assert (first.noise_sharers, final.noise_sharers) == (in_a_fold, in_the_final)

@@ -8,21 +8,20 @@ from hypothesis import strategies as st
 
 from clinmm.models.encoder import Mode
 from clinmm.models.probes import DAMAGE, largest_shift
-from clinmm.privacy.clipping import Clipper
+from clinmm.privacy.clipping import Clipper, clipped
 from clinmm.privacy.sampling import packed
 from clinmm.runtime.compute import device
-from clinmm_client.learner import Learner
 from tests.privacy.test_sensitivity import PATIENTS, AllLinked, setting
-from tests.support import TASKS
+from tests.support import TASKS, OpenSite
 
 BUCKETS = [np.array(rows, np.int64) for rows in ([0, 1, 2, 3, 4], [], [5, 6], [7], [8, 9, 10, 11])]
 
 
-def learner_of(damage=None, *settings):
+def site_of(damage=None, *settings):
     plan, inputs, labels, weights = setting("mstgca-patients", damage, *settings)
-    learner = Learner(plan, inputs, labels)
-    learner.network.set_weights(weights)
-    return plan, inputs.to(device()), labels.to(device()), learner
+    site = OpenSite(plan, inputs, labels)
+    site.network.set_weights(weights)
+    return plan, inputs.to(device()), labels.to(device()), site
 
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=40), st.integers(1, 8), st.integers(1, 64))
@@ -51,21 +50,23 @@ def test_a_patient_moves_no_other_bucket_from_its_place_or_shape(sizes, length, 
     "settings", [(), ("model.without=dynamic_graph",), TASKS["plan"], ("privacy.clip=1000",), ("model.size=paper",)]
 )
 def test_the_sum_is_that_of_plain_autograd_on_one_bucket_at_a_time(settings, length):
-    plan, inputs, labels, learner = learner_of(None, *settings)
-    clipper = Clipper(learner.network, plan.study.privacy.clip)
+    plan, inputs, labels, site = site_of(None, *settings)
+    clipper = Clipper(site.network, plan.study.privacy.clip)
     mode = Mode(lambda shape, chance: torch.ones(shape, dtype=torch.bool), linked=True)
 
     def alone(rows):
-        return clipper.clipped(clipper.gradient(lambda: learner.network.losses(inputs[rows], labels[rows], mode)))
+        return clipped(clipper.gradient(lambda: site.network.losses(inputs[rows], labels[rows], mode)), clipper.clip)
 
     slow = sum(alone(torch.from_numpy(rows)) for rows in BUCKETS if len(rows))
-    assert (learner.summed_gradient(BUCKETS, length, AllLinked()) - slow).norm() <= 1e-4 * slow.norm()
+    assert (
+        site.summed_gradient(list(packed(BUCKETS, length, 384)), None, AllLinked()) - slow
+    ).norm() <= 1e-4 * slow.norm()
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_buckets_gradient_is_the_same_bits_whatever_the_others_hold(damage):
-    _, inputs, labels, learner = learner_of(DAMAGE[damage])
-    network, clipper = learner.network, Clipper(learner.network, 1.0)
+    _, inputs, labels, site = site_of(DAMAGE[damage])
+    network, clipper = site.network, Clipper(site.network, 1.0)
 
     def of_the_middle(first, last):
         """Only the middle bucket's losses count, so the sum is its gradient."""
@@ -82,9 +83,9 @@ def test_a_buckets_gradient_is_the_same_bits_whatever_the_others_hold(damage):
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_patient_who_makes_a_bucket_too_long_or_leaves_it_empty_stays_within_the_sensitivity(damage):
-    plan, _, _, learner = learner_of(DAMAGE[damage])
+    plan, _, _, site = site_of(DAMAGE[damage])
 
     def total_without(gone):
-        return learner.summed_gradient([rows[rows != gone] for rows in BUCKETS], 4, AllLinked())
+        return site.summed_gradient(list(packed([rows[rows != gone] for rows in BUCKETS], 4, 384)), None, AllLinked())
 
-    assert 0.1 * plan.study.privacy.clip < largest_shift(total_without, PATIENTS) <= plan.update.sensitivity
+    assert 0.1 * plan.study.privacy.clip < largest_shift(total_without, PATIENTS) <= 2 * plan.study.privacy.clip

@@ -8,7 +8,7 @@ from torch_geometric.nn import GCNConv
 from clinmm.models.layers import Lookup
 from clinmm.models.probes import looped_clipped_sum
 from clinmm.models.random_inputs import random_network
-from clinmm.privacy.clipping import MARGIN, Clipper, UncoveredLayerError
+from clinmm.privacy.clipping import MARGIN, Clipper, UncoveredLayerError, clipped
 from clinmm.runtime.compute import device
 from tests.support import EVERY_MODALITY, MODELS, TASKS, random_inputs, study
 
@@ -99,7 +99,7 @@ def test_clipping_reads_no_value_on_the_host(model):
     inputs, labels = (part.to(meta) for part in random_inputs(chosen, 7))
     clipper = Clipper(network, 1.0)
     total = clipper.clipped_sum(lambda: network.losses(inputs, labels), 7)
-    assert total.shape == clipper.clipped(total).shape == network.weights().shape
+    assert total.shape == clipped(total, 1.0).shape == network.weights().shape
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)

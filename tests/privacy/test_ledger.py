@@ -7,65 +7,63 @@ import pytest
 from clinmm.privacy.accounting import Mechanism
 from clinmm.privacy.audit import verified
 from clinmm.privacy.ledger import Budget, Ledger
+from clinmm.privacy.query import Query
 from clinmm.runtime.codes import RefusalError
 from clinmm.runtime.errors import ClinmmError
 
-NOISE, LIFETIME = Mechanism(2.0, 1.0), Budget(10, 1e-4)
+ROUND, LIFETIME = Query("round", "", 1, 1.0, 1.0, rounds=3, runs=3, sigma=2.0), Budget(10, 1e-4)
 
 
 @pytest.fixture
 def ledger(tmp_path):
     ledger = Ledger(tmp_path / "ledger.sqlite")
-    ledger.reserve("one", "first study", Budget(8, 1e-5), LIFETIME)
+    ledger.reserve("one", "first study", Budget(8, 1e-5), LIFETIME, [ROUND])
     return ledger
 
 
-def test_a_release_is_on_disk_before_its_value_is_returned(ledger, tmp_path):
-    script = """
+def test_a_release_is_on_disk_once_it_is_recorded(ledger, tmp_path):
+    script = f"""
 import os, pathlib, sys
-from clinmm.privacy.accounting import Mechanism
 from clinmm.privacy.ledger import Ledger
-Ledger(pathlib.Path(sys.argv[1])).release("one", "round", Mechanism(2.0, 1.0), lambda: 1)
+from clinmm.privacy.query import Query
+Ledger(pathlib.Path(sys.argv[1])).record("one", {ROUND!r}, "round")
 os.kill(os.getpid(), 9)
 """
     assert subprocess.run([sys.executable, "-c", script, tmp_path / "ledger.sqlite"], check=False).returncode == -9
-    assert ledger.releases("one") == {"round": NOISE}
+    assert ledger.releases("one") == {"round": Mechanism(2.0, 1.0)}
     with pytest.raises(RefusalError, match="ALREADY_RELEASED"):
-        ledger.release("one", "round", NOISE, pytest.fail)
+        ledger.record("one", ROUND, "round")
 
 
-def test_a_kept_release_is_repeated_and_not_computed_again(ledger, tmp_path):
-    ledger.release("one", "count", NOISE, lambda: [[3.5]], keep=True)
-    assert Ledger(tmp_path / "ledger.sqlite").release("one", "count", NOISE, pytest.fail, keep=True) == [[3.5]]
-
-
-def test_withdrawing_stops_a_release_that_is_being_computed(ledger):
-    with pytest.raises(RefusalError, match="NOT_APPROVED"):
-        ledger.release("one", "round", NOISE, lambda: ledger.end("one", "", "withdrawn"))
+def test_approving_again_refills_no_query(ledger):
+    for number in range(3):
+        ledger.record("one", ROUND, f"round {number}")
+    ledger.reserve("one", "first study", Budget(8, 1e-5), LIFETIME, [ROUND])
+    with pytest.raises(RefusalError, match="NOT_IN_PLAN"):
+        ledger.record("one", ROUND, "round 3")
 
 
 def test_nothing_is_released_for_a_study_that_is_not_approved(ledger):
-    ledger.release("one", "count", NOISE, lambda: 1)
     ledger.end("one", "", "withdrawn")
     for study in ("one", "unknown"):
         with pytest.raises(RefusalError, match="NOT_APPROVED"):
-            ledger.release(study, "evaluation", NOISE, pytest.fail)
+            ledger.record(study, ROUND, "round")
 
 
 @pytest.mark.parametrize("cost", [Budget(2.1, 1e-5), Budget(1, 1e-4)])
 def test_studies_add_up_against_the_lifetime_budget(ledger, cost):
     with pytest.raises(ClinmmError, match=r"has 2 and 9e-05 left"):
-        ledger.reserve("two", "second study", cost, LIFETIME)
-    ledger.reserve("two", "second study", Budget(2, 1e-5), LIFETIME)
+        ledger.reserve("two", "second study", cost, LIFETIME, [])
+    ledger.reserve("two", "second study", Budget(2, 1e-5), LIFETIME, [])
 
 
 def test_a_reservation_comes_back_only_if_nothing_was_released(ledger):
     ledger.end("one", "", "withdrawn")
-    ledger.reserve("two", "second study", Budget(8, 1e-5), LIFETIME)
-    ledger.release("two", "count", NOISE, lambda: 1)
+    ledger.reserve("two", "second study", Budget(8, 1e-5), LIFETIME, [ROUND])
+    ledger.record("two", ROUND, "count")
     ledger.end("two", "", "withdrawn")
     with pytest.raises(ClinmmError, match="left"):
-        ledger.reserve("three", "third study", Budget(8, 1e-5), LIFETIME)
+        ledger.reserve("three", "third study", Budget(8, 1e-5), LIFETIME, [ROUND])
     assert ledger.spent("two") == pytest.approx(2.0, abs=0.02)
 
 
@@ -78,7 +76,7 @@ def test_a_ledger_from_a_later_version_is_not_touched(tmp_path):
 def test_withdrawal_is_final(ledger):
     ledger.end("one", "", "withdrawn")
     with pytest.raises(RefusalError, match="final"):
-        ledger.reserve("one", "first study", Budget(8, 1e-5), LIFETIME)
+        ledger.reserve("one", "first study", Budget(8, 1e-5), LIFETIME, [ROUND])
 
 
 @pytest.mark.parametrize(
@@ -96,7 +94,7 @@ def test_withdrawal_is_final(ledger):
 )
 def test_the_audit_finds_any_edit_of_the_log_or_the_ledger(ledger, statement):
     for number in range(3):
-        ledger.release("one", f"round {number}", NOISE, lambda: 1)
+        ledger.record("one", ROUND, f"round {number}")
     ledger.note("request")
     assert [entry["event"] for entry in verified(ledger.database)] == ["approved", *["release"] * 3, "request"]
     ledger.database.change(statement)

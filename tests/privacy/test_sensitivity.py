@@ -1,6 +1,5 @@
-"""No patient moves any release by more than the plan's sensitivity. Each is removed in turn."""
+"""No patient moves any model's gradient by more than the plan's sensitivity, not even through rounding."""
 
-from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -15,12 +14,11 @@ from clinmm.models.random_inputs import random_network
 from clinmm.planning.plan import make_plan
 from clinmm.privacy.clipping import Clipper
 from clinmm.privacy.randomness import Randomness
+from clinmm.privacy.sampling import packed
 from clinmm.runtime.compute import device
-from clinmm.study import registry
 from clinmm.study.encoders import ENCODERS
 from clinmm.tasks.trajectory.errors import errors_of
-from clinmm_client.learner import Learner
-from tests.support import EVERY_MODALITY, MODELS, TASKS, random_inputs, score, study
+from tests.support import EVERY_MODALITY, MODELS, TASKS, OpenSite, random_inputs, score, study
 
 PATIENTS = 12
 BY_SEX_AND_AGE = (
@@ -46,10 +44,6 @@ def setting(model, damage=None, *settings):
     return make_plan(chosen, "abc"), inputs, labels, random_network(chosen).weights()
 
 
-def quiet(mechanism):
-    return replace(mechanism, sigma=0.0)
-
-
 class AllLinked(Randomness):
     """Fixes every coin, so that two runs differ only in the patient."""
 
@@ -57,9 +51,8 @@ class AllLinked(Randomness):
         return np.ones(shape, bool)
 
 
-def test_every_model_and_task_is_covered_here():
+def test_every_model_is_covered_here():
     assert {study(*settings).model.name for settings in MODELS.values()} == set(ENCODERS)
-    assert {study(*settings).task.kind for settings in TASKS.values()} == set(registry.TASKS)
 
 
 @pytest.mark.parametrize(
@@ -103,49 +96,27 @@ def test_gradients_of_the_next_visit(model, damage, variant):
     assert_gradients_are_bounded(*setting(model, DAMAGE[damage], f"model.{variant}", *TASKS["next-visit"]))
 
 
-@pytest.mark.parametrize("damage", ["ordinary", "nan"])
-def test_counts_tallies_and_evaluation_of_the_next_visit(damage, monkeypatch):
-    monkeypatch.setattr("clinmm_client.learner.noised_counts", lambda exact, *_: exact)  # Rounding follows the noise.
-    plan, inputs, labels, weights = setting("dhg4dp", DAMAGE[damage], *TASKS["next-visit"])
-    mechanisms, stays = (plan.count, plan.evaluations["evaluation"]), torch.tensor([*range(PATIENTS), 0, 0, 5])
-
-    def releases(rows):
-        learner = Learner(plan, inputs[rows], labels[rows])
-        learner.network.chunk_size = 16
-        summary = learner.evaluate("evaluation", 5 * weights.numpy(), mechanisms[1], Randomness())
-        return learner.count(Randomness()), summary
-
-    whole = releases(stays)
-    shifts = [
-        [np.linalg.norm(a - b) for a, b in zip(whole, releases(stays[stays != gone]), strict=True)]
-        for gone in range(PATIENTS)
-    ]
-    for shift, mechanism in zip(np.max(shifts, 0), mechanisms, strict=True):
-        assert 0.9 * mechanism.sensitivity < shift <= mechanism.sensitivity + 1e-12
-    assert not np.concatenate(releases(stays[:0])).any()
-
-
 def assert_gradients_are_bounded(plan, inputs, labels, weights):
-    learner = Learner(plan, inputs, labels)
-    learner.network.set_weights(weights)
+    site, query = OpenSite(plan, inputs, labels, weights), plan.queries["training"]
     parts = [np.arange(8), np.arange(8, PATIENTS)]
 
     def total_without(gone):
         left = [part[part != gone] for part in parts]
-        return learner.summed_gradient(left if plan.bucketed else [part[:, None] for part in left], 32, AllLinked())
+        batches = list(packed(left, 32, site.network.chunk_size)) if query.buckets else [part[:, None] for part in left]
+        return site.summed_gradient(batches, 32, AllLinked())
 
-    assert 0.1 * plan.study.privacy.clip < largest_shift(total_without, PATIENTS) <= plan.update.sensitivity
+    assert 0.1 * plan.study.privacy.clip < largest_shift(total_without, PATIENTS) <= query.mechanism.sensitivity
 
 
 @pytest.mark.parametrize("model", MODELS)
 def test_gradients_under_weights_that_overflow(model):
     plan, inputs, labels, weights = setting(model)
-    learner = Learner(plan, inputs, labels)
+    site = OpenSite(plan, inputs, labels)
     for scale in (1e2, 1e10, 1e30):
-        learner.network.set_weights(weights * scale)
+        site.network.set_weights(weights * scale)
         for row in range(4):
-            alone = np.array([row] if plan.bucketed else [[row]])
-            assert learner.summed_gradient([alone], 32, AllLinked()).norm() <= plan.study.privacy.clip
+            alone = np.array([[row]])
+            assert site.summed_gradient([alone], 32, AllLinked()).norm() <= plan.study.privacy.clip
 
 
 @pytest.mark.parametrize(
@@ -161,7 +132,7 @@ def test_a_patients_gradient_and_score_are_the_same_bits_wherever_they_stand(mod
     more += ['features.odd={modality = "labs", codes = ["ODD"], range = [0, 9], centre = 1, scale = 1}'] * (odd == 1)
     plan, _, _, weights = setting(model, None, *TASKS[task], *more, *["model.steps=25"] * odd)
     inputs, labels = random_inputs(plan.study, size)
-    network = Learner(plan, inputs, labels).network
+    network = OpenSite(plan, inputs, labels).network
     network.set_weights(weights)
     inputs, labels = inputs.to(device()), labels.to(device())
     clipper = Clipper(network, 1.0)
@@ -201,102 +172,18 @@ def test_a_chunks_filling_repeats_nobodys_measurements():
 
 def test_weights_that_cancel_do_not_raise_the_sensitivity():
     plan = setting("logistic", None, "training.sampling_rate=1")[0]
-    silent, evaluation = replace(plan, update=quiet(plan.update)), quiet(plan.evaluations["evaluation"])
     inputs, labels = random_inputs(plan.study, 1203)
     inputs.summaries[..., -1] = 1
     weights = random_network(plan.study).weights().numpy()
     weights[4:30:10], weights[9:30:10] = 1e8, -1e8  # On "was measured", which is the same for everyone.
 
     def releases(first):
-        learner = Learner(silent, inputs[first:], labels[first:])
-        gradient = learner.update(weights, 1200.0, Randomness()) * 1200 / plan.study.training.learning_rate
-        return gradient, learner.evaluate("evaluation", weights, evaluation, Randomness())
+        site = OpenSite(plan, inputs[first:], labels[first:])
+        return [site.exact(name, weights, Randomness(), 1200.0) for name in ("training", "evaluation")]
 
     for (gradient, counts), (fewer_gradient, fewer_counts) in pairwise(map(releases, range(6))):
-        assert np.linalg.norm(gradient - fewer_gradient) <= plan.update.sensitivity
+        assert np.linalg.norm(gradient - fewer_gradient) <= plan.queries["training"].bound
         assert np.linalg.norm(counts - fewer_counts) == 1
-
-
-@pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("model", MODELS)
-def test_counts_and_evaluation(model, damage):
-    plan, inputs, labels, weights = setting(model, DAMAGE[damage], *BY_SEX_AND_AGE)
-    stays = torch.tensor([*range(PATIENTS), 0, 0, 5])  # Two patients come back.
-    mechanisms = {"count": plan.count, **plan.evaluations}
-    assert list(mechanisms) == ["count", "evaluation", "characteristics", "subgroups"]
-
-    def releases(rows):
-        learner = Learner(replace(plan, count=quiet(plan.count)), inputs[rows], labels[rows])
-        return {"count": learner.count(Randomness())} | {
-            name: learner.evaluate(name, 5 * weights.numpy(), quiet(mechanism), Randomness())
-            for name, mechanism in plan.evaluations.items()
-        }
-
-    whole, fewer = releases(stays), [releases(stays[stays != gone]) for gone in range(PATIENTS)]
-    assert whole["count"].sum() == whole["evaluation"].sum() == PATIENTS
-    for name, mechanism in mechanisms.items():
-        largest = max(np.linalg.norm(whole[name] - each[name]) for each in fewer)
-        assert largest == pytest.approx(mechanism.sensitivity, rel=1e-12)
-
-
-@pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("task", ["regression", "multilabel"])
-def test_counts_and_evaluation_of_numbers_and_phenotypes(task, damage):
-    plan, inputs, labels, weights = setting("logistic", DAMAGE[damage], *TASKS[task], *BY_SEX_AND_AGE)
-    labels[7], labels[8], labels[9] = 1, 0, DAMAGE[damage] or -9
-    mechanisms = {"count": plan.count, **{name: plan.evaluations[name] for name in ("evaluation", "subgroups")}}
-
-    def releases(rows):
-        learner = Learner(replace(plan, count=quiet(plan.count)), inputs[rows], labels[rows])
-        return [learner.count(Randomness())] + [
-            learner.evaluate(name, 5 * weights.numpy(), quiet(mechanisms[name]), Randomness())
-            for name in ("evaluation", "subgroups")
-        ]
-
-    everyone = torch.arange(PATIENTS)
-    fewer = zip(*(releases(everyone[everyone != gone]) for gone in everyone), strict=True)
-    for whole, others, mechanism in zip(releases(everyone), fewer, mechanisms.values(), strict=True):
-        assert 0.9 < np.linalg.norm(whole - others, axis=1).max() / mechanism.sensitivity <= 1 + 1e-12
-    assert not np.concatenate(releases(everyone[:0])).any()
-
-
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_counts_and_evaluation_of_a_trajectory(damage):
-    plan, inputs, labels, weights = setting("mskt", DAMAGE[damage], *TASKS["trajectory"], *BY_SEX_AND_AGE)
-    labels[7, 1:], labels[8, -12:], labels[9, 1:] = 0, DAMAGE[damage] or -9, DAMAGE[damage] or 1
-    mechanisms = {"count": plan.count, **{name: plan.evaluations[name] for name in ("evaluation", "subgroups")}}
-
-    def releases(rows):
-        learner = Learner(replace(plan, count=quiet(plan.count)), inputs[rows], labels[rows])
-        learner.network.chunk_size = 32
-        return [learner.count(Randomness())] + [
-            learner.evaluate(name, 5 * weights.numpy(), quiet(mechanisms[name]), Randomness())
-            for name in ("evaluation", "subgroups")
-        ]
-
-    stays = torch.tensor([*range(PATIENTS), 0, 0, 5])
-    fewer = zip(*(releases(stays[stays != gone]) for gone in range(PATIENTS)), strict=True)
-    for whole, others, mechanism in zip(releases(stays), fewer, mechanisms.values(), strict=True):
-        assert 0.9 < np.linalg.norm(whole - others, axis=1).max() / mechanism.sensitivity <= 1 + 1e-12
-    assert not np.concatenate(releases(stays[:0])).any()
-
-
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_counts_and_evaluation_with_plans(damage):
-    plan, inputs, labels, weights = setting("mstgca-patients", DAMAGE[damage], *TASKS["plan"])
-    mechanism, everyone = plan.evaluations["evaluation"], torch.arange(PATIENTS)
-
-    def releases(rows):
-        learner = Learner(replace(plan, count=quiet(plan.count)), inputs[rows], labels[rows])
-        summary = learner.evaluate("evaluation", 5 * weights.numpy(), quiet(mechanism), Randomness())
-        return learner.count(Randomness()), summary
-
-    counts, summary = releases(everyone)
-    assert summary[-4:].sum() == pytest.approx(summary[-2:].sum()) == PATIENTS  # Every plan is valid.
-    for fewer_counts, fewer in (releases(everyone[everyone != gone]) for gone in everyone):
-        assert np.linalg.norm(counts - fewer_counts) == 1
-        assert 1 < np.linalg.norm(summary - fewer) <= mechanism.sensitivity + 1e-12
-    assert not releases(everyone[:0])[1].any()
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
@@ -315,29 +202,10 @@ def test_the_summary_of_several_classes_and_plans(plans, damage):
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_a_whole_update_moves_by_at_most_the_sensitivity(model):
-    """Through sampling, chunks and the optimiser, for a patient with three stays."""
-    plan, inputs, labels, weights = setting(model, None, "training.sampling_rate=1", "privacy.buckets=1")
-    silent = replace(plan, update=quiet(plan.update))
-    stays = torch.tensor([*range(PATIENTS), 0, 0])
-    with_, without = (
-        Learner(silent, inputs[rows], labels[rows]).update(weights.numpy(), 50.0, AllLinked())
-        for rows in (stays, stays[stays != 0])
-    )
-    shift = np.linalg.norm(with_ - without) * plan.divisor(50.0) / plan.study.training.learning_rate
-    assert 0 < shift <= plan.update.sensitivity
-
-
-@pytest.mark.parametrize("model", MODELS)
 def test_a_site_with_no_patients_releases_the_planned_noise_on_every_weight(model):
-    plan, inputs, labels, weights = setting(model, None, *BY_SEX_AND_AGE)
-    learner = Learner(plan, inputs[:0], labels[:0])
-    updates = np.concatenate([learner.update(weights.numpy(), 40.0, Randomness.seeded(n, "")) for n in range(20)])
-    assert np.all(updates != 0)
-    expected = plan.study.training.learning_rate * plan.update.sigma * plan.update.sensitivity / plan.divisor(40.0)
+    plan, inputs, labels, weights = setting(model)
+    site, query = OpenSite(plan, inputs[:0], labels[:0]), plan.queries["training"]
+    updates = np.concatenate([site.update(weights.numpy(), 40.0, Randomness.seeded(n, "")) for n in range(20)])
+    assert np.mean(updates == 0) < 0.002
+    expected = plan.study.training.learning_rate * query.sigma * query.mechanism.sensitivity / query.divisor(40.0)
     assert updates.std() == pytest.approx(expected, rel=0.04)
-    counts = [learner.count(Randomness.seeded(n, "")) for n in range(1000)]
-    assert np.std(counts) == pytest.approx(plan.count.sigma, rel=0.05)
-    for name, mechanism in plan.evaluations.items():
-        counts = [learner.evaluate(name, weights.numpy(), mechanism, Randomness.seeded(n, "")) for n in range(60)]
-        assert np.std(counts) == pytest.approx(mechanism.sigma * mechanism.sensitivity, rel=0.05)

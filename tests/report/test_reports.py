@@ -16,7 +16,7 @@ from clinmm.data.site import load_cohort
 from clinmm.data.store import find_sites
 from clinmm.data.synthetic import write_synthetic_sites
 from clinmm.evaluation.exact import Comparison
-from clinmm.evaluation.releases import evaluation_releases
+from clinmm.evaluation.queries import evaluation_queries
 from clinmm.evaluation.results import Results
 from clinmm.models.saved import load_model
 from clinmm.planning.plan import make_plan, plan_of
@@ -194,7 +194,7 @@ def test_a_saved_model_is_not_said_to_be_new_to_a_site_that_trained_it(run, tmp_
     saved, (folder,) = load_model(run.folder), find_sites(run.folder.parent / "sites" / NAMES[1])
     member = Member(name=NAMES[1], origin="synthetic", signing_key="0" * 64, trains=False)
     frozen = freeze(saved.study, [member], saved.hash)
-    releases = {name: [50.0] * release.cells for name, release in evaluation_releases(saved.study).items()}
+    releases = {query.name: [50.0] * query.size for query in evaluation_queries(saved.study)}
     progress = Progress(summaries={NAMES[1]: Summary(releases=releases)}, asked_to_evaluate={NAMES[1]})
     write_results(tmp_path, Coordinator(frozen, plan_of(frozen), Host(), progress), seeded=False, saved=saved)
     (tmp_path / "site").mkdir()

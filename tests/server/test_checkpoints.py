@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from clinmm.methods.dp_sgd.optimiser import Optimiser
 from clinmm.runtime.database import StorageError
 from clinmm_server.checkpoints import Checkpoints
 from clinmm_server.progress import Log, Progress
@@ -10,11 +9,11 @@ STUDY = "ab" * 32
 
 
 def at(*completed):
-    return Progress(logs={training: Log(completed=count) for training, count in enumerate(completed)})
+    return Progress(logs={training: Log(rounds=count) for training, count in enumerate(completed)})
 
 
 def filled(value):
-    return Optimiser.start(np.full(3, value, np.float32))
+    return {"weights": np.full(3, value, np.float32)}
 
 
 @pytest.mark.parametrize("following", [at(6), at(5, 0)], ids=["the next round", "the next training"])
@@ -23,9 +22,9 @@ def test_a_crash_before_or_after_the_progress_is_stored_finds_its_weights(tmp_pa
     assert checkpoints.read(at()) is None
     checkpoints.write(at(5), filled(1))
     checkpoints.write(following, filled(2))
-    assert checkpoints.read(at(5)).weights.tolist() == [1, 1, 1]
+    assert checkpoints.read(at(5))["weights"].tolist() == [1, 1, 1]
     checkpoints.tidy(following)
-    assert checkpoints.read(following).weights.tolist() == [2, 2, 2]
+    assert checkpoints.read(following)["weights"].tolist() == [2, 2, 2]
     assert len(list(tmp_path.glob("*/*"))) == 1
     checkpoints.delete()
     assert not list(tmp_path.iterdir())

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,19 +8,20 @@ import torch
 from flwr.app import Array, ArrayRecord, Error, Message
 
 from clinmm.evaluation.results import Results
-from clinmm.methods.dp_sgd.optimiser import MOMENTUM, TAU, VARIANCE_DECAY, Lasso, Optimiser
+from clinmm.methods.dp_sgd.optimiser import MOMENTUM, TAU, VARIANCE_DECAY, Lasso, take_step
+from clinmm.methods.method import method_of
 from clinmm.models.network import Network
 from clinmm.models.start import starting_weights
 from clinmm.planning.plan import make_plan
+from clinmm.privacy.masking import Masks
 from clinmm.privacy.randomness import Randomness
 from clinmm.report.statements import cautions
 from clinmm.runtime.errors import ClinmmError
-from clinmm.transport.protocol import total_patients
-from clinmm_client.learner import Learner
+from clinmm.transport.protocol import total_stays
 from clinmm_server.coordinator import Coordinator, Host
 from clinmm_server.progress import Progress
 from clinmm_server.results import write_results
-from tests.support import federation, random_inputs, study
+from tests.support import OpenSite, federation, random_inputs, study
 
 SMALL = ("model.name=logistic", "training.rounds=4")
 
@@ -29,10 +31,9 @@ def failing(sites, step, *, training=4, rounds=(1,)):
 
     def wrap(name, app):
         def handle(message, context):
-            first = json.loads(message.content["body"]["json"])["steps"][0]
-            at = first.get("round", {})
+            at = json.loads(message.content["body"]["json"])["step"]
             when = at.get("training", training) == training and at.get("round", rounds[0]) in rounds
-            if name in sites and first["step"] == step and when:
+            if name in sites and at["step"] == step and when:
                 return Message(Error(3), reply_to=message)
             return app(message, context)
 
@@ -52,20 +53,20 @@ def test_fedavg_without_noise_is_gradient_descent_on_the_pooled_patients(tmp_pat
     settings = ("training.strategy=fedavg", "training.local_steps=1", "training.sampling_rate=1", "training.rounds=1")
     chosen = study("model.name=logistic", "privacy.enabled=false", "training.sparsity=0", *settings)
     sites = federation(tmp_path, chosen)
-    learners = [site.learner for site in sites.sites.values()]
+    own = list(sites.sites.values())
     network = Network(chosen)
-    start = torch.tensor(starting_weights(chosen, torch.cat([each._labels for each in learners]).mean().item(), 0))
+    start = torch.tensor(starting_weights(chosen, torch.cat([each.labels for each in own]).mean().item(), 0))
     network.set_weights(start)
-    loss = torch.cat([network.losses(each._inputs, each._labels) for each in learners]).mean()
+    loss = torch.cat([network.losses(each.inputs, each.labels) for each in own]).mean()
     gradient = torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(network.parameters()))])
     assert sites.run().model == pytest.approx((start - chosen.training.learning_rate * gradient).numpy(), abs=1e-6)
 
 
-def test_fedprox_pulls_back_towards_the_starting_model(tmp_path):
+def test_fedprox_pulls_back_towards_the_starting_model():
     def update(*settings):
         chosen = study("model.name=logistic", "privacy.enabled=false", "training.sampling_rate=1", *settings)
-        learner = federation(tmp_path / str(len(list(tmp_path.iterdir()))), chosen).sites["a"].learner
-        return learner.update(np.zeros(learner.size, np.float32), 60.0, Randomness())
+        site = OpenSite(make_plan(chosen, "ab"), *random_inputs(chosen, 60))
+        return site.update(np.zeros(site.size, np.float32), 60.0, Randomness())
 
     first = update("training.strategy=fedavg", "training.local_steps=1")
     free = update("training.strategy=fedavg", "training.local_steps=2")
@@ -77,46 +78,50 @@ def test_fedprox_pulls_back_towards_the_starting_model(tmp_path):
 def test_the_lasso_ends_at_the_minimum_of_the_penalised_loss(strategy):
     training = study(f"training.strategy={strategy}", "training.rounds=1500", "training.local_steps=1").training
     best, start = np.array([1.0, 0.05, -0.5, 0.45, 0.05]), np.array([0, 0, 0, 0.5, 0], np.float32)
-    ours, lasso = Optimiser.start(start), Lasso(np.arange(4), 0.1, start[:4])
+    ours, lasso = {"weights": start}, Lasso(np.arange(4), 0.1, start[:4])
     for number in range(training.rounds):
-        ours.step(training.learning_rate * (best - ours.weights), number, training, lasso)
-    assert ours.model == pytest.approx([0.9, 0, -0.4, 0.5, 0.05], abs=2e-3)
+        take_step(ours, training.learning_rate * (best - ours["weights"]), number, training, lasso)
+    assert ours["average"] == pytest.approx([0.9, 0, -0.4, 0.5, 0.05], abs=2e-3)
 
 
 def test_the_lasso_spares_the_bias_and_the_codes_and_follows_the_plan():
     def lasso(patients, *settings):
         plan = make_plan(study("model.name=logistic", *settings), "abcd")
-        return Lasso.of(
-            plan.study,
-            plan.gradient_noise(plan.trainings[0], patients),
-            patients,
-            Network(plan.study).weights().numpy(),
-        )
+        weights = np.arange(len(Network(plan.study).weights()), dtype=np.float32)
+        return method_of(plan.study, plan.queries).start(weights, plan.trainings[0], patients)
 
-    assert lasso(1000).where.tolist() == list(range(9 * 42 + 4))
+    assert lasso(1000)["centre"].tolist() == list(range(9 * 42 + 4))
     weaker = [lasso(1000, "privacy.epsilon=1"), lasso(1000), lasso(1000, "privacy.enabled=false"), lasso(100_000)]
-    assert [each.strength for each in weaker] == sorted({each.strength for each in weaker}, reverse=True)
+    assert [each["strength"][0] for each in weaker] == sorted({each["strength"][0] for each in weaker}, reverse=True)
 
 
 def test_the_plan_knows_the_noise_in_a_mean_gradient():
     plan = make_plan(study("model.name=logistic", "training.rounds=10"), "abc")
-    nobody = Learner(plan, *random_inputs(plan.study, 0))
+    nobody = OpenSite(plan, *random_inputs(plan.study, 0))
     updates = [nobody.update(np.zeros(nobody.size, np.float32), 100.0, Randomness.seeded(n, "")) for n in range(30)]
     measured = np.mean(updates, 0).std() / plan.study.training.learning_rate
-    assert measured == pytest.approx(plan.gradient_noise(plan.trainings[-1], 300), rel=0.1)
+    assert measured == pytest.approx(
+        method_of(plan.study, plan.queries).gradient_noise(plan.trainings[-1], 300), rel=0.1
+    )
 
 
 def test_fedadam_is_adam_and_the_model_is_the_mean_of_the_last_rounds():
     training, random = study("training.rounds=10").training, np.random.default_rng(0)
-    ours, parameter = Optimiser.start(np.zeros(5, np.float32)), torch.zeros(5, dtype=torch.float64)
+    ours, parameter = {"weights": np.zeros(5, np.float32)}, torch.zeros(5, dtype=torch.float64)
     adam = torch.optim.Adam([parameter], training.server_learning_rate, (MOMENTUM, VARIANCE_DECAY), TAU)
     path = []
     for number in range(10):
         parameter.grad = torch.tensor(random.normal(size=5))
         adam.step()
-        ours.step(-training.learning_rate * parameter.grad.numpy(), number, training)
+        take_step(
+            ours,
+            -training.learning_rate * parameter.grad.numpy(),
+            number,
+            training,
+            Lasso(np.arange(0), 0.0, np.zeros(0, np.float32)),
+        )
         path.append(parameter.numpy().copy())
-    assert ours.model == pytest.approx(np.mean(path[6:], 0), abs=1e-6)
+    assert ours["average"] == pytest.approx(np.mean(path[6:], 0), abs=1e-6)
 
 
 def test_the_held_out_site_has_no_part_in_the_model_that_it_scores(tmp_path):
@@ -130,18 +135,73 @@ def test_the_held_out_site_has_no_part_in_the_model_that_it_scores(tmp_path):
     assert not np.array_equal(b, other_b)
 
 
-@pytest.mark.parametrize(("step", "in_sum"), [("upload", False), ("confirm", True), ("open", True)])
-def test_a_round_recovers_from_a_dropout_with_the_right_sum(tmp_path, step, in_sum):
-    secure = federation(tmp_path / "secure", study(*SMALL)).run(failing("b", step))
-    plain = federation(tmp_path / "plain", study(*SMALL, "aggregation.secure=false"))
-    assert np.array_equal(secure.model, plain.run(failing("" if in_sum else "b", "upload")).model)
-    assert (secure.progress.logs[4].completed, secure.progress.logs[4].summed["b"]) == (4, 3 + in_sum)
+def test_a_reply_that_is_lost_is_asked_for_again_and_the_round_is_whole(tmp_path):
+    def lose_once(name, app):
+        lost = []
+
+        def handle(message, context):
+            reply = app(message, context)
+            if name == "b" and '"training":4,"round":1' in message.content["body"]["json"] and not lost:
+                return lost.append(reply) or Message(Error(3), reply_to=message)
+            return reply
+
+        return handle
+
+    whole, again = (
+        federation(tmp_path / "whole", study(*SMALL)).run(),
+        federation(tmp_path, study(*SMALL)).run(lose_once),
+    )
+    assert np.array_equal(again.model, whole.model)
+    assert again.progress.asked == whole.progress.asked
 
 
-@pytest.mark.parametrize("step", ["upload", "confirm", "open"])
-def test_a_round_that_fails_after_an_upload_is_skipped_charged_and_reported(tmp_path, step):
+def test_an_unmasked_sum_does_without_a_site_that_does_not_upload(tmp_path):
+    log = federation(tmp_path, study(*SMALL, "aggregation.secure=false")).run(failing("b", "upload")).progress.logs[4]
+    assert (log.completed, log.summed["b"]) == (4, 3)
+
+
+class Noticing(Host):
+    """Finds that site b is away once a round has missed it."""
+
+    away = frozenset()
+
+    def gather(self, sites, least, troubled):
+        self.away |= set(troubled)
+        return set(sites) - self.away
+
+
+@pytest.mark.parametrize("private", ["true", "false"])
+def test_a_round_that_lacks_an_upload_is_lost_and_the_next_list_leaves_the_site_out(tmp_path, private):
+    """Without DP the others would refuse the same weights under a shorter list, so those must have moved on."""
+    sites = federation(tmp_path, study(*SMALL, f"privacy.enabled={private}"))
+    log = sites.run(failing("b", "upload"), host=Noticing()).progress.logs[4]
+    assert (log.completed, log.skipped, log.summed) == (3, 1, {"a": 3, "b": 1, "c": 3, "d": 3})
+
+
+def test_without_dp_folds_whose_counts_give_the_same_start_begin_from_different_weights(tmp_path):
+    logs = federation(tmp_path, study(*SMALL, "privacy.enabled=false"), (0, 0, 0, 0)).run().progress.logs.values()
+    assert len({log.start for log in logs}) == 1
+    assert [log.completed for log in logs] == [4] * 5
+
+
+def test_a_site_that_restarts_between_rounds_costs_one_round(tmp_path):
     sites = federation(tmp_path, study(*SMALL))
-    outcome = sites.run(failing("ab", step))
+    site = sites.sites["b"]
+
+    class Restarting(Host):
+        def save(self, progress, state):
+            if state and progress.rounds_done(sites.plan)[0] == 17:
+                site.gate = replace(
+                    site.gate, masks=Masks(site.frozen.hash, "b", site._signing_key, site.frozen.signing_keys)
+                )
+
+    log = sites.run(host=Restarting()).progress.logs[4]
+    assert (log.completed, log.skipped, log.summed["b"]) == (3, 1, 3)
+
+
+def test_a_round_that_fails_after_an_upload_is_skipped_charged_and_reported(tmp_path):
+    sites = federation(tmp_path, study(*SMALL))
+    outcome = sites.run(failing("ab", "upload"))
     results = write_results(tmp_path, outcome, seeded=True)
     assert (outcome.progress.logs[4].completed, outcome.progress.logs[4].skipped) == (3, 1)
     assert "The study skipped 1 failed round in the final training." in cautions(Results(**results))
@@ -154,7 +214,7 @@ def test_a_lost_round_of_calibration_is_charged_and_the_others_are_used(tmp_path
     sites = federation(tmp_path, study(*SMALL))
     outcome = sites.run(failing("ab", "upload", rounds=lost))
     results = write_results(tmp_path, outcome, seeded=True)
-    assert [step is None for step in outcome.progress.logs[4].calibrations] == [n in lost for n in (4, 5, 6)]
+    assert len(outcome.state.get("calibration", ())) == 3 - len(lost)
     assert bool(results["trainings"][-1]["calibration"]) == is_corrected
     assert any("calibration failed in the final" in each for each in cautions(Results(**results))) != is_corrected
     assert 7.9 < results["privacy"]["spent"]["c"] == sites.ledgers["c"].spent(sites.frozen.hash) <= 8
@@ -197,7 +257,7 @@ class Leaving(Host):
     def __init__(self, plan, sites, after):
         self.plan, self.sites, self.after, self.left = plan, sites, after, {}
 
-    def save(self, progress, optimiser):
+    def save(self, progress, state):
         if progress.rounds_done(self.plan)[0] >= self.after:
             self.left = dict.fromkeys(self.sites, "withdrew")
 
@@ -245,18 +305,18 @@ def test_beyond_the_folds_sites_are_held_out_in_groups(tmp_path):
 
 def test_a_study_too_large_for_shared_noise_stops_before_any_update(tmp_path):
     sites = federation(tmp_path, study(*SMALL, "privacy.noise=shared"))
-    sites.sites["d"].learner.count = lambda randomness: np.array([1e8, 1e7])
+    sites.sites["d"]._release = lambda query: [1e8, 1e7]
     with pytest.raises(ClinmmError, match=r"lost in rounding\. Use privacy\.noise"):
         sites.run()
-    assert all(list(ledger.releases(sites.frozen.hash)) == ["count"] for ledger in sites.ledgers.values())
+    assert all(set(ledger.releases(sites.frozen.hash)) <= {"count"} for ledger in sites.ledgers.values())
 
 
-def test_a_secure_round_takes_three_exchanges(tmp_path):
+def test_a_secure_round_takes_one_exchange(tmp_path):
     messages = []
     federation(tmp_path, study(*SMALL)).run(
         lambda name, app: lambda message, context: messages.append(name) or app(message, context)
     )
-    assert messages.count("a") == 1 + 4 * (2 + 3 * (4 + 3)) + 1
+    assert messages.count("a") == 1 + 4 * (1 + 4 + 3) + 1  # Each training begins by asking for keys.
 
 
 class Crash(Exception):
@@ -264,14 +324,16 @@ class Crash(Exception):
 
 
 class Keeper(Host):
-    """Keeps checkpoints as a real host does, and dies just after one of them."""
+    """Keeps checkpoints as a real host does, and dies just after one of them, or just before a round's."""
 
     def __init__(self, crash_at):
-        self.left, self.arrays = crash_at, None
+        self.left, self.arrays, self.is_late = crash_at, None, crash_at % 3 == 0
 
-    def save(self, progress, optimiser):
+    def save(self, progress, state):
+        if self.left == 1 and state and self.is_late:
+            raise Crash
         self.json = progress.model_dump_json()
-        self.arrays = safetensors.numpy.save(optimiser.arrays()) if optimiser else self.arrays
+        self.arrays = safetensors.numpy.save(state) if state else self.arrays
         self.left -= 1
         if self.left == 0:
             raise Crash
@@ -285,19 +347,9 @@ def test_a_study_resumes_from_every_checkpoint(tmp_path):
         with pytest.raises(Crash):
             sites.run(host=host)
         progress = Progress.model_validate_json(host.json)
-        in_flight, optimiser = (
-            progress.in_flight,
-            host.arrays and Optimiser.restore(safetensors.numpy.load(host.arrays)),
-        )
-        resumed = sites.run(progress=progress, optimiser=optimiser)
-        assert sum(log.skipped for log in resumed.progress.logs.values()) == in_flight
-        assert resumed.progress.summaries.keys() == {"a", "b", "c"}
-        lost_calibration = any(None in log.calibrations for log in progress.logs.values())
-        assert (
-            in_flight
-            or lost_calibration
-            or (resumed.progress.summaries == whole.progress.summaries and np.array_equal(resumed.model, whole.model))
-        )
+        resumed = sites.run(progress=progress, state=host.arrays and safetensors.numpy.load(host.arrays))
+        assert (resumed.progress.summaries, resumed.progress.asked) == (whole.progress.summaries, whole.progress.asked)
+        assert np.array_equal(resumed.model, whole.model)
 
 
 def test_a_validator_scores_the_final_model_with_its_whole_budget_and_never_trains(tmp_path):
@@ -310,13 +362,13 @@ def test_a_validator_scores_the_final_model_with_its_whole_budget_and_never_trai
     assert results["held_out"]["d"]["noise"] < results["held_out"]["a"]["noise"] / 2
 
 
-@pytest.mark.parametrize(("noise", "variances"), [("local", 4), ("shared", 2)])
+@pytest.mark.parametrize(("noise", "variances"), [("local", 4), ("shared", 4 / 3)])
 def test_the_noise_in_a_sum_of_four_empty_sites(tmp_path, noise, variances):
-    """Shared among four with one colluder and one dropout, each site adds a half."""
+    """Shared among four with one colluder, each site adds a third."""
     chosen = study("training.rounds=1", "training.strategy=fedavg", "training.local_steps=1", f"privacy.noise={noise}")
     sites = federation(tmp_path, chosen, (0, 0, 0, 0))
     coordinator = sites.run()
-    divisor = sites.plan.divisor(total_patients(coordinator.progress.counts))
+    divisor = sites.plan.queries["training"].divisor(total_stays(coordinator.progress.counts))
     change = (coordinator.model - starting_weights(chosen, 0.5, 0))[:-1] * divisor / chosen.training.learning_rate
-    assert change.var() / sites.plan.update.noise**2 == pytest.approx(variances, rel=0.05)
+    assert change.var() / sites.plan.queries["training"].noise ** 2 == pytest.approx(variances, rel=0.05)
     assert sites.plan.trainings[-1].threshold == 3

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from clinmm.models.encoder import ALONE, Mode
 from clinmm.models.random_inputs import random_network
 from clinmm.models.scoring import run
-from clinmm.privacy.clipping import Clipper
+from clinmm.privacy.clipping import Clipper, clipped
 from clinmm.tasks.multiclass.config import Interventions
 from clinmm.tasks.multiclass.planner import Planner
 from tests.support import MODELS, TASKS, random_inputs, study
@@ -78,7 +78,9 @@ def test_the_clipped_sum_is_that_of_a_plain_loop(size):
     network, (inputs, labels) = random_network(chosen), random_inputs(chosen, 5)
     clipper = Clipper(network, 0.1)
     each = [
-        clipper.clipped(clipper.gradient(lambda row=row: network.losses(inputs[row : row + 1], labels[row : row + 1])))
+        clipped(
+            clipper.gradient(lambda row=row: network.losses(inputs[row : row + 1], labels[row : row + 1])), clipper.clip
+        )
         for row in range(5)
     ]
     fast = clipper.clipped_sum(lambda: network.losses(inputs, labels), 5)

@@ -83,7 +83,7 @@ def test_without_privacy_a_release_gives_the_exact_figures():
 @pytest.mark.slow
 def test_released_intervals_hold_the_truth():
     population, random = truthful(20_000), np.random.default_rng(1)
-    truth, noise = KIND.statistics(population), make_plan(PRIVATE, "abcd").evaluations["evaluation"].noise
+    truth, noise = KIND.statistics(population), make_plan(PRIVATE, "abcd").queries["evaluation"].noise
     parts = np.stack(
         [KIND.contributions(population[np.arange(start, start + 100)]).sum(0) for start in range(0, 20_000, 100)]
     )

@@ -1,0 +1,98 @@
+"""No patient moves any query of any registered task or method by more than its sensitivity. Each is removed in turn.
+
+The gate clips whatever it is given. What it cannot see, and this checks, is that a contribution is one patient's own.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from clinmm.models.encoder import Mode
+from clinmm.models.probes import DAMAGE
+from clinmm.privacy.clipping import Clipper, clipped
+from clinmm.privacy.sampling import Patients, by_width, stays_in
+from clinmm.study import registry
+from tests.privacy.test_sensitivity import BY_SEX_AND_AGE, AllLinked, setting
+from tests.support import MODELS, TASKS, OpenSite, study
+
+STAYS = torch.tensor([0, 0, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11])
+OWNERS = torch.tensor([0, 0, 0, 0, 0, 1, 1, 1, 2, 3, 4, 4, 5, 6, 7, 7])
+"""The first patient's stays are all alike, which moves a sum the most. Patients 3 and 4 have the damaged ones."""
+OWN_MODELS = {"next-visit": "dhg4dp", "trajectory": "mskt", "plan": "mstgca-patients"}
+CASES = [
+    *(("logistic", task, 1, damage) for task in TASKS for damage in DAMAGE),
+    *(("logistic", task, 3, damage) for task in TASKS for damage in ("ordinary", "overflowing")),
+    *((model, "binary", 3, "nan") for model in MODELS),
+    *((model, "binary", 1, "extreme") for model in MODELS),
+    *((model, task, 1, "nan") for task, model in OWN_MODELS.items()),
+]
+
+
+class Fixed(AllLinked):
+    """Each patient's run of stays starts at their first."""
+
+    def below(self, bounds):
+        return np.zeros(len(bounds), np.int64)
+
+
+def returning(model, task, cap, damage, *settings):
+    plan, inputs, labels, weights = setting(model, DAMAGE[damage], *TASKS[task], f"task.max_stays={cap}", *settings)
+    if task in ("regression", "multilabel", "trajectory") and DAMAGE[damage]:
+        labels[8] = DAMAGE[damage]
+    return plan, replace(inputs[STAYS], patient=OWNERS), labels[STAYS], weights
+
+
+def test_every_registered_task_is_covered():
+    assert {study(*settings).task.kind for settings in TASKS.values()} == set(registry.TASKS)
+
+
+@pytest.mark.parametrize("method", list(registry.METHODS))
+@pytest.mark.parametrize(("model", "task", "cap", "damage"), CASES)
+def test_no_patient_moves_a_query_past_its_sensitivity(method, model, task, cap, damage):
+    plan, inputs, labels, weights = returning(model, task, cap, damage, *BY_SEX_AND_AGE, f"training.method={method}")
+    assert_every_query_is_bounded(plan, inputs, labels, weights, is_tight=damage == "ordinary")
+
+
+def assert_every_query_is_bounded(plan, inputs, labels, weights, *, is_tight):
+    site = OpenSite(plan, inputs, labels)
+    site.network.chunk_size, weights = 32, 5 * weights.numpy()
+    everyone = torch.arange(len(inputs))
+
+    def sum_of(name, stays):
+        site.load(inputs[stays], labels[stays])
+        return site.exact(name, weights, Fixed())
+
+    for name, query in plan.queries.items():
+        whole = sum_of(name, everyone)
+        shifts = [np.linalg.norm(whole - sum_of(name, everyone[inputs.patient != gone])) for gone in range(5)]
+        assert np.max(shifts) <= query.mechanism.sensitivity * (1 + 1e-12), name
+        assert np.max(shifts) > 0.1 * query.mechanism.sensitivity or not is_tight, name
+        assert not sum_of(name, everyone[:0]).any(), name
+        if query.descent:
+            continue
+        # Rows are each stay's own, bit for bit, and short enough that the gate's clipping biases nothing.
+        site.load(inputs, labels)
+        counted = stays_in(site.patients.sample(1.0, query.stays, Fixed()))
+        rows, owners = site.contributions(name, weights), inputs.patient.numpy()[counted]
+        together = np.asarray(rows(counted))
+        for patient in range(5):
+            alone = np.asarray(rows(counted[owners == patient]))
+            assert np.array_equal(alone, together[owners == patient], equal_nan=True), name
+            assert not np.linalg.norm(alone.sum(0)) > query.bound * (1 + 1e-12), name
+
+
+@pytest.mark.parametrize(("model", "task"), [("kstamm", "plan"), ("timegraph", "binary"), ("dhg4dp", "next-visit")])
+def test_the_summed_gradient_is_that_of_plain_autograd_on_one_patient_at_a_time(model, task):
+    plan, inputs, labels, weights = returning(model, task, 3, "ordinary")
+    site, sample = OpenSite(plan, inputs, labels, weights), Patients(OWNERS.numpy()).sample(1.0, 3, Fixed())
+    clip, place = 3**0.5 * plan.study.privacy.clip, next(site.network.parameters())
+
+    def alone(rows):
+        own = inputs[rows].to(place.device), labels[rows].to(place.device)
+        return clipped(Clipper(site.network, clip).gradient(lambda: site.network.losses(*own, Mode())), clip)
+
+    slow = sum(alone(torch.from_numpy(stays_in(row))) for row in sample)
+    batches = [batch for batch in by_width(sample) if len(batch)]
+    assert (site.summed_gradient(batches, 32, Fixed()) - slow).norm() <= 2e-3 * slow.norm()
