@@ -131,8 +131,9 @@ class Model:
             mapping = sites[0].path / NAME if layout and layout.mapped_sites and len(sites) == 1 else None
         if layout is None or layout.is_long:
             raise ClinmmError(
-                "This model does not read one row of a table for each prediction, or does not record how it did. "
-                "Import the data as its training data were, with Sites.from_frame, and predict for those sites."
+                "This model does not predict from one row of a table, or does not record how its table was read. "
+                "Import the data as its training data were, as with Sites.from_frame, and predict for those sites. "
+                "If it trained on a table of patients or visits, you can instead give those sites as like=."
             )
         if layout.mapped_sites and not mapping:
             raise ClinmmError(

@@ -45,8 +45,8 @@ class Run:
         self.folder = folder
         self.report = folder / "report.html"
         self._scratch = scratch
-        results = self._results = Results.read(folder / RESULTS)
-        self._sentences = [findings(results)[0], privacy_statement(results), *cautions(results)]
+        self._results = Results.read(folder / RESULTS)
+        self._sentences = [findings(self._results)[0], privacy_statement(self._results), *cautions(self._results)]
         self._model = Model.load(folder) if (folder / "model").is_dir() else None
         self.metrics = pl.DataFrame(self._results.rows(), _METRICS, orient="row").fill_null(POOLED)
 

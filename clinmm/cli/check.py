@@ -12,7 +12,7 @@ import typer
 from clinmm.cli.arguments import StudyName
 from clinmm.runtime.terminal import AsJson, Settings, print_table, say
 
-_SITES_ABREAST = 6
+_SITES_PER_TABLE = 6
 _UNMAPPED_SHOWN = 6
 _Report = Mapping[str, Any]
 Accept = Annotated[bool, typer.Option("--accept", help="First accept the suggestions that are left in mapping.toml.")]
@@ -44,10 +44,11 @@ def check(
 
 
 def show_check(report: _Report, all_unmapped: bool) -> None:
+    """Print a check's report, a few sites to a table."""
     say(f"Study {report['study']}. These figures are exact, so keep them on site.")
     names = list(report["sites"])
-    for start in range(0, len(names), _SITES_ABREAST):
-        sites = {name: report["sites"][name] for name in names[start : start + _SITES_ABREAST]}
+    for start in range(0, len(names), _SITES_PER_TABLE):
+        sites = {name: report["sites"][name] for name in names[start : start + _SITES_PER_TABLE]}
         _show_flow(sites)
         _show_features(sites)
         for name, site in sites.items():
@@ -137,7 +138,7 @@ def _show_codes(name: str, site: _Report, most: int | None) -> None:
 
 
 def _show_findings(report: _Report) -> None:
-    """Errors come last, where they stay on the screen."""
+    """Print the findings and the verdict. Errors come last, where they stay on the screen."""
     for finding in report["findings"]:
         say(f"\n{finding['level'].capitalize()} at {finding['site']}: {finding['topic']}")
         for text in filter(None, (finding["text"], finding["remedy"])):

@@ -1,4 +1,4 @@
-"""Telling what a cohort left out."""
+"""Printing the stays and values that each site's cohort left out."""
 
 from collections.abc import Mapping
 from typing import Any

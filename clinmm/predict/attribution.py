@@ -11,11 +11,13 @@ from clinmm.models.inputs import CHARTING, SUMMARIES, Inputs
 from clinmm.models.network import Network
 from clinmm.runtime.compute import device, map_chunks
 
-POINTS = 32
+INTEGRATION_POINTS = 32
 _VARIED = ("values", "summaries", "codes", "static", "notes", "images", "concepts", "measurements")
 
 
-class Attributed(NamedTuple):
+class Attributions(NamedTuple):
+    """The parts of B stays' log-odds."""
+
     features: Tensor  # [B, features] in the order of the inputs' columns: measured, coded, static, notes, images
     by_step: Tensor  # [B, T, F] each measured feature's part by step, if the inputs have `measurements`
     concepts: Tensor  # [B, K]
@@ -23,11 +25,14 @@ class Attributed(NamedTuple):
     rest: Tensor  # [B] what features and concepts leave of the difference from it
 
 
-def attribute(network: Network, inputs: Inputs, mode: Mode) -> Attributed:
-    """From a reference who was measured at the same times, had typical values, and had no code, note or image."""
+def attribute(network: Network, inputs: Inputs, mode: Mode) -> Attributions:
+    """Return each input's part in the difference between a stay's log-odds and those of a reference.
+
+    The reference was measured at the same times, had typical values, and had no code, note or image.
+    """
     from captum.attr import IntegratedGradients
 
-    def work(rows: Tensor) -> Attributed:
+    def attribute_chunk(rows: Tensor) -> Attributions:
         chunk = inputs[rows].to(device())
         given = {name: getattr(chunk, name) for name in _VARIED if getattr(chunk, name).numel()}
         reference = {name: torch.zeros_like(tensor) for name, tensor in given.items()}
@@ -45,7 +50,7 @@ def attribute(network: Network, inputs: Inputs, mode: Mode) -> Attributed:
             return out + 0 * sum(each.sum() for each in varied)  # Captum wants a gradient for what a model ignores.
 
         method = IntegratedGradients(logit, multiply_by_inputs=False)
-        found = method.attribute(tuple(given.values()), tuple(reference.values()), n_steps=POINTS)
+        found = method.attribute(tuple(given.values()), tuple(reference.values()), n_steps=INTEGRATION_POINTS)
         slopes = replace(chunk, **{name: slope.detach().float() for name, slope in zip(given, found, strict=True)})
         values, summaries, codes, static, notes, images, concepts, measurements = (
             getattr(slopes, name) * (getattr(chunk, name) - reference.get(name, 0)) for name in _VARIED
@@ -56,15 +61,15 @@ def attribute(network: Network, inputs: Inputs, mode: Mode) -> Attributed:
         features, concepts = torch.cat(by_feature, 1), concepts.sum(2)
         with torch.no_grad():
             start, end = logit(*reference.values()), logit(*given.values())
-        return Attributed(features, by_step, concepts, start, end - start - features.sum(1) - concepts.sum(1))
+        return Attributions(features, by_step, concepts, start, end - start - features.sum(1) - concepts.sum(1))
 
     network.to(device())
-    chunks = torch.arange(len(inputs)).split(max(1, network.chunk_size // POINTS))
-    return Attributed(*(torch.cat(parts).cpu() for parts in zip(*map_chunks(work, chunks), strict=True)))
+    chunks = torch.arange(len(inputs)).split(max(1, network.chunk_size // INTEGRATION_POINTS))
+    return Attributions(*(torch.cat(parts).cpu() for parts in zip(*map_chunks(attribute_chunk, chunks), strict=True)))
 
 
 def _through_summaries(inputs: Inputs, slopes: Tensor) -> Tensor:
-    """[N] each measurement's part in its feature's summaries of value, times their slopes [B, F, summaries]."""
+    """Return each measurement's part [N] in its feature's summaries, times their slopes [B, F, summaries]."""
     _, column, value = inputs.measurements.T
     cell = torch.repeat_interleave(inputs.measurement_counts) * slopes.shape[1] + column.long()
     place, counts = torch.arange(len(cell), device=cell.device), torch.bincount(cell)
@@ -78,5 +83,5 @@ def _through_summaries(inputs: Inputs, slopes: Tensor) -> Tensor:
 
 
 def _by_step(inputs: Inputs, amounts: Tensor) -> Tensor:
-    """An amount for each measurement, summed to [B, T, F]."""
+    """Sum an amount for each measurement by stay, step and feature, to [B, T, F]."""
     return torch.zeros_like(inputs.values).index_put(inputs.measurement_cells(), amounts, accumulate=True)

@@ -21,15 +21,19 @@ from clinmm.study.schema import Study
 
 @dataclass(frozen=True)
 class Contribution:
+    """One feature's or concept's part in a stay's log-odds."""
+
     name: str
     modality: str
     value: str
-    """The latest, in the feature's unit, where it has one."""
+    """The latest value, in the feature's unit, where it has one."""
     log_odds: float
 
 
 @dataclass(frozen=True)
 class Explanation:
+    """One stay's prediction, with its risk over time, its attributions and the encoder's attention."""
+
     site: str
     prediction: dict[str, Any]
     """The stay's row of `Predictor.predictions`."""
@@ -54,9 +58,13 @@ def explanations(
     predictions: pl.DataFrame,
     trajectories: Sequence[pl.DataFrame],
 ) -> list[Explanation]:
-    network, study = model.network, model.study
-    inputs, mode = cohort.inputs[torch.tensor(rows, dtype=torch.int64)], among(network, cohort.inputs)
-    attributed, knowledge = attribute(network, inputs, mode), study.knowledge and load_knowledge(study.knowledge)
+    """Explain the stays at these rows of the cohort. `predictions` and `trajectories` have one entry for each."""
+    network = model.network
+    study = model.study
+    inputs = cohort.inputs[torch.tensor(rows, dtype=torch.int64)]
+    mode = among(network, cohort.inputs)
+    attributed = attribute(network, inputs, mode)
+    knowledge = study.knowledge and load_knowledge(study.knowledge)
 
     def explanation(at: int) -> Explanation:
         stay = inputs[at : at + 1]
@@ -90,7 +98,7 @@ def _ranked(contributions: Iterator[Contribution]) -> list[Contribution]:
 
 
 def _described(study: Study, stay: Inputs) -> Iterator[tuple[str, str, str]]:
-    """Each feature's name, modality and value, in the order of `Attributed.features`."""
+    """Yield each feature's name, modality and value, in the order of `Attributions.features`."""
     latest = dict(zip(names(study.features, *MEASURED), stay.summaries[0, :, SUMMARIES.index("last")], strict=True))
     latest |= dict(zip(names(study.features, "static"), stay.static[0], strict=True))
     for name in names(study.features, *MEASURED, *CODED, "static", *EMBEDDED):

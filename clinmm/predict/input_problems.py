@@ -17,7 +17,9 @@ from clinmm.study.schema import Study
 from clinmm.study.spellings import NO, UNKNOWN, YES, plain
 from clinmm.study.table import duration
 
-UNSEEN, IMPOSSIBLE, EMPTY = "unseen category", "impossible value", "no inputs"
+UNSEEN = "unseen category"
+IMPOSSIBLE = "impossible value"
+EMPTY = "no inputs"
 _TESTS = {"code": pl.String, "feature": pl.String, "test": pl.String}
 _FEATURES = {
     "feature": pl.String,
@@ -30,12 +32,13 @@ _FEATURES = {
 }
 
 
-class InputWatcher(Mapper):
+class ProblemFinder(Mapper):
     """A mapper that also keeps the few events that the model may be unable to use, so that a site is read once."""
 
     def __init__(self, site: Path, study: Study) -> None:
         super().__init__(site, study)
-        self._study, self._suspects = study, list[pl.DataFrame]()
+        self._study = study
+        self._suspects: list[pl.DataFrame] = []
         levels = {
             code: name
             for name, feature in study.features.items()
@@ -61,13 +64,18 @@ class InputWatcher(Mapper):
     def apply(self, events: pl.DataFrame, *, count: bool = True) -> pl.DataFrame:
         mapped = super().apply(events, count=count)
         if count:
-            self._suspects.append(self._doubtful(mapped))
+            self._suspects.append(self._suspect_events(mapped))
         return mapped
 
     def problems(self, cohort: Cohort) -> pl.DataFrame:
-        """A row for each `problem` of each `stay`, numbered as in the cohort, with its level's or feature's `name`."""
-        task, now, events = self._study.task, pl.col("prediction_time"), pl.concat(self._suspects)
-        stays = cohort.stays.select("subject_id", now, index_time=now - duration(task.observe))
+        """Return each `problem` of each `stay`, numbered as in the cohort, with its level's or feature's `name`."""
+        task = self._study.task
+        now = pl.col("prediction_time")
+        events = pl.concat(self._suspects)
+        stays = cohort.stays.select(
+            "subject_id", now, index_time=now - duration(task.observe), row=pl.int_range(pl.len())
+        )
+        stays = stays.join(events, "subject_id", "semi")
         windows = Windows(stays.with_columns(since=now) if task.labels and cohort.folder.rows_apart() else stays, 1)
         rows = pl.concat(windows.of(events.filter(is_static=each), with_history=each) for each in (False, True))
         elapsed = (pl.col("end" if task.labels else "start") - pl.col("time")) / 3600e6 / pl.col("hours")
@@ -78,14 +86,18 @@ class InputWatcher(Mapper):
         parts = (given.seen, given.codes, given.known, given.notes, given.images, given.concepts, given.visits)
         is_empty = ~torch.stack([part.flatten(1).any(1) for part in parts]).any(0)
         empty = pl.DataFrame({"stay": is_empty.nonzero()[:, 0].numpy()}).with_columns(problem=pl.lit(EMPTY))
-        found = pl.concat([rows.select("stay", "problem", "name"), empty], how="diagonal")
-        return found.unique().sort("stay", "problem", "name")
+        found = pl.concat(
+            [rows.select("problem", "name", stay=stays["row"].gather(rows["stay"])), empty], how="diagonal"
+        )
+        return found.select("stay", "problem", "name").unique().sort("stay", "problem", "name")
 
-    def _doubtful(self, events: pl.DataFrame) -> pl.DataFrame:
-        """Whether a time since an event is possible depends on the stay, so all such events are kept."""
+    def _suspect_events(self, events: pl.DataFrame) -> pl.DataFrame:
+        """Return the events that fail a test, and all whose age is a feature, since that depends on the stay."""
         tests = [(code, *test) for code in events["code"].unique() for test in self._tests(code)]
         table = pl.DataFrame(tests, _TESTS, orient="row").join(self._features, "feature")
-        value, test, is_bare = pl.col("numeric_value"), pl.col("test"), ~pl.col("code").str.contains("//")
+        value = pl.col("numeric_value")
+        test = pl.col("test")
+        is_bare = ~pl.col("code").str.contains("//")
         fails = (
             pl.when(test == "range")
             .then(pl.col("hours").is_not_null() | ~_in_range(value))
@@ -106,12 +118,13 @@ class InputWatcher(Mapper):
         )
 
     def _tests(self, code: str) -> Iterator[tuple[str, str]]:
-        """What could be wrong with an event of this code, and the feature whose stays would be affected.
+        """Yield each feature that an event of this code could spoil, with the test that would show it.
 
         A "level" is unseen. A "cell" is too, if it is one of a table. An author who lists one level of a column means
         the others to be its opposite, as the built-in dictionary does for sex, whereas a draft lists all that it saw.
         """
-        study, (column, _, word) = self._study, code.rpartition("//")
+        study = self._study
+        column, _, word = code.rpartition("//")
         readers = {name: study.features[name] for name in self._readers.find(code)}
         levels = self._level_counts[column or code]
         if not readers and levels >= (1 if study.drafted and column != "GENDER" else 2):
@@ -133,14 +146,14 @@ def _in_range(value: pl.Expr) -> pl.Expr:
 
 
 def warnings_by_stay(problems: pl.DataFrame, stays: int) -> pl.Series:
-    """Each stay's problems as one text, or null."""
+    """Return each stay's problems as one text, or null."""
     text = pl.concat_str("problem", "name", separator=": ", ignore_nulls=True).str.join("; ")
     found = problems.group_by("stay").agg(warning=text)
     return pl.Series("warning", [None] * stays, pl.String).scatter(found["stay"], found["warning"])
 
 
 def problem_counts(problems: pl.DataFrame) -> dict[str, object]:
-    """How many stays have each unseen category, an impossible value of each feature, and no inputs."""
+    """Return how many stays have each unseen category, an impossible value of each feature, and no inputs."""
 
     def by_name(problem: str) -> dict[str, int]:
         return dict(problems.filter(problem=problem)["name"].value_counts().sort("name").iter_rows())

@@ -9,7 +9,7 @@ from clinmm.report.page import render
 
 
 def explanation_pages(predictor: Predictor, found: Sequence[Explanation], stays: int, *, synthetic: bool) -> str:
-    """`stays` is how many there were to choose from."""
+    """Return the HTML. `stays` is how many there were to choose from."""
     columns = list(found[0].prediction) if found else []
     return render(
         __package__,

@@ -14,7 +14,7 @@ from clinmm.evaluation.metrics import metrics_of
 from clinmm.models.saved import load_model
 from clinmm.models.scoring import among, at_step, run
 from clinmm.predict.explanation import Explanation, explanations
-from clinmm.predict.input_problems import InputWatcher, problem_counts, warnings_by_stay
+from clinmm.predict.input_problems import ProblemFinder, problem_counts, warnings_by_stay
 from clinmm.runtime.errors import ClinmmError, raise_problems
 from clinmm.site_results.recalibration import Recalibration
 from clinmm.statistics.estimates import Floats
@@ -63,7 +63,7 @@ class Predictor:
 
     def unchecked_cohort(self, folder: SiteFolder) -> Cohort:
         """Return the stays that `read` would, even if the model cannot score them."""
-        return load_cohort(folder, self.study, mapper=InputWatcher(folder.path, self.study))
+        return load_cohort(folder, self.study, mapper=ProblemFinder(folder.path, self.study))
 
     def score_sites(self, folders: Sequence[SiteFolder], passes: int = PASSES) -> Iterator[ScoredSite]:
         """Yield each site with its predictions. At the end, raise for all that could not be scored."""
@@ -104,7 +104,7 @@ class Predictor:
 
     def problems(self, cohort: Cohort) -> pl.DataFrame:
         """Return what the model could not use in a cohort: the `stay`'s row, the `problem`, and its `name`."""
-        assert isinstance(cohort.mapper, InputWatcher)
+        assert isinstance(cohort.mapper, ProblemFinder)
         return cohort.mapper.problems(cohort)
 
     def trajectories(self, cohort: Cohort, rows: Sequence[int] | None = None) -> pl.DataFrame:

@@ -4,13 +4,12 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Self
 
-import meds
-import polars as pl
 from pydantic import BaseModel, ValidationError
 
+from clinmm.data.codes import Patterns
 from clinmm.data.importers.cells import date_code
 from clinmm.data.importers.recipe import KINDS, RECIPE, FileFormat, Options, Recipe
-from clinmm.data.mapping.mapper import Mapper
+from clinmm.data.mapping.file import read_mapping
 from clinmm.data.store import SiteFolder
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.files import read_json, write_json
@@ -22,7 +21,7 @@ _COLUMN_LISTS = ("other_decimal", "thousands", "timed", "day_numbers")
 
 
 class TableLayout(BaseModel):
-    """The part of an import's recipe that a model needs. It names only columns that the model reads, and no value."""
+    """The part of an import's recipe that a model needs. It names the columns that the study reads, and no value."""
 
     columns: dict[str, str]
     """The kind of each column that the model reads, as in a recipe."""
@@ -43,9 +42,10 @@ class TableLayout(BaseModel):
             return None
         if (recipe := Recipe.read(paths[0])).source != "table":
             return None
-        mappers = {site.name: Mapper(site.path, study) for site in sites}
-        codes = {code for site in sites for code in _codes_read(site, mappers[site.name])}
-        columns = {name: kind for name, kind in recipe.columns.items() if _gives_any(name, kind, codes)}
+        mappings = {site.name: read_mapping(site.path).entries for site in sites}
+        patterns = [code for feature in study.features.values() for code in feature.codes] + study.task.codes
+        patterns += [code for entries in mappings.values() for code in entries]
+        columns = _columns_matched(recipe, [pattern.lower() for pattern in patterns])
         notation = _shared_notation(recipe.formats)
         time = recipe.options.time or notation.roles.get("time")
         named = {*columns, time}
@@ -57,7 +57,7 @@ class TableLayout(BaseModel):
             is_long=bool(recipe.options.code or "code" in notation.roles),
             options=Options(**recipe.options.model_dump(include=_NOTATION_OPTIONS)),
             notation=notation.model_copy(update={"files": [], "sheet": None, "roles": {}, "not_totals": [], **lists}),
-            mapped_sites=[name for name, mapper in mappers.items() if mapper.router.mapping.entries],
+            mapped_sites=[name for name, entries in mappings.items() if entries],
         )
 
     @classmethod
@@ -86,17 +86,15 @@ class TableLayout(BaseModel):
         write_json(model / LAYOUT, self.model_dump(exclude_defaults=True))
 
 
-def _codes_read(site: SiteFolder, mapper: Mapper) -> list[str]:
-    codes = pl.read_parquet(site.path / meds.code_metadata_filepath, glob=False)["code"]
-    return [code for code in codes if any(route.is_read for route in mapper.router.routes(code, None))]
+def _columns_matched(recipe: Recipe, patterns: Sequence[str]) -> dict[str, str]:
+    """Return the kind of each column whose cells could become events that these lower-case patterns match."""
+    index = Patterns((pattern, pattern) for pattern in patterns)
 
+    def is_matched(column: str, kind: str) -> bool:
+        codes = [date_code(column).lower()] if kind == "date" else [column, f"note//{column}", f"image//{column}"]
+        return any(map(index.find, codes)) or any(pattern.startswith(f"{column}//") for pattern in patterns)
 
-def _gives_any(column: str, kind: str, codes: Collection[str]) -> bool:
-    """Return whether the column's cells become any of these codes."""
-    if kind == "date":
-        return date_code(column) in codes
-    whole = (column, f"NOTE//{column}", f"IMAGE//{column}")
-    return kind in KINDS and any(code in whole or code.startswith(f"{column}//") for code in codes)
+    return {name: kind for name, kind in recipe.columns.items() if kind in KINDS and is_matched(name, kind)}
 
 
 def _shared_notation(formats: Sequence[FileFormat]) -> FileFormat:

@@ -11,10 +11,11 @@ import pytest
 
 import clinmm
 from clinmm.api.arguments import in_python_terms
+from clinmm.data.importers import Columns, Job, import_sites
 from clinmm.predict import predict
 from clinmm.simulate import simulate
 from clinmm.study.file import load_study
-from tests.api.cohorts import QUICK, ROLES, patients, with_awkward_columns
+from tests.api.cohorts import QUICK, ROLES, patients, visits, with_awkward_columns
 from tests.support import clinmm as command
 
 FRAME = with_awkward_columns(patients())
@@ -67,6 +68,33 @@ def test_a_frame_gives_the_sites_study_and_model_of_the_commands(by_commands, si
     assert clinmm.Run.open(str(by_commands / "run")).metrics.equals(run.metrics)
 
 
+DIED, SEEN = pl.col("died"), pl.col("seen")
+TYPED = {
+    "a true or false label": DIED == 1,
+    "a label with gaps": pl.when(pl.col("lactate") > 1).then(DIED).cast(float),
+    "a categorical label": DIED.replace_strict({0: "no", 1: "yes"}).cast(pl.Categorical),
+    "a date as the label": pl.when(DIED == 1).then(pl.date(2022, 1, 1)).alias("died"),
+    "a measured label": (pl.col("lactate") * 1.1).alias("died"),
+    "ids as floats": pl.col("mrn").cast(float),
+    "times of day": SEEN.cast(pl.Datetime("ns")) + pl.duration(hours=9),
+    "times in a zone": (SEEN.cast(pl.Datetime) + pl.duration(hours=9)).dt.replace_time_zone("Asia/Tokyo"),
+    "a flag with gaps": pl.when(pl.col("lactate") > 1).then(pl.col("lactate") > 2).alias("flag"),
+    "decimals": pl.col("lactate").cast(pl.Decimal(8, 2)),
+    "an empty column": pl.lit(None).alias("nothing"),
+}
+
+
+@pytest.mark.parametrize("change", TYPED)
+def test_a_typed_column_is_read_as_its_text_in_a_file_is(change, tmp_path):
+    frame = visits(60).with_columns(TYPED[change])
+    frame.write_csv(tmp_path / "table.csv")
+    columns = Columns(subject="mrn", label="died", time="seen")
+    import_sites("table", [tmp_path / "table.csv"], tmp_path / "sites", Job("hospital"), columns)
+    for each in (frame, frame.to_pandas()):
+        sites = clinmm.Sites.from_frame(each, **ROLES, time="seen")
+        assert stored(sites.path) == stored(tmp_path / "sites")
+
+
 def test_a_model_from_the_commands_reads_one_row_as_the_command_read_the_table(by_commands):
     table, _ = predict(*(str(by_commands / name) for name in ("run/model", "sites", "risk.csv")))
     row = FRAME.filter(grade="3")[0]
@@ -75,7 +103,7 @@ def test_a_model_from_the_commands_reads_one_row_as_the_command_read_the_table(b
 
 
 def test_metrics_are_the_released_results(study, sites):
-    run = study.replace(privacy={"enabled": False}).simulate(sites, seed=0)
+    run = study.replace(training={"rounds": 30}).simulate(sites, seed=0)
     results = json.loads((run.folder / "results.json").read_text())
     aurocs = run.metrics.filter(measure="auroc")
     assert aurocs["site"].to_list() == ["East", "North", "South", "pooled"]

@@ -64,6 +64,13 @@ def test_the_command_writes_classes_uncertainty_plans_steps_and_pages(run, predi
     assert "(synthetic data)" in page
 
 
+def test_explaining_scores_the_cohort_once(run, tmp_path, monkeypatch):
+    scored, predictions = [], Predictor.predictions
+    monkeypatch.setattr(Predictor, "predictions", lambda *given: scored.append(given) or predictions(*given))
+    predict(run / "model", run / SITE, tmp_path / "risk.csv", explain=tmp_path / "pages.html", pages=1)
+    assert len(scored) == 1
+
+
 def test_the_report_has_the_measures_of_classes_and_plans(run):
     page = (run / "report.html").read_text()
     assert all(title in page for title in ("kappa", "Macro F1", "Plan validity"))
