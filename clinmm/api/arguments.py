@@ -77,7 +77,7 @@ def _rewritten(text: str, value: str) -> str:
     option = rf"{_OPTION}(?: (?!--)({value}))?"
 
     def arguments(run: re.Match[str]) -> str:
-        values = defaultdict(list)
+        values = defaultdict[str, list[str]](list)
         for flag, quoted in re.compile(option).findall(text, run.start(), run.end() + 2):
             values[_ARGUMENTS[flag]] += shlex.split(quoted) if quoted.startswith("'") else [quoted] * bool(quoted)
         return ", ".join(_argument(name, given) for name, given in values.items())

@@ -54,7 +54,9 @@ def by_commands(tmp_path_factory):
 def stored(folder):
     """Every table of every site. The text of a word is left out, since its code is what a study reads."""
     paths = sorted(folder.rglob("*.parquet"))
-    return {path.relative_to(folder): pl.read_parquet(path).drop("text_value", strict=False).rows() for path in paths}
+    return {
+        path.relative_to(folder): pl.read_parquet(path).drop("text_value", strict=False).to_dicts() for path in paths
+    }
 
 
 def test_a_frame_gives_the_sites_study_and_model_of_the_commands(by_commands, sites, run):

@@ -60,7 +60,7 @@ class LabelColumn:
         is_date = like_dates(rows, self.column, day_numbers=True) & ~cells.str.contains(_PLACEHOLDER)
         cells = cells.set(is_date.fill_null(False), _DATE).set(is_unknown, None)
         numbers = pl.Series(dtype=pl.Float64).clear(len(rows))
-        if not self._positive:
+        if not self._positive and rows.table[self.column].dtype != pl.Boolean:
             numbers = rows.number(self.column, strict=False).set(cells.is_null() | (cells == _DATE), None)
         self._cells += cells.count()
         self._numbers += numbers.count()
