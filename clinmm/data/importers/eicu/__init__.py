@@ -6,6 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
+from clinmm.data.importers.crosswalk import APACHE_LABS
 from clinmm.data.importers.eicu import items
 from clinmm.data.importers.eicu.tables import STAY, TABLES, by_column
 from clinmm.data.importers.eicu.timeline import BETWEEN_STAYS, OF_HOSPITALS, minutes, stay_events, unit_stays
@@ -43,7 +44,7 @@ def _info_of(export: Export) -> Callable[[str], CodeInfo]:
     """
     worst: dict[str, CodeInfo] = {}
     recipe, part = export.job.recipe, export.job.part
-    for table, known in (("vitalperiodic", items.APACHE_VITALS), ("lab", items.APACHE_LABS)):
+    for table, known in (("vitalperiodic", items.APACHE_VITALS), ("lab", APACHE_LABS)):
         name = f"{part}/{table}" if part else table
         if not recipe.path and table not in export and "apacheapsvar" in export:
             recipe.stand_ins.append(name)

@@ -16,20 +16,6 @@ _GLASGOW = CodeInfo(GLASGOW_TOTAL, "{score}")
 _EXAMINED = "Constitutional//Vital Sign and Physiological Data"
 
 APACHE_VITALS = {"heartrate": _PULSE, "respiratoryrate": _BREATHING, "temperature": _CELSIUS, "meanbp": _MEAN}
-APACHE_LABS = {
-    "albumin": EICU_LABS["albumin"],
-    "bilirubin": EICU_LABS["total bilirubin"],
-    "bun": EICU_LABS["BUN"],
-    "creatinine": EICU_LABS["creatinine"],
-    "fio2": _OXYGEN,
-    "glucose": EICU_LABS["glucose"],
-    "hematocrit": EICU_LABS["Hct"],
-    "pao2": EICU_LABS["paO2"],
-    "pco2": EICU_LABS["paCO2"],
-    "ph": EICU_LABS["pH"],
-    "sodium": EICU_LABS["sodium"],
-    "wbc": EICU_LABS["WBC x 1000"],
-}
 _BY_TABLE = {
     "patient": {"admissionheight": loinc("8302-2", "cm"), "admissionweight": _WEIGHT, "dischargeweight": _WEIGHT},
     "lab": EICU_LABS,

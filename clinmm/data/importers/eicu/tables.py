@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from clinmm.data.importers.eicu.items import APACHE_LABS, APACHE_VITALS
+from clinmm.data.importers.crosswalk import APACHE_LABS
+from clinmm.data.importers.eicu.items import APACHE_VITALS
 from clinmm.data.importers.export import Export, key, number, optional, plain_number, text
 
 Events = Iterator[pl.DataFrame]
