@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -68,8 +69,16 @@ class Version:
         (printed,) = self.run(server("submit", "demo", "--out", name, *options))
         self.run(*(client(site, "approve", printed.split()[-1]) for site in approvers))
 
+    def wait_for(self, name, condition):
+        """The study, once it meets the condition. Each look starts a process, so they are a second apart."""
+        deadline = time.monotonic() + 300
+        while not condition(study := self.studies()[name]):
+            assert time.monotonic() < deadline, study
+            time.sleep(1)
+        return study
+
     def wait_until_ended(self, name):
-        return until(lambda: (study := self.studies()[name])["stage"] not in ("waiting", "running") and study, 300)
+        return self.wait_for(name, lambda study: study["stage"] not in ("waiting", "running"))
 
     @contextmanager
     def serving(self, *commands):
@@ -222,7 +231,7 @@ def test_homes_keep_their_studies_and_the_privacy_spent_and_then_run_a_new_study
             release.run(client("a", "export", release.studies()["finished"]["id"], "--out", "export-before"))
             release.submit("waiting", rounds=3, approvers="a")
             release.submit("killed", rounds=2000)
-            until(lambda: release.studies()["killed"]["rounds_done"] >= 3)
+            release.wait_for("killed", lambda study: study["rounds_done"] >= 3)
     studies = release.studies()
     assert {name: study["stage"] for name, study in studies.items()} == {
         "finished": "finished",
