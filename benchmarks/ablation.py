@@ -52,7 +52,7 @@ TABLES = {
 def held_out_scores(study: Study, cohorts: dict[str, Cohort], seed: int) -> dict[str, Scored]:
     labelled = {site: cohort.labelled() for site, cohort in cohorts.items()}
     network, scores = Network(study), {}
-    for site, weights in held_out_models(Alternative("", study), labelled, seed, lambda: None).items():
+    for site, weights in held_out_models(Alternative("", study), labelled, seed, lambda done: None).items():
         network.set_weights(torch.tensor(weights))
         scores[site] = scored_cohort(network, cohorts[site])
     return scores

@@ -129,7 +129,7 @@ def tuned(settings: list[str], cohorts: dict[str, Cohort], seeds: int) -> list[t
     def outputs(choice: list[str], among: dict[str, Cohort], seed: int) -> dict[str, torch.Tensor]:
         study, found = load_study(STUDY, [*settings, NO_DP, *choice]), {}
         network = Network(study)
-        for site, weights in held_out_models(Alternative("", study), among, seed, lambda: None).items():
+        for site, weights in held_out_models(Alternative("", study), among, seed, lambda done: None).items():
             network.set_weights(torch.tensor(weights))
             found[site] = torch.tensor(scored_cohort(network, among[site]).outputs)
         return found

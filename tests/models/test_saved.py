@@ -42,6 +42,7 @@ def test_a_model_names_the_sites_that_trained_it_and_remembers_those_that_only_c
 
     results["trainings"][-1]["sites"] = ["x"]
     results["sites"]["x"] = results["sites"]["a"]
+    results["held_out"]["x"] = results["held_out"]["a"]
     save_model(tmp_path / "second", chosen, coordinator.model, Results(**results), first)
     second = load_model(tmp_path / "second")
     assert (second.trained_at, second.seen_at) == (list("xabe"), list("xabce"))

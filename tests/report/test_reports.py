@@ -250,18 +250,21 @@ def cohorts(sites):
 def test_an_alternative_is_trained_as_the_real_federation_would_train_it(cohorts, tmp_path):
     chosen = study("model.name=logistic", "training.rounds=3", "privacy.noise=shared")
     real = run_in_process(make_plan(chosen, list(cohorts)), cohorts, tmp_path, 0, lambda *stage: None)
-    ours = held_out_models(Alternative("", chosen), cohorts, 0, lambda: None)
+    ours = held_out_models(Alternative("", chosen), cohorts, 0, lambda done: None)
     assert all(ours[site] == pytest.approx(real[site], abs=1e-4) for site in cohorts)
 
 
 def test_pooled_data_is_the_federation_when_every_patient_is_in_every_step(cohorts):
-    """No stay is drawn here, since each is its own patient. Every site numbers its patients from zero."""
+    """No stay is drawn here, since each is its own patient. Every site numbers its patients from zero.
+
+    The clip cuts no step. A much larger one would make the fixed-point uploads coarse.
+    """
     cohorts = {
         site: replace(each, inputs=replace(each.inputs, patient=torch.arange(len(each.inputs))))
         for site, each in cohorts.items()
     }
-    chosen = study(*LOGISTIC, "training.sampling_rate=1", "privacy.clip=1000")
-    apart, pooled = (held_out_models(each, cohorts, 0, lambda: None) for each in alternatives(chosen).values())
+    chosen = study(*LOGISTIC, "training.sampling_rate=1", "privacy.clip=20")
+    apart, pooled = (held_out_models(each, cohorts, 0, lambda done: None) for each in alternatives(chosen).values())
     assert all(pooled[site] == pytest.approx(apart[site], abs=1e-4) for site in cohorts)
 
 
