@@ -23,7 +23,7 @@ class FixedPoint:
     def of(cls, query: Query, training: Training, stays: float) -> Self:
         """Return a scale that no entry of a site's upload should reach, given the training's released count."""
         if not query.descent:
-            return cls(8 * 1.21 * stays + 9 * query.noise, len(training.sites))
+            return cls(8 * query.bound / query.stays * stays + 9 * query.noise, len(training.sites))
         per_step = 8 * query.bound + 9 * query.noise / query.divisor(stays)
         return cls(query.descent.learning_rate * query.descent.steps * per_step, len(training.sites))
 

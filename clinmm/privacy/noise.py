@@ -8,17 +8,26 @@ from opacus.optimizers import DPOptimizerFastGradientClipping
 from clinmm.privacy.accounting import Mechanism
 from clinmm.privacy.randomness import Randomness
 
+STEPS_IN_SIGMA = 1024
+"""A noised gradient is rounded to this fraction of its noise. The noise's tails would leave gaps in a finer grid."""
 
-def noised(exact: NDArray[np.floating], mechanism: Mechanism, randomness: Randomness) -> NDArray[np.float64]:
-    """Add the mechanism's noise to every entry, in float64."""
-    return exact.astype(np.float64) + mechanism.noise * randomness.normal(exact.size).reshape(exact.shape)
+
+def _noised(exact: NDArray[np.floating], noise: float, step: float, randomness: Randomness) -> NDArray[np.float64]:
+    """Add noise of this standard deviation to every entry, in float64, and round once to multiples of `step`."""
+    total = randomness.normal(exact.size).reshape(exact.shape)
+    total *= noise
+    total += exact
+    total /= step
+    np.rint(total, out=total)
+    total *= step
+    return total
 
 
 def noised_counts(exact: NDArray[np.float64], mechanism: Mechanism, randomness: Randomness) -> NDArray[np.float64]:
     """Noised counts, rounded to sixteenths. The low bits of a float would tell neighbouring counts apart."""
     if not mechanism.noise:
         return exact.astype(np.float64)  # With nothing to hide, rounding would only lose small sums.
-    return np.rint(16 * noised(exact, mechanism, randomness)) / 16 + 0.0  # Adding zero takes the sign off -0.0.
+    return _noised(exact, mechanism.noise, 1 / 16, randomness) + 0.0  # Adding zero takes the sign off -0.0.
 
 
 class PrivateOptimizer(DPOptimizerFastGradientClipping):  # type: ignore[misc]
@@ -40,5 +49,6 @@ class PrivateOptimizer(DPOptimizerFastGradientClipping):  # type: ignore[misc]
 
     def add_noise(self) -> None:
         for parameter in self.params:
-            total = noised(parameter.summed_grad.cpu().numpy(), self._mechanism, self._randomness)
+            exact = parameter.summed_grad.cpu().numpy()
+            total = _noised(exact, self._mechanism.noise, self._mechanism.noise / STEPS_IN_SIGMA, self._randomness)
             parameter.grad = torch.from_numpy(total).to(parameter)

@@ -37,6 +37,8 @@ def test_the_optimiser_adds_sigma_times_the_sensitivity_and_divides():
     optimizer.step()
     assert parameter.mean().item() == pytest.approx(-0.5, abs=0.01)
     assert parameter.std().item() == pytest.approx(0.6, rel=0.01)
+    steps = parameter.detach().numpy() * 1024 / 0.6
+    assert steps == pytest.approx(steps.round(), abs=1e-6)
 
 
 def test_a_patient_is_sampled_at_the_rate_however_many_stays_they_have():
