@@ -7,6 +7,7 @@ gradient is not finite adds zero. The vector is their own alone if the model doe
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,7 @@ _UNDERFLOW = 1e-30  # Added to squared norms, so that a factor too small to squa
 
 _Tape = dict[nn.Module, list[tuple[Any, Tensor]]]
 _tape: ContextVar[_Tape | None] = ContextVar("tape", default=None)
+_clippers: "WeakKeyDictionary[nn.Module, Clipper]" = WeakKeyDictionary()
 
 
 class UncoveredLayerError(ClinmmError):
@@ -131,15 +133,21 @@ def _record(layer: nn.Module, arguments: tuple[Any, ...], output: Tensor) -> Non
 
 
 class Clipper:
-    """Clips the gradients of one model. Threads may share it, since it never writes to the model."""
+    """Clips the gradients of one model. Threads may share it, since taking a gradient never writes to the model."""
 
     def __init__(self, model: nn.Module, clip: float) -> None:
         self.clip = clip
         self._parameters = list(model.parameters())
-        self.size = sum(map(torch.numel, self._parameters))
         for layer in _covered_layers(model):
             if _record not in layer._forward_hooks.values():
                 layer.register_forward_hook(_record)
+
+    @property
+    def size(self) -> int:
+        return sum(map(torch.numel, self._parameters))
+
+    def set_weights(self, weights: Tensor) -> None:
+        nn.utils.vector_to_parameters(weights, self._parameters)
 
     def clipped_sum(self, losses: Callable[[], Tensor], patients: int, together: int = 1) -> Tensor:
         """The sum of each patient's clipped gradient, as one vector. `losses` runs the model and gives [B].
@@ -201,6 +209,13 @@ class Clipper:
             if layer.bias is not None:
                 gradients[layer.bias] = _Written(g.sum(1))
         return gradients
+
+
+def clipper_of(model: nn.Module, clip: float) -> Clipper:
+    """Return the model's clipper. Checking its layers anew would take a tenth of a small site's step."""
+    if model not in _clippers or _clippers[model].clip != clip:
+        _clippers[model] = Clipper(model, clip)
+    return _clippers[model]
 
 
 def clipped(gradient: Tensor, clip: float) -> Tensor:

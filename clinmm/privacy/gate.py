@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from clinmm.privacy.clipping import clipped
+from clinmm.privacy.clipping import clipped, clipper_of
 from clinmm.privacy.fixed_point import FixedPoint, keeps_noise
 from clinmm.privacy.ledger import Ledger
 from clinmm.privacy.masking import Masks, digest, list_digest
@@ -115,7 +115,7 @@ class Gate:
             own_part = replace(query.mechanism, sigma=query.sigma / sharers**0.5)
             optimizer = PrivateOptimizer(optimizer, own_part, divisor, randomness)
         for _ in range(query.descent.steps):
-            torch.nn.utils.vector_to_parameters((start + change.detach()).float(), gradients.model.parameters())
+            clipper_of(gradients.model, query.bound).set_weights((start + change.detach()).float())
             total = summed_gradients(query, self.patients, gradients, round.own_count, randomness, self.on_failure)
             change.grad = total if query.sigma else clipped(total / divisor, query.bound)
             optimizer.step()

@@ -5,6 +5,7 @@ secret is ever shared or opened, so a round that lacks one upload is lost. Every
 """
 
 import hashlib
+import json
 from collections.abc import Mapping
 from functools import lru_cache
 
@@ -24,6 +25,8 @@ _PUBLIC_BYTES, SIGNATURE_BYTES = 32, 64
 KEY_BYTES = _PUBLIC_BYTES + SIGNATURE_BYTES
 """A signed key is an X25519 public key, followed by its signature under the site's key in the roster."""
 _ZEROS = memoryview(bytes(1 << 18))
+_FROM_ZERO = modes.CTR(bytes(16))
+"""Each key gives one stream only, so all can start at the same counter."""
 
 
 def digest(*parts: bytes | memoryview | str) -> bytes:
@@ -37,7 +40,8 @@ def digest(*parts: bytes | memoryview | str) -> bytes:
 
 
 def list_digest(keys: Mapping[str, bytes]) -> bytes:
-    return digest(*(part for site in sorted(keys) for part in (site, keys[site])))
+    """Return a hash of a round's sites and their keys."""
+    return digest(json.dumps({site: key.hex() for site, key in keys.items()}, sort_keys=True))
 
 
 @lru_cache(maxsize=1024)
@@ -100,7 +104,7 @@ class Masks:
 
 def add_stream(words: NDArray[np.uint32], key: bytes, *, subtract: bool) -> None:
     """Add or subtract the AES-256-CTR stream of the whole key, in place and modulo 2^32."""
-    stream = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
+    stream = Cipher(algorithms.AES(key), _FROM_ZERO).encryptor()
     length = len(_ZEROS) // 4
     for start in range(0, len(words), length):
         part = words[start : start + length]

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
-from clinmm.privacy.clipping import Clipper
+from clinmm.privacy.clipping import clipper_of
 from clinmm.privacy.layers import DropoutMask
 from clinmm.privacy.query import Query
 from clinmm.privacy.randomness import Randomness
@@ -108,7 +108,7 @@ def summed_batches(
     on_failure: OnFailure,
 ) -> Tensor:
     """Return the sum over batches, each filled up to `size` stays. A row of a batch is a patient, or a bucket."""
-    clipper = Clipper(gradients.model, query.bound)
+    clipper = clipper_of(gradients.model, query.bound)
 
     def of_batch(job: tuple[Sample, Randomness]) -> list[Tensor]:
         def keep(shape: torch.Size, chance: float) -> Tensor:

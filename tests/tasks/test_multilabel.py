@@ -50,3 +50,11 @@ def test_noise_alone_gives_no_estimate():
 def test_an_untrained_head_starts_near_each_phenotypes_rate():
     rates = KIND.rates(np.append(KIND.count(SCORED.labels), KIND.tally(SCORED.labels).sum(0)))
     assert rates == pytest.approx(SCORED.labels.mean(0), rel=0.05)
+
+
+@pytest.mark.parametrize("flat", [slice(None), slice(1)], ids=["all", "one"])
+def test_a_phenotype_whose_risks_are_all_alike_leaves_no_macro_auprc(flat):
+    outputs = SCORED.outputs.copy()
+    outputs[:, flat] = -2.0
+    released, _ = both(Scored(outputs, SCORED.labels))
+    assert (bool(released["macro_auroc"]), released["macro_auprc"]) == (True, None)

@@ -5,6 +5,7 @@ It adds the mean and spread of how many a patient has, which say how far the phe
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -121,7 +122,9 @@ class Metrics(TaskMetrics):
         if not counted.any():
             return self.unestimated("too few patients with any phenotype, by the released count") | stored
         together = _correlation(having / max(patients, 1), number)
-        macros = {one.key: _macro([own[key] for own in each if own.get(key)], together) for key, one in MACROS.items()}
+        macros = {
+            one.key: _macro([own[key] for own in compress(each, counted)], together) for key, one in MACROS.items()
+        }
         return stored | macros | self._by_phenotype(each)
 
     def statistics(self, scored: Scored) -> dict[str, Statistic | None]:
@@ -180,7 +183,10 @@ def _correlation(rates: Floats, number: Mean | None) -> float:
     return float(np.clip((number.spread - spreads @ spreads) / pairs, 0, 1)) if number and pairs > 0 else 1.0
 
 
-def _macro(estimates: Sequence[Estimate], correlation: float) -> Estimate:
+def _macro(of_each: Sequence[Estimate | None], correlation: float) -> Estimate | None:
+    """None if a phenotype that counts has no estimate, since the mean of the rest would be another measure."""
+    if len(estimates := list(filter(None, of_each))) < len(of_each):
+        return None
     errors = np.array([one.se for one in estimates])
     variance = (1 - correlation) * errors @ errors + correlation * errors.sum() ** 2
     return interval(float(np.mean([one.estimate for one in estimates])), float(variance) / len(errors) ** 2, "logit")
