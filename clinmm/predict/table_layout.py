@@ -64,7 +64,7 @@ class TableLayout(BaseModel):
     def of_study(cls, study: Study, present: Collection[str]) -> Self | None:
         """Return the layout that the features imply, if each is a cell of one row. `present` are a table's columns."""
         features = study.features.values()
-        if not study.task.labels or any(each.modality != "static" or each.elapsed or each.history for each in features):
+        if not study.task.labels or any(each.modality != "static" or each.elapsed for each in features):
             return None
         columns: dict[str, str] = {}
         for feature in features:

@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 
 import clinmm
+from clinmm.predict.table_layout import TableLayout
 from tests.api.cohorts import QUICK, ROLES, patients, visits, with_awkward_columns
 
 FRAME = with_awkward_columns(patients())
@@ -134,6 +135,13 @@ def test_a_model_with_no_record_of_its_table_follows_its_features_or_the_sites(m
     assert risks == risk(bare, numbers)
     assert risks[[row]] == risk(bare, numbers[row])
     assert risks[[row]] == risk(bare, FRAME[row], like=sites)
+
+
+def test_features_that_read_all_earlier_events_still_imply_a_layout(sites):
+    """The first release's models have only such features."""
+    study = clinmm.Study.draft(sites)
+    study = study.replace(features={name: {"history": True} for name in study.features})
+    assert TableLayout.of_study(study, FRAME.columns).columns["grade"] == "category"
 
 
 def test_a_sites_mapping_is_never_passed_over(sites, tmp_path):
