@@ -1,7 +1,9 @@
 import base64
 import json
+import multiprocessing
 import re
 import shutil
+from contextlib import closing
 from statistics import fmean
 from xml.etree import ElementTree
 
@@ -9,6 +11,7 @@ import polars as pl
 import pytest
 
 from clinmm.predict import evaluate, predict
+from clinmm.privacy.ledger import Ledger
 from clinmm.runtime.errors import ClinmmError
 from clinmm.simulate import simulate
 from clinmm.simulate.stages import advice_on_time
@@ -48,6 +51,25 @@ def test_a_seed_repeats_a_run_and_nothing_else_does(sites, tmp_path):
     first, again, *others = (weights(str(n), seed) for n, seed in enumerate([1, 1, 2, None, None]))
     assert first == again
     assert len({first, *others}) == 4
+
+
+def test_many_sites_run_in_forks_with_the_same_model_and_whole_ledgers(sites, tmp_path, monkeypatch):
+    def weights(name):
+        run = simulate(study(*QUICK, "evaluation.folds=2"), sites, tmp_path / name, seed=0)
+        for site, spent in run.results["privacy"]["spent"].items():
+            assert [path.name for path in (run.folder / "sites" / site).glob("ledger*")] == ["ledger.sqlite"]
+            with closing(Ledger(run.folder / "sites" / site / "ledger.sqlite")) as ledger:
+                assert ledger.spent(run.results["study"]["hash"]) == spent
+        return run.exact["synthetic-general"]["auroc"], (run.folder / "model/model.safetensors").read_bytes()
+
+    in_threads = weights("threads")
+    monkeypatch.setattr("clinmm.simulate.in_process._MANY_SITES", 2)
+    assert weights("forks") == in_threads
+    monkeypatch.setattr("clinmm.privacy.sums.stays_in", lambda sample: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        weights("failed")
+    assert not multiprocessing.active_children()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["forks", "threads"]
 
 
 def test_two_sites_run_and_the_report_says_what_that_means(sites, tmp_path):

@@ -58,8 +58,12 @@ def map_chunks(work: Callable[[Chunk], Result], parts: Iterable[Chunk]) -> Itera
     return _pool().map(work, parts)
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 @cache
 def _pool() -> ThreadPoolExecutor:
     keep_freed_memory()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return ThreadPoolExecutor(cores if device().type == "cpu" else 1, "clinmm-chunk", torch.set_num_threads, (1,))
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # A fork has none of its parent's threads.
+    return ThreadPoolExecutor(cores() if device().type == "cpu" else 1, "clinmm-chunk", torch.set_num_threads, (1,))

@@ -1,15 +1,19 @@
-"""A study whose sites are threads of this process."""
+"""A study whose sites are threads or forks of this process."""
 
+import multiprocessing
+import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NoReturn
 
 import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
 
 from clinmm.data.site import Cohort
 from clinmm.methods.method import State, Weights
@@ -19,6 +23,7 @@ from clinmm.models.saved import SavedModel, load_model
 from clinmm.planning.plan import Plan
 from clinmm.privacy.ledger import Ledger
 from clinmm.privacy.query import Training
+from clinmm.runtime.compute import cores, device
 from clinmm.simulate.stages import Report, report_round
 from clinmm.site_results import write_site_results
 from clinmm.study.roster import Member, freeze
@@ -33,6 +38,7 @@ from clinmm_server.progress import Progress
 from clinmm_server.results import write_results
 
 _FIRST_NODE = 100
+_MANY_SITES = 8
 
 
 def run_in_process(
@@ -85,26 +91,42 @@ def _federate(
     ]
     frozen = freeze(plan.study, roster)
     nodes = {site: node for node, site in enumerate(sites, _FIRST_NODE)}
+    stays = {site: _pooled([cohort.labelled() for cohort in cohorts]) for site, cohorts in sites.items()}
     scored: dict[str, Weights] = {}
 
     class Reporting(Host):
         def save(self, progress: Progress, state: State | None) -> None:
             on_round(progress.rounds_done(plan)[0])
+            if scoring := progress.asked_to_evaluate - scored.keys():
+                scored.update(dict.fromkeys(scoring, coordinator.model))
 
-    with ExitStack() as stack:
-        apps = {}
-        for site, key in keys.items():
-            (folder / site).mkdir(parents=True)
-            ledger = stack.enter_context(closing(Ledger(folder / site / LEDGER)))
-            ledger.reserve(frozen.hash, plan.study.name, cost_of(frozen), None, plan.queries.values())
-            stack.callback(ledger.end, frozen.hash, plan.study.name, "ended")
-            participant = Participant(site, frozen, plan, ledger, key, partial(scored.__setitem__, site), _raise, seed)
-            participant.load(*_pooled([cohort.labelled() for cohort in sites[site]]))
-            apps[nodes[site]] = client_app({frozen.hash: participant}.__getitem__, ledger, lambda _, e: _raise(e))
-        coordinator = Coordinator(frozen, plan, Reporting(), Progress(training=first), seed=seed, start=start)
-        grid = stack.enter_context(LocalGrid(apps))
+    @cache
+    def app_of(site: str) -> ClientApp:
+        """A site is set up by its first message, since an open database cannot pass into a fork."""
+        (folder / site).mkdir(parents=True)
+        ledger = ledgers.enter_context(closing(Ledger(folder / site / LEDGER)))
+        ledger.reserve(frozen.hash, plan.study.name, cost_of(frozen), None, plan.queries.values())
+        participant = Participant(site, frozen, plan, ledger, keys[site], lambda weights: None, _raise, seed)
+        participant.load(*stays[site])
+        return client_app({frozen.hash: participant}.__getitem__, ledger, lambda study, fault: _raise(fault))
+
+    def answer(site: str, message: Message, context: Context) -> Message:
+        return app_of(site)(message, context)
+
+    coordinator = Coordinator(frozen, plan, Reporting(), Progress(training=first), seed=seed, start=start)
+    apps = {node: partial(answer, site) for site, node in nodes.items()}
+    with ExitStack() as ledgers, LocalGrid(apps, _processes_for(len(sites))) as grid:
         server_app(coordinator, nodes)(grid, grid.context)
+    for site in sites:
+        with closing(Ledger(folder / site / LEDGER)) as ledger:
+            ledger.end(frozen.hash, plan.study.name, "ended")
     return coordinator, scored
+
+
+def _processes_for(sites: int) -> int:
+    """Many small sites spend their time in Python, which threads cannot share out. Only Linux on a CPU forks safely."""
+    can_fork = sys.platform == "linux" and device().type == "cpu" and not multiprocessing.current_process().daemon
+    return min(sites, 2 * cores()) if can_fork and sites >= _MANY_SITES else 0
 
 
 def _pooled(cohorts: Sequence[Cohort]) -> tuple[Inputs, torch.Tensor]:
