@@ -234,7 +234,7 @@ def federation(folder, of_study, sizes=(60, 80, 100, 120), seed=0, validators=""
     for number, (name, size) in enumerate(zip(keys, sizes, strict=True)):
         ledger = result.ledgers[name] = Ledger(folder / f"{name}.sqlite")
         cost = Budget(of_study.privacy.epsilon, of_study.privacy.delta) if plan.private else None
-        ledger.reserve(frozen.hash, of_study.name, cost, None, plan.queries_at(name).values())
+        ledger.reserve(frozen.hash, of_study.name, cost, None, plan.reservation_at(name))
         keep = partial(result.scored.__setitem__, name)
         result.sites[name] = Participant(name, frozen, plan, ledger, keys[name], keep, reraise, seed)
         result.sites[name].load(*random_inputs(of_study, size, number))

@@ -37,11 +37,11 @@ def approve(offers: Offers, study: str) -> "Cohort":
         raise ClinmmError(f"No study with the hash {study} is on offer. `clinmm-client studies` lists those that are.")
     try:
         frozen = offers.require_allowed(study)
-        queries = plan_of(frozen).queries_at(home.site).values()
+        reservation = plan_of(frozen).reservation_at(home.site)
         cohort = own_cohort(home, frozen).labelled()
         if problem := outcome_problem(cohort, frozen.study):
             raise ClinmmError(problem)
-        home.ledger.reserve(study, frozen.study.name, cost_of(frozen), home.policy.lifetime, queries)
+        home.ledger.reserve(study, frozen.study.name, cost_of(frozen), home.policy.lifetime, reservation)
     except RefusalError as refusal:
         home.ledger.note("refused", study=study, code=refusal.code.name)
         raise
@@ -123,7 +123,9 @@ def _what_leaves(frozen: FrozenStudy, site: str) -> list[str]:
     noise = "with noise" if study.privacy.enabled else "EXACT, WITH NO NOISE"
     least = min((training.threshold if training.masked else 0 for training in joined), default=0)
     hidden = (
-        f"masked so that the coordinator sees only sums of at least {least} sites" if least else "SOME OR ALL UNMASKED"
+        f"masked so that the coordinator alone sees only sums of at least {least} sites"
+        if least
+        else "SOME OR ALL UNMASKED"
     )
     lines = [
         f"{query.text.capitalize()}, {noise}, {hidden}." if query.rounds else f"Once, {noise}: {query.text}."
@@ -136,8 +138,10 @@ def _what_leaves(frozen: FrozenStudy, site: str) -> list[str]:
     if any(training.noise_sharers > 1 for training in joined):
         lines.append(_shared_noise_text(frozen, joined))
     if joined:
-        return [*lines, "Any scores are those of a model that never saw this site."]
-    model = f"the saved model {frozen.model_hash}" if frozen.model_hash else "the final model"
+        return [*lines, "Any scores are of the model that the coordinator sends as never having seen this site."]
+    model = (
+        f"the saved model {frozen.model_hash}" if frozen.model_hash else "the model that the coordinator sends as final"
+    )
     return [*lines, f"Any scores are those of {model}."]
 
 

@@ -54,6 +54,10 @@ class Plan:
     def queries_at(self, site: str) -> Queries:
         return self.validations if site in self.validators else self.queries
 
+    def reservation_at(self, site: str) -> list[Query | Training]:
+        """Return what a site's ledger must allow: its queries, and the trainings that it joins."""
+        return [*self.queries_at(site).values(), *(each for each in self.trainings if site in each.sites)]
+
     def evaluations_at(self, site: str) -> Queries:
         """Return the queries that a site answers when it scores a model."""
         return {name: query for name, query in self.queries_at(site).items() if not query.rounds and name != "count"}

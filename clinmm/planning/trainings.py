@@ -27,8 +27,9 @@ def _training(study: Study, held_out: tuple[str, ...], sites: tuple[str, ...]) -
     members = tuple(site for site in sites if site not in held_out)
     count = len(members)
     masked = study.aggregation.secure and count > 1
-    # Without DP, either site of a sum of two would learn the other's exact update.
-    least = max(study.aggregation.min_sites, study.aggregation.colluders + 2, 2 if study.privacy.enabled else 3)
     shared = masked and study.privacy.enabled and study.privacy.noise == "shared"
-    sharers = max(1, count - colluders_of(study, len(sites))) if shared else 1
+    colluders = colluders_of(study, len(sites)) if shared else study.aggregation.colluders
+    # Without DP, either site of a sum of two would learn the other's exact update.
+    least = max(study.aggregation.min_sites, colluders + 2, 2 if study.privacy.enabled else 3)
+    sharers = max(1, count - colluders) if shared else 1
     return Training(held_out, members, min(count, max(count // 2 + 1, least)), masked, sharers)

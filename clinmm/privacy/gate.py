@@ -83,7 +83,7 @@ class Gate:
             raise RefusalError(Code.PROTOCOL)
         if training.masked and not query.sigma:
             self.ledger.bind_state(self.study, state, digest(*sorted(round.keys)))
-        self.ledger.record(self.study, query, round.name)
+        self.ledger.record(self.study, query, round.name, training)
 
         randomness = self._randomness(round.name)
         code = FixedPoint.of(query, training, round.total_count)

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 from sqlite3 import Row
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from clinmm.privacy import audit
 from clinmm.privacy.accounting import Mechanism, epsilon_of
-from clinmm.privacy.query import Query
+from clinmm.privacy.query import Query, Training
 from clinmm.runtime.codes import Code, RefusalError
 from clinmm.runtime.database import Database
 
@@ -27,8 +27,8 @@ CREATE TABLE releases (
 );
 """
 _FORMAT_2 = """
-CREATE TABLE IF NOT EXISTS queries (
-    study TEXT NOT NULL, name TEXT NOT NULL, terms TEXT NOT NULL, runs_left INTEGER NOT NULL, PRIMARY KEY (study, name)
+CREATE TABLE IF NOT EXISTS plans (
+    study TEXT NOT NULL, terms TEXT NOT NULL, runs_left INTEGER NOT NULL, PRIMARY KEY (study, terms)
 );
 CREATE TABLE IF NOT EXISTS states (
     study TEXT NOT NULL, state BLOB NOT NULL, sites BLOB NOT NULL, PRIMARY KEY (study, state)
@@ -77,10 +77,10 @@ class Ledger:
             )
 
     def reserve(
-        self, study: str, name: str, cost: Budget | None, lifetime: Budget | None, queries: Iterable[Query]
+        self, study: str, name: str, cost: Budget | None, lifetime: Budget | None, plan: Sequence[Query | Training]
     ) -> None:
-        """Approve a study: set its whole cost aside, and store the queries that this cost pays for."""
-        queries = list(queries)
+        """Approve a study: set its whole cost aside, and store the queries and trainings that this cost pays for."""
+        queries = [part for part in plan if isinstance(part, Query)]
         if cost and not (all(query.sigma > 0 for query in queries) and _cost(queries, cost.delta) <= cost.epsilon):
             raise RefusalError(Code.BUDGET, "The study's queries cost more than it states. Please report this fault.")
         with self.database.transaction():
@@ -90,9 +90,9 @@ class Ledger:
                 self.require_budget(study, cost, lifetime)
             if state is None:
                 self._add(study, name, cost, "approved")
-                for query in queries:
-                    row = (study, query.name, _terms(query), query.runs)
-                    self.database.change("INSERT INTO queries VALUES (?, ?, ?, ?)", *row)
+                for part in plan:
+                    runs = part.runs if isinstance(part, Query) else 0
+                    self.database.change("INSERT OR IGNORE INTO plans VALUES (?, ?, ?)", study, _terms(part), runs)
 
     def carry_over(self, study: str, name: str, epsilon: float | None, delta: float | None) -> None:
         """Count and close a study that this site released to under another ledger, or before this one was restored
@@ -128,22 +128,23 @@ class Ledger:
         if self.state(study) != "approved":
             raise RefusalError(Code.NOT_APPROVED)
 
-    def record(self, study: str, query: Query, name: str) -> None:
+    def record(self, study: str, query: Query, name: str, training: Training | None = None) -> None:
         """Charge one run of a reserved query under this name, before it is computed.
 
         A round's name is refused the second time. Any other is then passed over, since its `value` is kept.
         """
         with self.database.transaction():
             self.require_approved(study)
-            if not self.database.row("SELECT 1 FROM queries WHERE study = ? AND terms = ?", study, _terms(query)):
-                raise RefusalError(Code.NOT_IN_PLAN)
+            for part in filter(None, (query, training)):
+                if not self.database.row("SELECT 1 FROM plans WHERE study = ? AND terms = ?", study, _terms(part)):
+                    raise RefusalError(Code.NOT_IN_PLAN)
             row = (study, name, *astuple(query.mechanism))
             if not self.database.change("INSERT OR IGNORE INTO releases VALUES (?, ?, ?, ?, ?, ?, NULL)", *row):
                 if query.rounds:
                     raise RefusalError(Code.ALREADY_RELEASED)
                 return
-            spend = "UPDATE queries SET runs_left = runs_left - 1 WHERE study = ? AND name = ? AND runs_left > 0"
-            if not self.database.change(spend, study, query.name):
+            spend = "UPDATE plans SET runs_left = runs_left - 1 WHERE study = ? AND terms = ? AND runs_left > 0"
+            if not self.database.change(spend, study, _terms(query)):
                 raise RefusalError(Code.NOT_IN_PLAN)
             self.database.change("UPDATE studies SET charged = 1 WHERE hash = ?", study)
             audit.append(self.database, "release", study=study, name=name, **asdict(query.mechanism))
@@ -213,6 +214,6 @@ def _cost(queries: list[Query], delta: float) -> float:
     return epsilon_of([query.repeated() for query in queries], delta)
 
 
-def _terms(query: Query) -> str:
-    """Return all of a query that bears on privacy. Its wording may change between versions."""
-    return json.dumps(asdict(replace(query, text="", share=0.0)))
+def _terms(part: Query | Training) -> str:
+    """Return all of it that bears on privacy. A query's wording may change between versions."""
+    return json.dumps(asdict(replace(part, text="", share=0.0) if isinstance(part, Query) else part))

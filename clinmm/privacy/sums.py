@@ -83,7 +83,7 @@ def summed_gradients(
 ) -> Tensor:
     """Return the same for gradients. `stays` is the site's released count, from which every batch's size follows.
 
-    Without DP, patients are not clipped and may read each other.
+    Without DP, patients are neither clipped nor kept apart, so one who is not finite spoils that step's sum.
     """
     sample = patients.sample(query.sampling_rate, query.stays, randomness)
     expected = query.sampling_rate * stays

@@ -105,7 +105,7 @@ def _federate(
         """A site is set up by its first message, since an open database cannot pass into a fork."""
         (folder / site).mkdir(parents=True)
         ledger = ledgers.enter_context(closing(Ledger(folder / site / LEDGER)))
-        ledger.reserve(frozen.hash, plan.study.name, cost_of(frozen), None, plan.queries.values())
+        ledger.reserve(frozen.hash, plan.study.name, cost_of(frozen), None, plan.reservation_at(site))
         participant = Participant(site, frozen, plan, ledger, keys[site], lambda weights: None, _raise, seed)
         participant.load(*stays[site])
         return client_app({frozen.hash: participant}.__getitem__, ledger, lambda study, fault: _raise(fault))

@@ -147,6 +147,9 @@ class Coordinator:
             failures = 0 if self._round(rounds, training, present, log) else failures + 1
             if failures == MOST_FAILURES_IN_A_ROW or log.skipped == self.plan.study.training.rounds:
                 cause = self._sites.describe(set(self._sites.trouble)) or "the masks did not cancel"
+                if training.held_out and failures < MOST_FAILURES_IN_A_ROW:
+                    log.given_up = f"it lost every round, as {cause}"
+                    return
                 raise StudyStoppedError(f"The study stopped after {failures} failed rounds in a row: {cause}.")
         log.details = self.method.details(self.state)
 

@@ -25,7 +25,7 @@ class Sites:
     def __init__(self, grid: Grid, study: str, nodes: Mapping[str, int]) -> None:
         self._grid, self._study, self._nodes = grid, study, nodes
         self.trouble: dict[str, str] = {}
-        """The last reason for which each site failed to answer."""
+        """Why each site first failed to answer, since the coordinator last cleared this."""
 
     def ask(
         self, sites: Collection[str], step: Step, expected: type[Expected], weights: Weights | None = None
@@ -59,15 +59,15 @@ class Sites:
     def _read(self, site: str, reply: Message | None) -> tuple[Answer | None, NDArray[Any] | None]:
         if reply is None or reply.has_error():
             known = {code.value: f"refused with {code.name}" for code in Code}
-            self.trouble[site] = known.get(reply.error.code if reply else 0, "did not answer")
+            self.trouble.setdefault(site, known.get(reply.error.code if reply else 0, "did not answer"))
             return None, None
         try:
             body, vector = unpack(reply.content, Reply, "uint32")
         except ValueError:
-            self.trouble[site] = "sent a malformed reply"
+            self.trouble.setdefault(site, "sent a malformed reply")
             return None, None
         if isinstance(body.answer, Refused):
-            self.trouble[site] = f"refused with {body.answer.code.name}"
+            self.trouble.setdefault(site, f"refused with {body.answer.code.name}")
         return body.answer, vector
 
     def describe(self, sites: set[str]) -> str:

@@ -1,5 +1,7 @@
 """The rounds of one training, as sums over sites. Once the sites' keys are known, a round is one exchange."""
 
+import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -13,6 +15,9 @@ from clinmm.study.roster import FrozenStudy
 from clinmm.transport import protocol
 from clinmm_server.exchange import Sites
 
+RESTART_SECONDS = 2.0
+"""After a longer pause between rounds, a site may have restarted, and so have a new key."""
+
 
 class Rounds:
     def __init__(
@@ -22,12 +27,22 @@ class Rounds:
         self._counts = {site: count.model_copy(update={"tallies": []}) for site, count in counts.items()}
         self._training = plan.trainings[index]
         self._keys: dict[str, bytes] = {}
+        self._last_sum = 0.0
+        self._missing: set[str] = set()
+        self._losses: Counter[str] = Counter()
+        """The sites that the last round was lost for, and how many each has lost since its last upload."""
 
     def list_of(self, present: set[str]) -> dict[str, bytes]:
-        """Return the sites of the next sum, each with its key. It releases nothing, so it can be tried again."""
+        """Return the sites of the next sum, each with its key. It releases nothing, so it can be tried again.
+
+        Where the rest are enough, a site that lost a round is left out of the next. If it then loses another, it is
+        left out of the rest of the training, since each loss costs every site privacy.
+        """
         if not self._training.masked:
             return dict.fromkeys(sorted(present), b"")
-        if self._keys.keys() != present:
+        reliable = {site for site in present - self._missing if self._losses[site] < 2}
+        present = reliable if len(reliable) >= self._training.threshold else present
+        if self._keys.keys() != present or time.monotonic() > self._last_sum + RESTART_SECONDS:
             adverts = self._sites.ask(present, protocol.Advertise(), protocol.Advert)
             self._keys = {
                 site: advert.key
@@ -52,6 +67,10 @@ class Rounds:
         if missing := keys.keys() - uploads.keys():
             self._keys = {}  # A site that has restarted has a new one.
             uploads |= self._sites.uploads(wait_for(missing), step, weights, length)
+        self._missing = keys.keys() - uploads.keys()
+        self._losses = Counter({site: count for site, count in self._losses.items() if site not in uploads})
+        self._losses.update(self._missing)
+        self._last_sum = time.monotonic()
         if len(uploads) < max(training.threshold, len(keys)):
             return None
         total = protocol.total_stays(self._counts)

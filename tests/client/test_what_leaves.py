@@ -75,7 +75,9 @@ def test_a_site_sends_nothing_but_masked_noised_or_public_values(tmp_path, model
         assert stats.kstest(draws, "norm").pvalue > 1e-8
 
 
-def test_the_shape_of_the_conversation_does_not_depend_on_the_patients(tmp_path):
+def test_the_shape_of_the_conversation_does_not_depend_on_the_patients(tmp_path, monkeypatch):
+    monkeypatch.setattr("clinmm_server.rounds.RESTART_SECONDS", 1e9)
+
     def shape(folder, sizes):
         sent = recorded(federation(folder, study("training.rounds=2"), sizes))
         return [

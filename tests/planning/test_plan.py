@@ -80,7 +80,14 @@ def test_the_default_clip_grows_with_the_features_and_a_given_one_stays():
 
 @pytest.mark.parametrize(
     ("sites", "settings", "threshold"),
-    [(2, [], 2), (3, [], 2), (4, [], 3), (3, ["privacy.enabled=false"], 3), (6, ["aggregation.colluders=3"], 5)],
+    [
+        (2, [], 2),
+        (3, [], 2),
+        (4, [], 3),
+        (3, ["privacy.enabled=false"], 3),
+        (6, ["aggregation.colluders=3"], 5),
+        (5, ["privacy.noise=shared"], 4),
+    ],
 )
 def test_the_least_number_of_sites_in_a_sum(sites, settings, threshold):
     assert make_plan(study(*settings), "abcdef"[:sites]).trainings[-1].threshold == threshold

@@ -39,7 +39,7 @@ def new_gate(tmp_path):
 
     def make(queries=QUERIES, failures=None, cost=Budget(8, 1e-5)):  # noqa: B008
         ledger = Ledger(tmp_path / f"{next(numbers)}.sqlite")
-        ledger.reserve("study", "", cost, None, queries)
+        ledger.reserve("study", "", cost, None, [*queries, ALONE, MASKED])
         on_failure = pytest.fail if failures is None else failures.append
         return Gate(ledger, "study", Patients(OWNERS), Masks("study", "a", KEYS["a"], ROSTER), on_failure, seed=0)
 
@@ -123,6 +123,14 @@ def test_a_query_that_was_not_reserved_is_refused(new_gate, change):
     with pytest.raises(RefusalError, match="NOT_IN_PLAN"):
         gate.release(replace(ONCE, **change), pytest.fail)
     assert not gate.ledger.releases("study")
+
+
+@pytest.mark.parametrize("change", [{"noise_sharers": 400}, {"threshold": 1}, {"masked": False}])
+def test_a_training_that_was_not_reserved_is_refused(new_gate, change):
+    gate = new_gate()
+    training = replace(MASKED, **change)
+    with pytest.raises(RefusalError, match="NOT_IN_PLAN"):
+        gate.upload(GRADIENT, round_of(0, training, listed(gate, "abc" * training.masked)), hostile(GRADIENT, 0, 0.0))
 
 
 def test_a_masked_query_cannot_be_released_in_the_clear_nor_the_reverse(new_gate):

@@ -160,22 +160,25 @@ def test_an_unmasked_sum_does_without_a_site_that_does_not_upload(tmp_path):
     assert (log.completed, log.summed["b"]) == (4, 3)
 
 
-class Noticing(Host):
-    """Finds that site b is away once a round has missed it."""
-
-    away = frozenset()
-
-    def gather(self, sites, least, troubled):
-        self.away |= set(troubled)
-        return set(sites) - self.away
-
-
 @pytest.mark.parametrize("private", ["true", "false"])
 def test_a_round_that_lacks_an_upload_is_lost_and_the_next_list_leaves_the_site_out(tmp_path, private):
     """Without DP the others would refuse the same weights under a shorter list, so those must have moved on."""
     sites = federation(tmp_path, study(*SMALL, f"privacy.enabled={private}"))
-    log = sites.run(failing("b", "upload"), host=Noticing()).progress.logs[4]
-    assert (log.completed, log.skipped, log.summed) == (3, 1, {"a": 3, "b": 1, "c": 3, "d": 3})
+    log = sites.run(failing("b", "upload")).progress.logs[4]
+    assert (log.completed, log.skipped, log.summed) == (3, 1, {"a": 3, "b": 2, "c": 3, "d": 3})
+
+
+def test_a_site_that_stays_in_touch_and_never_uploads_costs_two_rounds(tmp_path):
+    sites = federation(tmp_path, study(*SMALL, "training.rounds=30"))
+    log = sites.run(failing("b", "upload", rounds=range(33))).progress.logs[4]
+    assert (log.completed, log.skipped, log.summed["b"]) == (28, 2, 0)
+
+
+def test_a_fold_that_loses_its_only_round_is_given_up_and_the_study_goes_on(tmp_path):
+    sites = federation(tmp_path, study(*SMALL, "training.rounds=1"))
+    progress = sites.run(failing("b", "upload", training=0, rounds=(0,))).progress
+    assert progress.unevaluated == {"a": "it lost every round, as b did not answer"}
+    assert progress.logs[4].completed == 1
 
 
 def test_without_dp_folds_whose_counts_give_the_same_start_begin_from_different_weights(tmp_path):
@@ -184,7 +187,11 @@ def test_without_dp_folds_whose_counts_give_the_same_start_begin_from_different_
     assert [log.completed for log in logs] == [4] * 5
 
 
-def test_a_site_that_restarts_between_rounds_costs_one_round(tmp_path):
+@pytest.mark.parametrize(
+    ("restart_seconds", "expected"), [(-1, (4, 0, 4)), (1e9, (3, 1, 2))], ids=["waited for", "at once"]
+)
+def test_a_site_that_restarts_between_rounds(tmp_path, monkeypatch, restart_seconds, expected):
+    monkeypatch.setattr("clinmm_server.rounds.RESTART_SECONDS", restart_seconds)
     sites = federation(tmp_path, study(*SMALL))
     site = sites.sites["b"]
 
@@ -196,7 +203,7 @@ def test_a_site_that_restarts_between_rounds_costs_one_round(tmp_path):
                 )
 
     log = sites.run(host=Restarting()).progress.logs[4]
-    assert (log.completed, log.skipped, log.summed["b"]) == (3, 1, 3)
+    assert (log.completed, log.skipped, log.summed["b"]) == expected
 
 
 def test_a_round_that_fails_after_an_upload_is_skipped_charged_and_reported(tmp_path):
@@ -311,7 +318,8 @@ def test_a_study_too_large_for_shared_noise_stops_before_any_update(tmp_path):
     assert all(set(ledger.releases(sites.frozen.hash)) <= {"count"} for ledger in sites.ledgers.values())
 
 
-def test_a_secure_round_takes_one_exchange(tmp_path):
+def test_a_secure_round_takes_one_exchange(tmp_path, monkeypatch):
+    monkeypatch.setattr("clinmm_server.rounds.RESTART_SECONDS", 1e9)
     messages = []
     federation(tmp_path, study(*SMALL)).run(
         lambda name, app: lambda message, context: messages.append(name) or app(message, context)
