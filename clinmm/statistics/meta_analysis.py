@@ -1,6 +1,6 @@
 """Random-effects meta-analysis across sites: REML, the Knapp-Hartung interval, and a prediction interval."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 from scipy.optimize import minimize_scalar
@@ -12,13 +12,17 @@ FEWEST_SITES = 3
 """The prediction interval has two degrees of freedom fewer than there are sites."""
 
 
-def pooled_metrics(measures: Sequence[Measure], sites: Iterable[Estimates]) -> Estimates:
+def pooled_metrics(measures: Sequence[Measure], sites: Collection[Estimates]) -> Estimates:
     """Pool each measure over the sites that have an estimate, but for unresolved ones, whose errors do not cancel."""
-    sites = [site for site in sites if not site.get("unresolved")]
-    pooled: Estimates = {m.key: pool([site[m.key] for site in sites if site[m.key]], m.scale) for m in measures}
-    if (count := sum(bool(site[measures[0].key]) for site in sites)) < FEWEST_SITES:
+    resolved = [site for site in sites if not site.get("unresolved")]
+    pooled: Estimates = {m.key: pool([site[m.key] for site in resolved if site[m.key]], m.scale) for m in measures}
+    headline = measures[0].key
+    if (count := sum(bool(site[headline]) for site in sites)) < FEWEST_SITES:
         had = {0: "none has", 1: "only 1 has"}.get(count, f"only {count} have")
         pooled["not_estimated"] = f"pooling needs {FEWEST_SITES} sites with an estimate, and {had} one"
+    elif (left := sum(bool(site[headline]) for site in resolved)) < FEWEST_SITES:
+        cause = f"at {count - left} of the {count} the model's risks were too alike to be pooled"
+        pooled["not_estimated"] = f"pooling needs {FEWEST_SITES} sites, and {cause}"
     return pooled
 
 

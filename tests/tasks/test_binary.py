@@ -180,7 +180,10 @@ def test_risks_too_close_for_the_bins_get_intervals_that_hold_the_truth_and_are_
     metrics, true = kind.released(kind.contributions(found).sum(0), 0), kind.statistics(found)
     assert all(metrics[key].low < true[key].value < metrics[key].high for key in ("auroc", "oe_ratio"))
     assert (metrics["auroc"].se < 0.01) == is_resolved
-    assert bool(pooled_metrics(kind.measures, [metrics] * 3)["auroc"]) == is_resolved
+    pooled = pooled_metrics(kind.measures, [metrics] * 3)
+    assert bool(pooled["auroc"]) == is_resolved
+    reason = "pooling needs 3 sites, and at 3 of the 3 the model's risks were too alike to be pooled"
+    assert pooled.get("not_estimated") == (None if is_resolved else reason)
 
 
 @pytest.mark.filterwarnings("error")
