@@ -1,21 +1,27 @@
 """The model that a study trains."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from clinmm.study.encoders import ENCODERS, known_encoder
 from clinmm.study.features import Modality
 from clinmm.study.installed import installed_encoders
+from clinmm.study.registry import TASKS
 from clinmm.study.table import Table
 
+INPUTS = (*get_args(Modality), "knowledge")
 ModelName = Annotated[str, AfterValidator(known_encoder)]
 AnyModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
-Part = Literal["knowledge", "cross_modal", "temporal_attention", "graph", "dynamic_graph"]
-TimeGraphPart = Literal["nodes", "edges", "learned_fusion", "multi_head", "deep_graph"]
-HypergraphPart = Literal["hypergraph", "transition", "symptoms"]
-KernelPart = Literal["kernels", "linear_kernel", "polynomial_kernel", "rbf_kernel", "matern_kernel", "non_stationary"]
+
+
+def _known_part(part: str) -> str:
+    of_encoders = [name for entry in ENCODERS.values() for name in entry.parts]
+    of_heads = [name for kind in TASKS for name in TASKS.part(kind, "Config").head_parts]
+    if part not in (known := dict.fromkeys([*INPUTS, *of_encoders, *of_heads])):
+        raise ValueError(f"should be one of {', '.join(known)}")
+    return part
 
 
 class Model(Table):
@@ -31,7 +37,7 @@ class Model(Table):
     )
     direct: bool = Field(True, description="Give the head the per-feature summaries beside the encoder's output.")
     dropout: float = Field(0.2, ge=0, le=0.9, description="The share of hidden units dropped in training.")
-    without: list[Literal[Part, TimeGraphPart, HypergraphPart, KernelPart, Modality]] = Field(
+    without: list[Annotated[str, AfterValidator(_known_part)]] = Field(
         [],
         max_length=100,
         description="Switch off modalities, knowledge, or parts of the encoder, such as cross_modal, graph or nodes.",

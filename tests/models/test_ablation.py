@@ -1,5 +1,4 @@
 import tomllib
-from typing import get_args
 
 import pytest
 import torch
@@ -8,9 +7,8 @@ from clinmm.models.random_inputs import random_inputs_for, random_network
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.ablation import check_without
 from clinmm.study.encoders import ENCODERS
-from clinmm.study.features import Modality
 from clinmm.study.file import built_in_studies, load_study, parse_study, study_text
-from clinmm.study.model import Model
+from clinmm.tasks.binary.config import Config
 
 TEXTS = built_in_studies()
 
@@ -51,9 +49,11 @@ def test_a_study_is_checked_as_it_is_loaded():
         load_study("demo", ["model.without=knowledge"])
 
 
-def test_every_part_belongs_to_some_model():
-    every = set(get_args(get_args(Model.model_fields["without"].annotation)[0])) - {*get_args(Modality), "knowledge"}
-    assert every == {"non_stationary"}.union(*(entry.parts for entry in ENCODERS.values()))
+def test_a_part_is_known_once_a_tasks_head_declares_it(monkeypatch):
+    with pytest.raises(ClinmmError, match=r"'prior', but should be one of .*cross_modal.*non_stationary"):
+        load_study("demo", ["model.without=prior"])
+    monkeypatch.setattr(Config, "head_parts", ("prior",))
+    assert load_study("demo", ["model.without=prior"]).model.without == ["prior"]
 
 
 @pytest.mark.parametrize("name", ENCODERS)
