@@ -7,9 +7,9 @@ import numpy as np
 from scipy.special import expit
 
 from clinmm.evaluation.metrics import Scored, TaskMetrics, metrics_of
-from clinmm.study.evaluation import Evaluation
 from clinmm.study.file import load_study
 from clinmm.study.registry import TASKS
+from clinmm.study.schema import Evaluation
 
 Draw = Callable[[np.random.Generator, int], Scored]
 

@@ -14,7 +14,7 @@ from clinmm.runtime.codes import PROTOCOL_VERSION, Code, RefusalError
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.files import json_text, read_json, read_text
 from clinmm.runtime.service import log, write_private
-from clinmm.study.installed import entry_point
+from clinmm.study.encoders import entry_point
 from clinmm.study.roster import FrozenStudy
 from clinmm.transport import control
 from clinmm.transport.connection import Connection

@@ -1,6 +1,7 @@
 """What looks wrong in a site's data, beyond its units, and between sites."""
 
 import difflib
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,9 +9,8 @@ from typing import Any
 import polars as pl
 
 from clinmm.check.survey import Survey
-from clinmm.check.zeros import zero_findings, zeros_between
 from clinmm.data.codes import canonical
-from clinmm.data.mapping.file import NAME, PENDING, MappingFile, quoted
+from clinmm.data.mapping.file import IGNORE, NAME, PENDING, MappingFile, quoted
 from clinmm.data.mapping.findings import Finding
 from clinmm.data.mapping.mismatch import LEAST_VALUES, outlying_sites
 from clinmm.data.mapping.suggest import Suggestion
@@ -20,6 +20,9 @@ LEAST_SNOMED_CODES = 20
 MOST_REPEATED = 0.05
 LEAST_OUTCOMES = 10
 _ICD = ("ICD9CM/", "ICD10CM/")
+_CHANCE = 1e-4
+_FAR = 1.5
+"""A number's 0 is unusual where it is so many scales from the centre."""
 _Summary = Mapping[str, Any]
 
 
@@ -27,7 +30,7 @@ def site_findings(
     survey: Survey, summary: _Summary, suggested: list[Suggestion], known: list[Finding]
 ) -> list[Finding]:
     """Return what looks wrong at one site. `known` are findings about units and values, which are not repeated."""
-    zeros = list(zero_findings(survey, summary))
+    zeros = list(_zero_findings(survey, summary))
     explained = {finding.feature for finding in (*known, *zeros) if finding.feature}
     return [
         *_task_events(survey, summary),
@@ -125,7 +128,7 @@ def findings_between(
     found = defaultdict(list)
     for name in next(iter(summaries.values()))["features"] if summaries else ():
         features = {site: summary["features"][name] for site, summary in summaries.items()}
-        for site, finding in zeros_between(name, features):
+        for site, finding in _zeros_between(name, features):
             found[site].append(finding)
         spreads = {site: each["quantiles"] for site, each in features.items() if each["events"] >= LEAST_VALUES}
         for site, usual in outlying_sites({site: spread for site, spread in spreads.items() if spread}).items():
@@ -142,3 +145,29 @@ def findings_between(
             text = f"{count:,} patients have exactly the record of a patient at {first}."
             found[site].append(Finding("duplicates", text, "Keep each at one site, or a held-out result will flatter."))
     return found
+
+
+def _zero_findings(survey: Survey, summary: _Summary) -> Iterator[Finding]:
+    """Yield the numbers that are all 0 where the study expects otherwise. This needs no other site."""
+    for name, found in summary["features"].items():
+        feature = survey.router.study.features[name]
+        is_all_zero = feature.range and not feature.elapsed and found["zeros"] == found["numbers"] >= LEAST_VALUES
+        if is_all_zero and (feature.log or abs(feature.scaled(0)) > _FAR):
+            yield _all_zero(name, found, f"the study expects about {feature.centre:g}")
+
+
+def _zeros_between(name: str, features: Mapping[str, _Summary]) -> Iterator[tuple[str, Finding]]:
+    """Each site whose values of a feature are all 0, where chance at the other sites' rate would not explain it."""
+    others = [each for each in features.values() if each["zeros"] < each["numbers"]]
+    if not others:
+        return
+    share = sum(each["zeros"] for each in others) / sum(each["numbers"] for each in others)
+    for site, own in features.items():
+        if own["zeros"] == own["numbers"] >= 5 and own["zeros"] * math.log(share or _CHANCE) < math.log(_CHANCE):
+            yield site, _all_zero(name, own, f"at the other sites {share:.0%} are")
+
+
+def _all_zero(name: str, found: _Summary, contrast: str) -> Finding:
+    text = f"{name}: all {found['zeros']:,} values of {listed(found['codes'])} are 0 here, and {contrast}."
+    remedy = f'If the site does not record it, map it to "{IGNORE}" in {NAME}, so that it counts as missing.'
+    return Finding("all zero", text, remedy, feature=name)

@@ -1,18 +1,24 @@
 """Drafting a study from sites' data. What it takes from them is not private, and the study says so."""
 
-from collections.abc import Mapping, Sequence
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import meds
+import polars as pl
 import tomli_w
 
+from clinmm.data.mapping.file import quoted
 from clinmm.data.stay_cap import fitting_cap
 from clinmm.data.store import find_sites
-from clinmm.drafting.feature_lines import feature_lines
+from clinmm.drafting.candidate import Candidate
 from clinmm.drafting.features import MOST_FLAGS, MOST_NUMBERS, choose_features
 from clinmm.drafting.sample import take_sample
 from clinmm.drafting.task import check_follow_up, choose_task, with_window
 from clinmm.runtime.errors import ClinmmError
+from clinmm.study.features import built_in_dictionary
 from clinmm.study.file import commented_tables, load_study, parse_study
 from clinmm.study.words import listed
 
@@ -67,7 +73,7 @@ def draft_study(
     is_series = any(keys["modality"] in ("vitals", "labs") for each in used for keys in each.features.values())
     given["model"] = {"name": "kstamm", "steps": 6} if is_series else {"name": "logistic", "steps": 1}
     top = _TOP + tomli_w.dumps({"name": name[:100] or "study", "drafted": "from-data"})
-    features = _FEATURES + "".join(feature_lines(candidates, sample.codes, by_description=not asked.labels))
+    features = _FEATURES + "".join(_feature_lines(candidates, sample.codes, by_description=not asked.labels))
     study = parse_study(top + tomli_w.dumps(given) + features, str(sites))
     target = task.get("labels") or f"{task.get('outcome') or built_in}, {task['observe']} after {task['index']},"
     count = sum(not feature.reference for feature in study.features.values())
@@ -87,3 +93,37 @@ def _task_of(built_in: str) -> dict[str, Any]:
     if why := task.why_not_drafted:
         raise ClinmmError(f"{built_in} is not drafted from data, since {why}. Leave out --from, and edit the file.")
     return task.model_dump(exclude_defaults=True)
+
+
+def _feature_lines(candidates: Sequence[Candidate], codes: pl.DataFrame, *, by_description: bool) -> Iterator[str]:
+    """Yield a line of TOML for each feature. One that is left out is a comment, which the author can restore."""
+    descriptions = dict(codes.drop_nulls("description").select("code", "description").iter_rows())
+    built_in, taken = built_in_dictionary("icu"), set[str]()
+    for each in candidates:
+        if each.left_out:
+            yield _comment(f"Left out {each.source}: {each.left_out}.") + "\n"
+        for text, keys in each.features.items():
+            code = keys["codes"][0]
+            described = "" if keys == built_in.get(text) else descriptions.get(code, "")
+            title = text.replace(code, described, 1) if by_description and described else text
+            title = "age" if code == meds.birth_code else title
+            pairs = ", ".join(f"{key} = {quoted(value)}" for key, value in keys.items())
+            note = each.warning or ("" if described.lower() == code else described)
+            line = f"{_unique_name(title, taken)} = {{ {pairs} }}  {_comment(note) if note else ''}".rstrip()
+            yield f"{'# ' * bool(each.left_out)}{line}\n"
+
+
+def _comment(text: str) -> str:
+    return "# " + "".join(c if c.isprintable() else " " for c in text)[:200]
+
+
+def _unique_name(text: str, taken: set[str]) -> str:
+    text = text.replace("<", " under ").replace(">", " over ")
+    plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode().lower()
+    name = stem = "_".join(re.findall("[a-z0-9]+", plain))[:50].rstrip("_") or "feature"
+    count = 1
+    while name in taken:
+        count += 1
+        name = f"{stem}_{count}"
+    taken.add(name)
+    return name

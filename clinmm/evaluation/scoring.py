@@ -1,12 +1,17 @@
 """From a network and a cohort's tensors to what every kind of task evaluates."""
 
+from dataclasses import replace
+
+import torch
 from torch import Tensor
 
 from clinmm.evaluation.metrics import Scored, metrics_of
-from clinmm.models.disturbance import disturbed
-from clinmm.models.inputs import Inputs
+from clinmm.models.inputs import SUMMARIES, Inputs
 from clinmm.models.network import Network
 from clinmm.models.scoring import among, run
+from clinmm.study.features import BOUND
+
+_PATTERNS = 251
 
 
 def scored(network: Network, inputs: Inputs, labels: Tensor, *, alone: bool = False) -> Scored:
@@ -19,3 +24,26 @@ def scored(network: Network, inputs: Inputs, labels: Tensor, *, alone: bool = Fa
         return Scored(outputs, truth)
     agreement = planner.agreement(plans, labels[:, 1:].long())
     return Scored(outputs, truth, planner.is_valid(plans).numpy(), agreement.double().numpy())
+
+
+def disturbed(inputs: Inputs, noise: float) -> Inputs:
+    """Return the inputs with Gaussian noise on each step's measurements, of `noise` times each feature's scale.
+
+    A stay's own values choose its noise among fixed patterns, so the result repeats and depends on no other stay.
+    """
+    patterns = noise * torch.randn(_PATTERNS, *inputs.seen.shape[1:], generator=torch.Generator().manual_seed(0))
+    own = inputs.summaries.contiguous().view(torch.int32).sum((1, 2)) % _PATTERNS
+    seen = inputs.seen
+    drawn = patterns[own] * seen
+    carried = drawn.gather(1, (seen * torch.arange(seen.shape[1])[:, None]).cummax(1).values)
+    first, mean = (drawn * (seen.cumsum(1) == 1)).sum(1), drawn.sum(1) / seen.sum(1).clamp(min=1)
+    moved = {"mean": mean, "first": first, "last": carried[:, -1], "lowest": mean, "highest": mean}
+    summaries = inputs.summaries + torch.stack([moved.get(name, 0 * mean) for name in SUMMARIES], -1)
+    time, column, value = inputs.measurements.T
+    value = (value + drawn[inputs.measurement_cells()]).clamp(-BOUND, BOUND)
+    return replace(
+        inputs,
+        values=(inputs.values + carried).clamp(-BOUND, BOUND),
+        summaries=summaries.clamp(-BOUND, BOUND),
+        measurements=torch.stack([time, column, value], 1),
+    )

@@ -5,11 +5,10 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator
 
 from clinmm.evaluation.records import Record
-from clinmm.study.evaluation import Evaluation
 from clinmm.study.features import Feature
 from clinmm.study.model import Model
 from clinmm.study.registry import METHODS, TASKS
-from clinmm.study.schema import Aggregation, MethodConfig, Privacy, Study
+from clinmm.study.schema import Aggregation, Evaluation, MethodConfig, Privacy, Study
 from clinmm.study.task import TaskConfig
 
 

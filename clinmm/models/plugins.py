@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from clinmm.models.encoder import Encoder
 from clinmm.models.inputs import Layout
 from clinmm.runtime.errors import ClinmmError
-from clinmm.study.installed import entry_point
+from clinmm.study.encoders import entry_point
 from clinmm.study.model import Model
 
 _imported: dict[str, str] = {}

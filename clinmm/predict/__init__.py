@@ -9,11 +9,11 @@ import polars as pl
 
 from clinmm.data.site import Cohort, label_problem, load_cohort
 from clinmm.data.store import find_sites
+from clinmm.evaluation.metrics import describe_task, metrics_of
 from clinmm.models.saved import load_model
 from clinmm.predict.explanation import Contribution, Explanation
-from clinmm.predict.pages import explanation_pages
 from clinmm.predict.predictor import PASSES, Predictor
-from clinmm.report.page import FORMULA
+from clinmm.report.page import FORMULA, render
 from clinmm.runtime.errors import ClinmmError, raise_problems
 from clinmm.runtime.files import new_file, new_folder, write_json
 from clinmm.site_results import METRICS, scored_cohort, site_metrics
@@ -64,7 +64,7 @@ def predict(
             _write_csv(by_step, drafts[trajectories])
         if explain:
             found = _explanations(predictor, cohorts, tables, _chosen(table, predictor.main_column, patients, pages))
-            page = explanation_pages(predictor, found, len(table), synthetic="note" in table)
+            page = _explanation_pages(predictor, found, len(table), synthetic="note" in table)
             drafts[explain].write_text(page, "utf-8")
     return table, flows
 
@@ -98,6 +98,26 @@ def _explanations(
         rows = chosen.filter(site=cohort.folder.name)["row"].to_list()
         found += predictor.explanations(cohort, rows, predictions=table.drop("site", "note", "warning", strict=False))
     return sorted(found, key=lambda each: -each.prediction[predictor.main_column])
+
+
+def _explanation_pages(predictor: Predictor, found: Sequence[Explanation], stays: int, *, synthetic: bool) -> str:
+    """Return one HTML file with a page for each stay. `stays` is how many there were to choose from."""
+    columns = list(found[0].prediction) if found else []
+    return render(
+        __package__,
+        "explanations.html",
+        {"minute": "{:%Y-%m-%d %H:%M}".format},
+        study=predictor.study,
+        task=describe_task(predictor.study),
+        kind=metrics_of(predictor.study),
+        columns=columns,
+        chances=[name.removeprefix("probability_") for name in columns if name.startswith("probability_")],
+        times=[name.removeprefix("forecast_") for name in columns if name.startswith("forecast_")],
+        recalibrated=predictor.recalibration is not None,
+        explanations=found,
+        stays=stays,
+        synthetic=synthetic,
+    )
 
 
 def evaluate(

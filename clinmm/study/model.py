@@ -5,9 +5,8 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from clinmm.study.encoders import ENCODERS, known_encoder
+from clinmm.study.encoders import ENCODERS, installed_encoders, known_encoder
 from clinmm.study.features import Modality
-from clinmm.study.installed import installed_encoders
 from clinmm.study.registry import TASKS
 from clinmm.study.table import Table
 

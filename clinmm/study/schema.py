@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
-from clinmm.study.evaluation import Evaluation
 from clinmm.study.features import EMBEDDED, MEASURED, MOST_EMBEDDED, Feature, built_in_dictionary, names
 from clinmm.study.model import Model
 from clinmm.study.pretrained import Digest, Images, Knowledge, Notes
@@ -54,6 +53,25 @@ class Aggregation(Table):
         2, ge=2, le=MOST_SITES, description="No sum holds fewer sites, where a training has so many."
     )
     colluders: int = Field(0, ge=0, le=MOST_SITES, description="Sites assumed to collude with the coordinator.")
+
+
+class Evaluation(Table):
+    """How the models are validated, and what the held-out sites release for the report."""
+
+    thresholds: list[Annotated[float, Field(ge=0.001, le=0.999)]] = Field(
+        [0.1, 0.2, 0.5], min_length=1, max_length=8, description="The risks at which a patient would be flagged."
+    )
+    folds: int = Field(6, ge=2, le=100, description="With more sites than this, they are held out in so many groups.")
+    characteristics: bool = Field(True, description="Release noised counts that describe each site's patients.")
+    subgroups: bool = Field(False, description="Release results by sex and age too. Training pays for them.")
+    ages: list[Annotated[int, Field(ge=1, le=120)]] = Field(
+        [65], min_length=1, max_length=5, description="The ages in years at which a new subgroup begins."
+    )
+
+    @field_validator("thresholds", "ages")
+    @classmethod
+    def _in_order(cls, values: list[float]) -> list[float]:
+        return sorted(set(values))
 
 
 class Synthetic(Table):

@@ -5,9 +5,8 @@ import torch
 
 from clinmm.models.random_inputs import random_inputs_for, random_network
 from clinmm.runtime.errors import ClinmmError
-from clinmm.study.ablation import check_without
 from clinmm.study.encoders import ENCODERS
-from clinmm.study.file import built_in_studies, load_study, parse_study, study_text
+from clinmm.study.file import built_in_studies, check_without, load_study, parse_study, study_text
 from clinmm.tasks.binary.config import Config
 
 TEXTS = built_in_studies()

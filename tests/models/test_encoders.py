@@ -7,10 +7,10 @@ import torch
 
 from clinmm.models import graph, scoring
 from clinmm.models.encoder import Mode
+from clinmm.models.kstamm import TimeAwareLSTM
 from clinmm.models.layers import Attention, dropout, norm
 from clinmm.models.mstgca import SIZES, TemporalAttention
 from clinmm.models.random_inputs import emptied, random_network
-from clinmm.models.time_lstm import TimeAwareLSTM
 from clinmm.privacy.randomness import Randomness
 from clinmm.study.features import Modality
 from tests.support import EVERY_MODALITY, MODELS, random_inputs, score, study

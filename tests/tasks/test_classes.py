@@ -4,7 +4,7 @@ from clinmm.data.task_labels import labels_of
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.schema import Study
 from clinmm.tasks.multiclass.config import Config, Interventions
-from clinmm.tasks.multiclass.events import with_plans
+from clinmm.tasks.multiclass.labels import with_plans
 from tests.support import TASKS, event_table, study
 
 TASK = Config(kind="multiclass", index="IN", observe="10h", outcome="RISK", horizon="5h", classes=["low", "High", "3"])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.stats import multivariate_normal, norm
 from sklearn.gaussian_process.kernels import RBF, DotProduct, Matern
 
-from clinmm.models.disturbance import disturbed
+from clinmm.evaluation.scoring import disturbed
 from clinmm.models.mskt import kernel_matrix
 from clinmm.models.random_inputs import random_network
 from clinmm.tasks.trajectory import process

@@ -1,20 +1,22 @@
 """One of the study's classes, and perhaps the plan that followed."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 import torch
 
+from clinmm.data.codes import matches
 from clinmm.data.cohort import STAY, follow_stays
 from clinmm.data.mapping.file import NAME
 from clinmm.data.mapping.findings import Finding
 from clinmm.data.task_labels import TaskLabels, many_left_out
 from clinmm.study.schema import Study
+from clinmm.study.table import duration
 from clinmm.study.words import listed
-from clinmm.tasks.multiclass.config import Config
-from clinmm.tasks.multiclass.events import named_events, one_of, unnamed_events, with_plans
+from clinmm.tasks.multiclass.config import Config, Interventions, class_key
 
 
 class Labels(TaskLabels):
@@ -87,3 +89,55 @@ class Labels(TaskLabels):
             yield from many_left_out(excluded[self.unknown], stays, excluded, "have none of the classes", remedy)
         if len(stays) and (absent := [name for name, count in self.counts(stays).items() if not count]):
             yield Finding("outcome", f"No stay is of the class {listed(absent)}.", "Check how the site spells it.")
+
+
+def one_of(names: Sequence[str], *texts: pl.Expr) -> pl.Expr:
+    """The first of the texts that is one of the names, as an Enum."""
+    known, kind = {class_key(name): name for name in names}, pl.Enum(names)
+    return pl.coalesce(
+        text.cast(pl.String).str.strip_chars().str.to_lowercase().replace_strict(known, default=None, return_dtype=kind)
+        for text in texts
+    )
+
+
+def named_events(events: pl.DataFrame, code: str, names: Sequence[str]) -> pl.DataFrame:
+    """Return `subject_id`, `time` and `name` of each event CODE//NAME, or CODE with the name as its value."""
+    nested = pl.col("code").str.strip_prefix(f"{code}//")
+    number = pl.col("numeric_value").cast(pl.String).str.strip_suffix(".0")
+    name = one_of(names, nested, nested.str.split("//").list.first(), pl.col("text_value"), number)
+    return events.filter(matches([code])).select("subject_id", "time", name=name).drop_nulls()
+
+
+def unnamed_events(events: pl.DataFrame, code: str, names: Sequence[str]) -> dict[str, int]:
+    """Count the events of this code that are none of the names, by how they are spelled."""
+    rows = events.filter(matches([code])).with_columns(subject_id=pl.int_range(pl.len()))
+    rows = rows.join(named_events(rows, code, names), "subject_id", "anti")
+    value = pl.coalesce(pl.col("text_value").str.head(40), pl.col("numeric_value").cast(pl.String))
+    text = pl.concat_str("code", pl.when(code=code).then(value), separator=" ", ignore_nulls=True)
+    return dict(rows.group_by(text).len().iter_rows())
+
+
+def with_plans(stays: pl.DataFrame, events: pl.DataFrame, rules: Interventions) -> pl.DataFrame:
+    """Add `plan`: the numbers, from 1, of the actions that follow each prediction, and then zeros.
+
+    An action counts once. Those at one moment are in the study's order.
+    """
+    actions = named_events(events, rules.code, rules.actions)
+    now = pl.col("prediction_time")
+    followed = (
+        stays.select("subject_id", now)
+        .with_row_index("stay")
+        .join_where(
+            actions.rename({"subject_id": "patient"}),
+            pl.col("subject_id") == pl.col("patient"),
+            pl.col("time") > now,
+            pl.col("time") <= now + duration(rules.within),
+        )
+        .sort("stay", "time", "name")
+        .unique(["stay", "name"], keep="first", maintain_order=True)
+        .with_columns(place=pl.int_range(pl.len()).over("stay"))
+        .filter(pl.col("place") < rules.length)
+    )
+    plans = np.zeros((len(stays), rules.length), np.int64)
+    plans[followed["stay"], followed["place"]] = followed["name"].to_physical().cast(pl.Int64) + 1
+    return stays.with_columns(plan=pl.Series(plans, dtype=pl.Array(pl.Int64, rules.length)))

@@ -1,6 +1,7 @@
 """The OMOP Common Data Model, 5.3, 5.4 and 6.0."""
 
 from collections.abc import Iterator, Sequence
+from datetime import date, timedelta
 from pathlib import Path
 
 import meds
@@ -10,17 +11,18 @@ from clinmm.data.importers.export import Export, key, number, optional, text, ti
 from clinmm.data.importers.job import Job
 from clinmm.data.importers.omop.clinical import TABLES, Clinical
 from clinmm.data.importers.omop.concepts import Concepts, concept_id
-from clinmm.data.importers.omop.periods import period_events
-from clinmm.data.importers.omop.times import span
+from clinmm.data.importers.omop.times import latest_time, span
 from clinmm.data.importers.omop.visits import Visits
 from clinmm.data.importers.source import Source
 from clinmm.data.importers.standard_codes import icd_category, with_code_info
-from clinmm.data.importers.stays import DEATHS
+from clinmm.data.importers.stays import DEATHS, STAYS, merged
+from clinmm.data.store import conform
 
 _BASE_TABLES = ["person", "death", "observation_period", "visit_occurrence", "visit_detail", "care_site", "location"]
 _BASE_TABLES += ["concept", "concept_ancestor"]
 _SEXES = {8507: "M", 8532: "F"}
 _SPELLED = {"m": "M", "male": "M", "f": "F", "female": "F"}
+_SECOND = timedelta(seconds=1)
 
 
 def read(paths: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
@@ -35,7 +37,7 @@ def read(paths: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
     visits = Visits(export, concepts, listed)
     yield from _demographics(visits.with_sites(people), job)
     yield from visits.read(_deaths(export, people, listed))
-    yield period_events(export, listed)
+    yield _period_events(export, listed)
     unknown = 0
     for events in Clinical(export, concepts, visits, listed).read():
         unknown += int(events["code"].str.contains(r"^OMOP/\d").sum())
@@ -86,6 +88,20 @@ def _deaths(export: Export, people: pl.DataFrame, listed: pl.Expr) -> pl.DataFra
     deaths = deaths.select(when, subject_id="person_id", code=pl.lit(meds.death_code))
     of_people = people.select("subject_id", pl.col("death_datetime").struct.unnest()).drop_nulls("time")
     return pl.concat([export.valid_events("death", deaths, listed).select(DEATHS.names()), of_people])
+
+
+def _period_events(export: Export, listed: pl.Expr) -> pl.DataFrame:
+    """The start and the end of each observation period. Those that touch are merged, as an end stops follow-up."""
+    table, start, end = "observation_period", "observation_period_start_date", "observation_period_end_date"
+    periods = export.read_all(table, person_id=key, **{start: time, end: latest_time})
+    # These dates stand for "still observed", and do not say how long anyone was followed.
+    is_open = (pl.col(end).dt.date() == date(2099, 12, 31)) | (pl.col(end).dt.year() >= 2999)
+    periods = periods.select(subject_id="person_id", start=start, end=pl.when(~is_open).then(pl.col(end) + _SECOND))
+    periods = export.job.keep(periods, listed, f"rows of {table} of an unlisted patient")
+    periods = merged(conform(periods, STAYS), export.job, "observation periods", touching=True)
+    starts = periods.select("subject_id", time="start", code=pl.lit("OBSERVATION_PERIOD_START"))
+    ends = periods.select("subject_id", time=pl.col("end") - _SECOND, code=pl.lit("OBSERVATION_PERIOD_END"))
+    return pl.concat([starts, ends.drop_nulls("time")])
 
 
 SOURCE = Source(
