@@ -8,6 +8,7 @@ import polars as pl
 
 from clinmm.data.codes import matches
 from clinmm.data.deaths import with_deaths_in_their_stays
+from clinmm.data.windows import join_next
 from clinmm.study.table import duration
 from clinmm.study.task import TaskConfig
 
@@ -48,15 +49,7 @@ def follow_stays(events: pl.DataFrame, task: TaskConfig, find_outcome: FindOutco
         return timed.filter(matches([code])).select("subject_id", pl.col("time").alias(name)).unique().sort(name)
 
     def with_next(stays: pl.DataFrame, code: str, name: str, *, at_index: bool) -> pl.DataFrame:
-        return stays.join_asof(
-            times(code, name),
-            left_on="index_time",
-            right_on=name,
-            by="subject_id",
-            strategy="forward",
-            allow_exact_matches=at_index,
-            check_sortedness=False,
-        )
+        return join_next(stays, "index_time", times(code, name), name, strict=not at_index)
 
     stays = times(task.index, "index_time")
     now = pl.col("index_time") + duration(task.observe)
@@ -117,15 +110,8 @@ def _with_end_of_follow_up(stays: pl.DataFrame, events: pl.DataFrame, task: Task
     stays = stays.join(last, on="subject_id", how="left", maintain_order="left")
     if task.followed_until:
         return stays.with_columns(followed=pl.max_horizontal("followed", "outcome", "death"))
-    stays = stays.with_columns(asked=start + duration(task.observe)).join_asof(
-        _period_bounds(events),
-        left_on="asked",
-        right_on="time",
-        by="subject_id",
-        strategy="forward",
-        allow_exact_matches=False,
-        check_sortedness=False,
-    )
+    stays = stays.with_columns(asked=start + duration(task.observe))
+    stays = join_next(stays, "asked", _period_bounds(events), "time", strict=True)
     # Where the next bound is a start, or there is none, the prediction lies outside every period.
     followed = pl.when(pl.col("followed").is_not_null()).then(pl.when("ends").then(moment).otherwise(start))
     return stays.with_columns(followed=followed).drop("asked", "time", "ends")

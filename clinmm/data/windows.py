@@ -1,10 +1,30 @@
 """Giving each stay the events that it may see, and the time step of each."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import polars as pl
 
 _ALWAYS = np.iinfo(np.int64).min // 2  # The time of an event that has none.
 TIME = pl.col("time").dt.epoch("us").fill_null(_ALWAYS)
+
+
+def join_next(
+    rows: pl.DataFrame, at: str, later: pl.DataFrame, time: str, *, strict: bool = False, by: Sequence[str] = ()
+) -> pl.DataFrame:
+    """Join to each row the patient's first `later` row whose `time` is from `at` on, or if `strict` after it.
+
+    Both tables must be in order of their time. The two rows also agree in the columns `by`.
+    """
+    return rows.join_asof(
+        later,
+        left_on=at,
+        right_on=time,
+        by=["subject_id", *by],
+        strategy="forward",
+        allow_exact_matches=not strict,
+        check_sortedness=False,
+    )
 
 
 class Windows:

@@ -11,6 +11,7 @@ from clinmm.data.codes import UNIT, VISIT, end_code
 from clinmm.data.importers.job import Job
 from clinmm.data.importers.stays import DAY, DEATHS, REST_OF_DAY, STAYS, merged, start_and_end_events, stay_events
 from clinmm.data.store import conform
+from clinmm.data.windows import join_next
 
 
 class Setting(StrEnum):
@@ -124,15 +125,7 @@ def _with_admissions(visits: pl.DataFrame, recorded: pl.DataFrame) -> pl.DataFra
     stays = recorded.drop_nulls("start").select(
         "subject_id", next_start=_start, next_end=_end.fill_null(_start), is_open=_end.is_null()
     )
-    visits = visits.sort("start").join_asof(
-        stays.sort("next_end"),
-        left_on="start",
-        right_on="next_end",
-        by="subject_id",
-        strategy="forward",
-        allow_exact_matches=False,
-        check_sortedness=False,
-    )
+    visits = join_next(visits.sort("start"), "start", stays.sort("next_end"), "next_end", strict=True)
     soon = pl.max_horizontal(_end + _LONGEST_TRANSFER, _end.dt.truncate("1d") + REST_OF_DAY)
     outlasts = (pl.col("next_end") >= _earliest_end) | pl.col("is_open")
     leads_in = ((pl.col("next_start") <= soon) & outlasts).fill_null(False)

@@ -7,6 +7,7 @@ import meds
 import polars as pl
 
 from clinmm.data.importers.job import Job
+from clinmm.data.windows import join_next
 
 DAY = timedelta(days=1)
 REST_OF_DAY = DAY - timedelta(seconds=1)
@@ -77,14 +78,7 @@ def at_discharge(events: pl.DataFrame, hospital: pl.DataFrame, which: pl.Expr) -
     if moving.is_empty():
         return events
     stays = hospital.join(moving, on="subject_id", how="semi").select("subject_id", "start", "end")
-    moving = moving.sort("time").join_asof(
-        stays.drop_nulls("end").sort("end"),
-        left_on="time",
-        right_on="end",
-        by="subject_id",
-        strategy="forward",
-        check_sortedness=False,
-    )
+    moving = join_next(moving.sort("time"), "time", stays.drop_nulls("end").sort("end"), "end")
     moving = moving.with_columns(time=pl.when(pl.col("time") > _start - DAY).then(_end).otherwise("time"))
     return pl.concat([events.filter(~which.fill_null(False)), moving.drop("start", "end")])
 
@@ -94,9 +88,7 @@ def _from_first_unit(hospital: pl.DataFrame, icu: pl.DataFrame) -> pl.DataFrame:
     free = pl.max_horizontal(_start - REST_OF_DAY, _end.fill_null(_start).shift().over("subject_id"))
     stays = hospital.with_columns(free=free).sort("free")
     units = icu.select("subject_id", unit=_start).sort("unit")
-    stays = stays.join_asof(
-        units, left_on="free", right_on="unit", by="subject_id", strategy="forward", check_sortedness=False
-    )
+    stays = join_next(stays, "free", units, "unit")
     return stays.with_columns(start=pl.min_horizontal("start", "unit")).select(STAYS.names())
 
 

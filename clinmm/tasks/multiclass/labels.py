@@ -13,6 +13,7 @@ from clinmm.data.cohort import STAY, follow_stays
 from clinmm.data.mapping.file import NAME
 from clinmm.data.mapping.findings import Finding
 from clinmm.data.task_labels import TaskLabels, many_left_out
+from clinmm.data.windows import join_next
 from clinmm.study.schema import Study
 from clinmm.study.table import duration
 from clinmm.study.words import listed
@@ -35,15 +36,7 @@ class Labels(TaskLabels):
         """Add the time, as `outcome`, and the `name` of the first class after the prediction. Of two, the worse."""
         classes = named_events(events, str(self.task.outcome), self.task.classes)
         classes = classes.sort("time", "name").unique(["subject_id", "time"], keep="last", maintain_order=True)
-        return stays.join_asof(
-            classes.rename({"time": "outcome"}),
-            left_on="prediction_time",
-            right_on="outcome",
-            by="subject_id",
-            strategy="forward",
-            allow_exact_matches=False,
-            check_sortedness=False,
-        )
+        return join_next(stays, "prediction_time", classes.rename({"time": "outcome"}), "outcome", strict=True)
 
     def listed(self, labels: pl.DataFrame, site: Path) -> pl.Expr:
         return one_of(self.task.classes, *map(pl.col, ("categorical_value", "integer_value", "boolean_value")))

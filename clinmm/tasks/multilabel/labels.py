@@ -11,6 +11,7 @@ from clinmm.data.codes import Patterns
 from clinmm.data.cohort import STAY, follow_stays
 from clinmm.data.mapping.findings import Finding
 from clinmm.data.task_labels import TaskLabels, many_left_out
+from clinmm.data.windows import join_next
 from clinmm.study.schema import Study
 from clinmm.study.words import listed
 from clinmm.tasks.multilabel.config import Config
@@ -76,14 +77,7 @@ def _recorded(stays: pl.DataFrame, events: pl.DataFrame, groups: Sequence[Sequen
     coded = events.drop_nulls("time").join(of_code, on="code").select("subject_id", "group", "time").sort("time")
     asked = stays.select("subject_id", "index_time", "end").with_row_index("stay")
     asked = asked.join(coded.select("subject_id", "group").unique(), on="subject_id").sort("index_time")
-    first = asked.join_asof(
-        coded,
-        left_on="index_time",
-        right_on="time",
-        by=["subject_id", "group"],
-        strategy="forward",
-        check_sortedness=False,
-    ).filter(pl.col("time") <= pl.col("end"))
+    first = join_next(asked, "index_time", coded, "time", by=["group"]).filter(pl.col("time") <= pl.col("end"))
     found = np.zeros((len(stays), len(groups)), bool)
     found[first["stay"], first["group"]] = True
     return found
