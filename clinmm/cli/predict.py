@@ -10,7 +10,7 @@ import typer
 from clinmm.cli.arguments import Model, Sites
 from clinmm.cli.flows import show_flows
 from clinmm.runtime.terminal import Overwrite, say
-from clinmm.study.words import counted
+from clinmm.study.words import counted, listed
 
 _MOST_NAMES = 10
 _NOT_LISTED = "They are new, or were too rare for the study. If one means a known level, map it in mapping.toml."
@@ -69,9 +69,7 @@ def _show_problems(by_site: Mapping[str, Any]) -> None:
         ("stays_with_impossible", "Impossible values", "They count as missing. Check their units and codes."),
     ):
         counts = sum((Counter(flow[key]) for flow in by_site.values()), Counter[str]())
-        named = [f"{name:.80} ({counted(stays, 'stay')})" for name, stays in counts.most_common(_MOST_NAMES)]
-        if named:
-            rest = f" and {len(counts) - len(named):,} more" * (len(counts) > len(named))
-            say(f"  {title}: {', '.join(named)}{rest}. {remedy}")
+        if named := [f"{name:.80} ({counted(stays, 'stay')})" for name, stays in counts.most_common()]:
+            say(f"  {title}: {listed(named, _MOST_NAMES)}. {remedy}")
     if empty := sum(flow["empty_stays"] for flow in by_site.values()):
         say(f"  Empty rows: {counted(empty, 'stay')} with none of the model's inputs, and so a blank record's result.")

@@ -167,7 +167,7 @@ def input_problem(cohort: Cohort, study: Study) -> str | None:
         for name, count in zip(names(study.features, modality), readable, strict=True):
             if cohort.impossible[name] > count:
                 return f"{where}: most files of {name} cannot be read. Check their paths and their format."
-    if inputs.is_blank():
+    if inputs.are_blank().all():
         return f"{where}: no stay has any of the study's features. Check the features' codes against the site's."
     return None
 

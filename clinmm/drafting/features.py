@@ -31,8 +31,6 @@ def choose_features(sample: Sample, task: TaskConfig) -> tuple[list[Candidate], 
     """Return the candidate features, and the event codes that were passed over.
 
     Candidates are the built-in dictionary's features that the sites have, their columns, and their commonest codes.
-
-    With them come the event codes that were passed over.
     """
     of_task = filter(None, (task.index, task.outcome, task.discharge, task.followed_until))
     unwanted = [*_BOUNDS, *_EMBEDDED.values(), *of_task]

@@ -14,7 +14,6 @@ class Classifier(TaskMetrics):
     """The metrics of a task whose label is the number of one of `classes`."""
 
     calibration_intercepts = 1
-    can_be_recalibrated = True
     own_model_text = "a ridge logistic regression on summaries of the same features"
     enough_text = f"{FEWEST_PER_CLASS} stays in each of two classes"
 
@@ -35,9 +34,9 @@ class Classifier(TaskMetrics):
         return class_logits
 
     def own_model(self, features: NDArray[np.float32], scored: Scored, patients: NDArray[np.int64]) -> Scored:
-        from clinmm.statistics.ridge import cross_validated
+        from clinmm.statistics.ridge import cross_validated, one_class
 
-        logits = cross_validated(features, scored.labels, patients, len(self.classes))
+        logits = cross_validated(one_class, features, np.eye(len(self.classes))[scored.labels], patients)
         return Scored(self.outputs_of(logits), scored.labels)
 
     def columns(self, outputs: Floats) -> Columns:

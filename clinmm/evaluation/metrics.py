@@ -74,8 +74,6 @@ class TaskMetrics(ABC):
     """Where `design_effect` tells the labels 0, 1 and so on apart: how many there are."""
     calibration_intercepts = 0
     """The intercepts that calibration fits: one for all of the head's log-odds, one for each, or none to skip it."""
-    can_be_recalibrated = False
-    """Whether a site can fit the final model's risks to its own patients."""
     own_model_text = ""
     """What `own_model` is, in words. Empty if the task has none."""
     enough_text = f"{2 * FEWEST_PER_CLASS} stays"

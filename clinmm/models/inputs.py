@@ -1,6 +1,6 @@
 """The tensors that an encoder reads, and their widths."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Self
@@ -97,9 +97,10 @@ class Inputs:
     def __len__(self) -> int:
         return len(self.patient)
 
-    def is_blank(self) -> bool:
+    def are_blank(self) -> Tensor:
+        """Return whether each stay [B] has none of the inputs."""
         given = (self.seen, self.codes, self.known, self.notes, self.images, self.concepts, self.visits)
-        return not any(x.any() for x in given)
+        return ~torch.stack([part.flatten(1).any(1) for part in given]).any(0)
 
     def measurement_cells(self) -> tuple[Tensor, Tensor, Tensor]:
         """Each measurement's stay, step and feature. Steps are closed on the right."""
@@ -131,10 +132,7 @@ class Inputs:
         return self.measurement_counts.cumsum(0)
 
     def to(self, device: torch.device) -> Self:
-        return self._map(lambda tensor: tensor.to(device))
-
-    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        return type(self)(*(change(getattr(self, field.name)) for field in fields(self)))
+        return type(self)(*(getattr(self, field.name).to(device) for field in fields(self)))
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:

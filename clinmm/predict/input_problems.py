@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import polars as pl
-import torch
 
 from clinmm.data.codes import Patterns
 from clinmm.data.mapping.mapper import Mapper
@@ -82,9 +81,7 @@ class ProblemFinder(Mapper):
         elapsed = pl.when("log").then(elapsed.clip(pl.col("low"))).otherwise(elapsed)
         rows = rows.filter(pl.col("lasts") | (pl.col("expires") > pl.col("end")), ~_in_range(elapsed).fill_null(False))
 
-        given = cohort.inputs
-        parts = (given.seen, given.codes, given.known, given.notes, given.images, given.concepts, given.visits)
-        is_empty = ~torch.stack([part.flatten(1).any(1) for part in parts]).any(0)
+        is_empty = cohort.inputs.are_blank()
         empty = pl.DataFrame({"stay": is_empty.nonzero()[:, 0].numpy()}).with_columns(problem=pl.lit(EMPTY))
         found = pl.concat(
             [rows.select("problem", "name", stay=stays["row"].gather(rows["stay"])), empty], how="diagonal"

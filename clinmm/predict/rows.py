@@ -110,7 +110,7 @@ def _predictions(
             shutil.copyfile(mapping, site.path / NAME)
         cohort = predictor.unchecked_cohort(site)
         # Rows that are all empty still get their predictions, each with a warning.
-        if not (len(cohort.inputs) and cohort.inputs.is_blank()) and (problem := input_problem(cohort, study)):
+        if not (len(cohort.inputs) and cohort.inputs.are_blank().all()) and (problem := input_problem(cohort, study)):
             raise ClinmmError(problem.replace(str(site.path), "The frame"))
         warning = warnings_by_stay(predictor.problems(cohort), len(cohort.stays))
         scored = predictor.predictions(cohort, passes).with_columns(warning)

@@ -1,5 +1,6 @@
 """A site's own report: was it worth joining?"""
 
+from clinmm.evaluation.classifier import Classifier
 from clinmm.evaluation.exact import Joining, SiteResults
 from clinmm.evaluation.metrics import TaskMetrics, describe_task, metrics_of
 from clinmm.report.blocks import measures_table, numbers_table
@@ -99,7 +100,7 @@ def _recalibration(results: SiteResults, metrics: TaskMetrics) -> Section:
         " It was trained on these patients, so these figures flatter it. Check it on later ones."
     )
     blocks: list[Block] = [measures_table("final-model", caption, metrics.brief, {results.site: final})]
-    if not metrics.can_be_recalibrated:
+    if not isinstance(metrics, Classifier):
         return Section("The final model", blocks)
     if found is None:
         return Section("Recalibration", [Text(f"It needs {FEWEST_PER_CLASS} stays in every class."), *blocks])

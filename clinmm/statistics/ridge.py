@@ -38,12 +38,7 @@ def distance(outputs: Features, wanted: Features) -> tuple[Features, Features]:
     return smooth.sum(0) / 2, (outputs - wanted) / smooth / 2
 
 
-def cross_validated(features: Features, labels: NDArray[np.int64], patients: NDArray[np.int64], classes: int) -> Floats:
-    """Return the cross-validated logits [B, classes] of a ridge logistic regression."""
-    return cross_validated_under(one_class, features, np.eye(classes)[labels], patients)
-
-
-def cross_validated_under(loss: Loss, features: Features, wanted: Floats, patients: NDArray[np.int64]) -> Floats:
+def cross_validated(loss: Loss, features: Features, wanted: Floats, patients: NDArray[np.int64]) -> Floats:
     """Return each stay's outputs from a model that saw none of its patient's stays, not even in tuning."""
     fold = folds_of(patients)
     design = np.hstack([features - features.mean(0), np.ones((len(features), 1), np.float32)])

@@ -36,11 +36,6 @@ class Vocabulary(NamedTuple):
     families: tuple[int, ...]
 
 
-def vocabulary_of(entries: Sequence[str]) -> Vocabulary:
-    """Expand entries to codes. Each is a pattern, an ICD code with its subdivisions, or a range of ICD categories."""
-    return _vocabulary(tuple(entries))
-
-
 class Visits(Table):
     """The `[task.visits]` table: the codes that are read and predicted visit by visit."""
 
@@ -52,18 +47,19 @@ class Visits(Table):
 
     @property
     def vocabulary(self) -> Vocabulary:
-        return vocabulary_of(self.codes)
+        return vocabulary_of(tuple(self.codes))
 
     @field_validator("codes")
     @classmethod
     def _are_enough(cls, entries: list[str]) -> list[str]:
-        if (size := len(vocabulary_of(entries).names)) <= RANKS[-1]:
+        if (size := len(vocabulary_of(tuple(entries)).names)) <= RANKS[-1]:
             raise ValueError(f"gives {size} codes, and recall among the {RANKS[-1]} likeliest needs more than that")
         return entries
 
 
 @lru_cache(maxsize=8)
-def _vocabulary(entries: tuple[str, ...]) -> Vocabulary:
+def vocabulary_of(entries: tuple[str, ...]) -> Vocabulary:
+    """Expand entries to codes. Each is a pattern, an ICD code with its subdivisions, or a range of ICD categories."""
     patterns: dict[str, str] = {}
     for entry in entries:
         patterns |= {pattern.removesuffix("*"): pattern for pattern in _patterns(entry.strip())}

@@ -51,7 +51,7 @@ def test_cross_validation_learns_a_signal_and_never_sees_a_patient_twice():
     features, patients = random.normal(size=(300, 150)).astype(np.float32), np.repeat(np.arange(300), 3)
 
     def auroc(labels):
-        logits = cross_validated(features[patients], labels[patients].astype(np.int64), patients, 2)
+        logits = cross_validated(one_class, features[patients], np.eye(2)[labels[patients].astype(np.int64)], patients)
         return roc_auc_score(labels[patients], KIND.outputs_of(logits))
 
     assert auroc(random.random(300) < 0.4) < 0.6

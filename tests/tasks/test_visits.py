@@ -80,7 +80,7 @@ def test_a_visit_with_hundreds_of_codes_is_cut_at_the_limits():
 
 
 def test_a_vocabulary_is_read_as_people_write_it():
-    found = vocabulary_of(["icd-10/i48 \u2013 i50", "ICD10CM/I50*", "ICD10CM/I50.9", "ICD9CM/V90-E000", "DX//asthma"])
+    found = vocabulary_of(("icd-10/i48 \u2013 i50", "ICD10CM/I50*", "ICD10CM/I50.9", "ICD9CM/V90-E000", "DX//asthma"))
     icd = ["10CM/I48", "10CM/I49", "10CM/I50", "10CM/I509", "9CM/V90", "9CM/V91", "9CM/E000"]
     assert found.patterns == (*(f"ICD{code}*" for code in icd), "DX//asthma")
     assert found.families == (0, 0, 1, 1, 2, 2, 3, 4)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import polars as pl
 
+from clinmm.data.codes import VISIT
 from clinmm.data.ids import ROWS_AS_PATIENTS
 from clinmm.data.importers import cells
 from clinmm.data.importers.code_spellings import CodeSpellings
@@ -34,8 +35,6 @@ from clinmm.data.store import LABEL_CODE
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.roster import Origin
 
-VISIT = "VISIT"
-"""The code of each row of a table of patients or visits."""
 _TOTALS = ["total", "totals", "grand total", "subtotal", "sum", "summe", "gesamt", "mean", "average", "median"]
 _TIMELESS = r"(?i)^(gender|sex|race|ethnicity|blood[ _]?(type|group)|demographics?)(\b|_)"
 _TEXT = "text_value"

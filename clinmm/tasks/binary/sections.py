@@ -30,11 +30,8 @@ def sections(metrics: Metrics, by_site: BySite, pooled: Pooled | None) -> list[S
     ]
     if not drawn:
         return [Section("Performance", performance)]
-    top = min(
-        1.0,
-        1.05
-        * max((max(p["predicted"], p["high"]) for m in drawn.values() for p in m.details["calibration"]), default=1),
-    )
+    points = [point for result in drawn.values() for point in result.details["calibration"]]
+    top = min(1.0, 1.05 * max((max(point["predicted"], point["high"]) for point in points), default=1))
     calibration: list[Block] = [
         Text(
             "Do the predicted risks come true? An O:E ratio above 1 means that they are too low on average. A slope "

@@ -86,9 +86,9 @@ class Metrics(TaskMetrics):
         return any(map(self._binary.is_enough, _each(scored)))
 
     def own_model(self, features: NDArray[np.float32], scored: Scored, patients: NDArray[np.int64]) -> Scored:
-        from clinmm.statistics.ridge import cross_validated_under, yes_or_no
+        from clinmm.statistics.ridge import cross_validated, yes_or_no
 
-        return Scored(cross_validated_under(yes_or_no, features, scored.labels, patients), scored.labels)
+        return Scored(cross_validated(yes_or_no, features, scored.labels, patients), scored.labels)
 
     def columns(self, outputs: Floats) -> Columns:
         chances = expit(outputs)

@@ -87,10 +87,10 @@ class Metrics(TaskMetrics):
         return float(np.log(above / below))
 
     def own_model(self, features: NDArray[np.float32], scored: Scored, patients: NDArray[np.int64]) -> Scored:
-        from clinmm.statistics.ridge import cross_validated_under, distance
+        from clinmm.statistics.ridge import cross_validated, distance
 
         positions = self.quantity.position(scored.labels)[:, None]
-        return Scored(cross_validated_under(distance, features, positions, patients)[:, 0], scored.labels)
+        return Scored(cross_validated(distance, features, positions, patients)[:, 0], scored.labels)
 
     def columns(self, outputs: Floats) -> Columns:
         return {"prediction": self.quantity.value(outputs)}

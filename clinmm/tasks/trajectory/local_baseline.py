@@ -11,7 +11,7 @@ from torch import Tensor
 from clinmm.evaluation.metrics import Scored
 from clinmm.statistics.estimates import Floats
 from clinmm.statistics.minimise import minimised
-from clinmm.statistics.ridge import Features, cross_validated_under
+from clinmm.statistics.ridge import Features, cross_validated
 from clinmm.tasks.trajectory import process
 from clinmm.tasks.trajectory.forecast import CALIBRATION, FollowUp, Forecast, calibrated, cross_entropy
 
@@ -28,7 +28,7 @@ def own_outputs(forecast: Forecast, features: Features, scored: Scored, patients
     expanded, times, values = FollowUp.of(torch.tensor(scored.labels).double())
     changes = (values - latest) * (times > 0)
     rises = (changes.sum(1) / times.sqrt().sum(1)).numpy()[:, None]
-    own = F.pad(torch.tensor(cross_validated_under(_squared, features, rises, patients)), (0, process.PARAMETERS - 1))
+    own = F.pad(torch.tensor(cross_validated(_squared, features, rises, patients)), (0, process.PARAMETERS - 1))
     some = slice(None, None, -(-len(own) // _MOST_STAYS)), times.any(0)
 
     def of_process(shared: Tensor) -> Tensor:
