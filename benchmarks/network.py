@@ -34,7 +34,9 @@ STAND_IN = """
 import sys, numpy as np
 side, weights = sys.argv.pop(1), int(sys.argv.pop(1))
 if side == "server":
+    from clinmm.methods.dp_sgd.method import Method
     from clinmm_server import coordinator
+    Method.model = lambda self, state: state["weights"]
     coordinator.starting_weights = lambda *ignored: np.zeros(weights, np.float32)
 else:
     from clinmm.privacy.gate import Gate
@@ -47,8 +49,6 @@ else:
     def evaluate(self, weights):
         return Summary(releases={name: [0.0] * each.size for name, each in self.plan.evaluations_at(self.site).items()})
     Participant.load, Participant._evaluate, Gate._descend = load, evaluate, lambda *ignored: update
-from clinmm.tasks.binary.metrics import Metrics
-Metrics.calibration_intercepts = 0
 __import__(f"clinmm_{side}.cli", fromlist=["main"]).main()
 """
 
@@ -84,7 +84,12 @@ def federation(scratch: Path, settings: list[str], stand_in: int = 0) -> Iterato
             offers.refresh()
             approve(offers, study)
             start("client", offers.home.path)
-        yield lambda: home.database.rows("SELECT total(done) FROM progress")[0][0], server.pid
+
+        def done() -> int:
+            stage, note, rounds = home.database.rows("SELECT stage, note, done FROM studies LEFT JOIN progress")[0]
+            return sys.exit(note) if stage == "stopped" else rounds or 0
+
+        yield done, server.pid
 
 
 def seconds_a_round(done: Callable[[], int], first: int, last: int) -> list[float]:

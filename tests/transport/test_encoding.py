@@ -6,14 +6,14 @@ from flwr.proto.message_pb2 import Message as ProtoMessage
 
 from clinmm.transport.encoding import encode_into
 from clinmm.transport.local_grid import LocalGrid
-from clinmm.transport.protocol import Reply
+from clinmm.transport.protocol import Reply, Uploaded
 from clinmm.transport.records import MESSAGE_TYPE, pack
 
 CONTENTS = [
     RecordDict(),
-    pack(Reply(answers=[])),
-    pack(Reply(answers=[]), np.arange(5, dtype=np.uint32)),
-    pack(Reply(answers=[]), np.zeros(0, np.float32)),
+    pack(Reply(answer=Uploaded(uploaded=True))),
+    pack(Reply(answer=Uploaded(uploaded=True)), np.arange(5, dtype=np.uint32)),
+    pack(Reply(answer=Uploaded(uploaded=True)), np.zeros(0, np.float32)),
     RecordDict({"none": ArrayRecord(), "two": ArrayRecord([np.eye(2), np.ones(3)]), "m": MetricRecord({"x": 1})}),
     Error(101),
 ]
