@@ -1,7 +1,6 @@
 """The site's record of the privacy that it has reserved and spent. It allows only the releases that were reserved."""
 
 import json
-import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
@@ -178,7 +177,7 @@ class Ledger:
         path = self._upload_path(study)
         path.touch(0o600)
         with path.open("r+b") as file:  # Writing over the last one is far quicker than making a new file.
-            file.write(request + zlib.crc32(words.data).to_bytes(4))
+            file.write(request + _checksum(words))
             file.write(words.data)
             file.truncate()
 
@@ -190,8 +189,9 @@ class Ledger:
         with path.open("rb") as file:
             if file.read(len(request)) != request:
                 return None
-            checksum, words = file.read(4), file.read()
-        return np.frombuffer(words, np.uint32) if words and checksum == zlib.crc32(words).to_bytes(4) else None
+            checksum = file.read(4)
+            words = np.fromfile(file, np.uint32)
+        return words if checksum == _checksum(words) else None
 
     def _upload_path(self, study: str) -> Path:
         return self.database.path.with_suffix(f".upload-{study[:16]}")
@@ -208,6 +208,11 @@ class Ledger:
         if row["delta"] is None or row["state"] == "carried over":
             return row["epsilon"]
         return epsilon_of(self.releases(study).values(), row["delta"])
+
+
+def _checksum(words: NDArray[np.uint32]) -> bytes:
+    """Masked words are uniform, so their sum finds a file that a crash left half written."""
+    return words.sum(dtype=np.uint32).tobytes()
 
 
 def _cost(queries: list[Query], delta: float) -> float:

@@ -106,7 +106,8 @@ def add_stream(words: NDArray[np.uint32], key: bytes, *, subtract: bool) -> None
     """Add or subtract the AES-256-CTR stream of the whole key, in place and modulo 2^32."""
     stream = Cipher(algorithms.AES(key), _FROM_ZERO).encryptor()
     length = len(_ZEROS) // 4
+    mask = np.empty(min(length, len(words)), "<u4")
     for start in range(0, len(words), length):
         part = words[start : start + length]
-        mask = np.frombuffer(stream.update(_ZEROS[: 4 * len(part)]), "<u4")
-        (np.subtract if subtract else np.add)(part, mask, out=part)
+        stream.update_into(_ZEROS[: 4 * len(part)], mask.data.cast("B"))
+        (np.subtract if subtract else np.add)(part, mask[: len(part)], out=part)
