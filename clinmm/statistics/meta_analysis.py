@@ -14,13 +14,16 @@ FEWEST_SITES = 3
 
 def pooled_metrics(measures: Sequence[Measure], sites: Collection[Estimates]) -> Estimates:
     """Pool each measure over the sites that have an estimate, but for unresolved ones, whose errors do not cancel."""
-    resolved = [site for site in sites if not site.get("unresolved")]
-    pooled: Estimates = {m.key: pool([site[m.key] for site in resolved if site[m.key]], m.scale) for m in measures}
+
+    def resolved(key: str) -> list[Estimate]:
+        return [site[key] for site in sites if site[key] and key not in site.get("unresolved", ())]
+
+    pooled: Estimates = {measure.key: pool(resolved(measure.key), measure.scale) for measure in measures}
     headline = measures[0].key
     if (count := sum(bool(site[headline]) for site in sites)) < FEWEST_SITES:
         had = {0: "none has", 1: "only 1 has"}.get(count, f"only {count} have")
         pooled["not_estimated"] = f"pooling needs {FEWEST_SITES} sites with an estimate, and {had} one"
-    elif (left := sum(bool(site[headline]) for site in resolved)) < FEWEST_SITES:
+    elif (left := len(resolved(headline))) < FEWEST_SITES:
         cause = f"at {count - left} of the {count} the model's risks were too alike to be pooled"
         pooled["not_estimated"] = f"pooling needs {FEWEST_SITES} sites, and {cause}"
     return pooled

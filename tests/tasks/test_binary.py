@@ -11,6 +11,7 @@ from sklearn import metrics
 from statsmodels.stats.proportion import proportion_confint
 
 from clinmm.evaluation.metrics import Scored
+from clinmm.statistics.estimates import Measure, interval
 from clinmm.statistics.meta_analysis import pooled_metrics
 from clinmm.tasks.binary.histogram import Bins, denoised
 from clinmm.tasks.binary.metrics import measures
@@ -191,3 +192,11 @@ def test_a_bin_that_denoising_nearly_emptied_is_spread_without_a_warning():
     counts = np.full((2, len(KIND.bins)), 50.0)
     counts[:, 0] = 1e-320
     assert KIND.bins.shapes(counts).sum(-1) == pytest.approx(1)
+
+
+def test_risks_too_close_for_the_bins_keep_no_other_measure_from_being_pooled():
+    kind, other = metrics_for([0.2]), Measure("mse", "MSE", "plain")
+    found = Scored(np.full(2000, -2.4), (np.arange(2000) % 10 == 0).astype(int))
+    metrics = kind.released(kind.contributions(found).sum(0), 0) | {"mse": interval(0.3, 1e-4, "plain")}
+    pooled = pooled_metrics([other, *kind.measures], [metrics] * 3)
+    assert (pooled["mse"].estimate, pooled["auroc"], pooled.get("not_estimated")) == (pytest.approx(0.3), None, None)

@@ -88,7 +88,7 @@ class Metrics(Classifier):
             **{measure.key: estimate(found[measure.key], measure.scale) for measure in self.measures},
             **measures.curves(table, logits, groups, lambda rate: estimate(rate, "logit")),
         }
-        return _unresolved(metrics) if is_crowded(counts) else metrics
+        return _unresolved(metrics, self.measures) if is_crowded(counts) else metrics
 
     def design_effect(self, measure: Measure, stays: Floats, effects: Floats) -> float:
         """Weight the two outcomes' design effects. Most of the error of comparing them comes from the rarer."""
@@ -134,7 +134,7 @@ class Metrics(Classifier):
         return [f"The study's model gave risks that were {', and '.join(wrong)}. {self.remedy}"]
 
 
-def _unresolved(metrics: Estimates) -> Estimates:
+def _unresolved(metrics: Estimates, of_histogram: Sequence[Measure]) -> Estimates:
     """Widen the intervals by what two bins can hide: the order of their stays, and where in them the risks lie."""
     auroc, ratio = measures.AUROC, measures.OE_RATIO
     found: Estimates = dict.fromkeys((measures.AUPRC.key, measures.SLOPE.key))
@@ -143,7 +143,7 @@ def _unresolved(metrics: Estimates) -> Estimates:
             hidden = _HIDDEN_ERROR * (one.estimate if measure is ratio else 1)
             found[measure.key] = interval(one.estimate, one.se**2 + hidden**2, measure.scale)
     caution = "the model gave nearly everyone about the same risk, so the released histogram says little of its order"
-    return metrics | found | {"unresolved": True, "caution": caution}
+    return metrics | found | {"unresolved": [measure.key for measure in of_histogram], "caution": caution}
 
 
 def _tabulated(scored: Scored) -> tuple[Floats, Floats, NDArray[np.intp]]:
