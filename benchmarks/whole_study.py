@@ -36,7 +36,7 @@ def prepared(study: Study, sites: Path, folder: Path) -> dict[str, Any]:
         cohort = load_cohort(site, study).labelled()
         tensors = {field.name: getattr(cohort.inputs, field.name).contiguous() for field in fields(cohort.inputs)}
         safetensors.torch.save_file(tensors | {"labels": cohort.labels}, folder / f"{number}.safetensors")
-    sigma = make_plan(study, [site.name for site in found]).update.sigma
+    sigma = make_plan(study, [site.name for site in found]).queries["training"].sigma
     return {"folder": str(folder), "sites": len(found), "sigma": sigma}
 
 

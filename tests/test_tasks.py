@@ -164,7 +164,7 @@ def test_length_of_stay_beats_the_median_on_real_data(real_data, tmp_path):
     study = load_study("length-of-stay", ["model.name=logistic", "privacy.enabled=false"])
     cohorts = {site.name: load_cohort(site, study).labelled() for site in find_sites(tmp_path / "sites")}
     network, saved = Network(study), []
-    for site, weights in held_out_models(Alternative("", study), cohorts, 1, lambda: None).items():
+    for site, weights in held_out_models(Alternative("", study), cohorts, 1, lambda done: None).items():
         network.set_weights(torch.tensor(weights))
         saved.append(metrics_of(study).statistics(scored_cohort(network, cohorts[site]))["mae_saved"].value)
     assert np.mean(saved) > 0.15
