@@ -79,7 +79,10 @@ def simulate(
         patients = sum(each.stays.drop_nulls("label")["subject_id"].n_unique() for each in cohorts.values())
         if advice := advice_on_time(study, patients):
             advise(advice)
-        scored = (run_on_loopback if network else run_in_process)(plan, cohorts, draft, seed, progress, start_from)
+        if network:
+            scored = run_on_loopback(plan, cohorts, draft, seed, progress, start_from)
+        else:
+            scored = run_in_process(plan, cohorts, draft, seed, progress, start)
         results = read_json(draft / RESULTS, RESULTS_FORMAT)
         if layout := TableLayout.of_sites(folders, study):
             layout.write(draft / "model")

@@ -42,12 +42,16 @@ _MANY_SITES = 8
 
 
 def run_in_process(
-    plan: Plan, cohorts: Mapping[str, Cohort], folder: Path, seed: int | None, report: Report, start: Path | None = None
+    plan: Plan,
+    cohorts: Mapping[str, Cohort],
+    folder: Path,
+    seed: int | None,
+    report: Report,
+    start: SavedModel | None = None,
 ) -> dict[str, Weights]:
     """Run a whole study and write its results. Returns the model that each site scored."""
     sites = {site: [cohorts[site]] for site in plan.sites}
-    saved = load_model(start) if start else None
-    coordinator, scored = _federate(plan, sites, folder / "sites", seed, saved, partial(report_round, report, plan))
+    coordinator, scored = _federate(plan, sites, folder / "sites", seed, start, partial(report_round, report, plan))
     report("Writing the reports", 0, 0)
     write_results(folder, coordinator, seeded=seed is not None)
     final = load_model(folder)
