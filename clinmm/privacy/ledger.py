@@ -134,7 +134,8 @@ class Ledger:
         """
         with self.database.transaction():
             self.require_approved(study)
-            for part in filter(None, (query, training)):
+            parts: list[Query | Training] = [query, training] if training else [query]
+            for part in parts:
                 if not self.database.row("SELECT 1 FROM plans WHERE study = ? AND terms = ?", study, _terms(part)):
                     raise RefusalError(Code.NOT_IN_PLAN)
             row = (study, name, *astuple(query.mechanism))
