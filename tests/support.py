@@ -238,4 +238,5 @@ def federation(folder, of_study, sizes=(60, 80, 100, 120), seed=0, validators=""
         keep = partial(result.scored.__setitem__, name)
         result.sites[name] = Participant(name, frozen, plan, ledger, keys[name], keep, reraise, seed)
         result.sites[name].load(*random_inputs(of_study, size, number))
+        ledger.record(frozen.hash, plan.queries_at(name)["approval"], "approval")
     return result

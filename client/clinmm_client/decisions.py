@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from clinmm.evaluation.metrics import describe_task
-from clinmm.evaluation.queries import evaluation_queries
-from clinmm.planning.plan import plan_of, training_queries
+from clinmm.planning.plan import plan_of, training_queries, validation_queries
 from clinmm.planning.trainings import colluders_of, trainings_of
 from clinmm.privacy.accounting import quick_epsilon_of
 from clinmm.privacy.query import Training
@@ -129,7 +128,7 @@ def _what_leaves(frozen: FrozenStudy, site: str) -> list[str]:
     )
     lines = [
         f"{query.text.capitalize()}, {noise}, {hidden}." if query.rounds else f"Once, {noise}: {query.text}."
-        for query in (training_queries(study, len(joined)) if joined else evaluation_queries(study))
+        for query in (training_queries(study, len(joined)) if joined else validation_queries(study))
     ]
     if (cap := study.task.max_stays) > 1:
         lines.append(f"Counts and results take up to {cap} stays of each patient, and any noise covers them all.")

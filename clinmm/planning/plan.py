@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from clinmm.evaluation.queries import COUNT_SHARE, count_query, evaluation_queries
+from clinmm.planning.approval import APPROVAL, approval_query
 from clinmm.planning.trainings import trainings_of
 from clinmm.privacy.accounting import ERROR, epsilon_of, fit_precision, sigma_for
 from clinmm.privacy.query import Query, Training
@@ -30,7 +31,7 @@ class Plan:
     validators: tuple[str, ...] = ()
     """Sites that only score the final model."""
     validations: Queries = field(default_factory=dict)
-    """All that a validator releases. Its evaluation takes the whole budget."""
+    """All that a validator releases. Its evaluation takes all of the budget that approval leaves."""
 
     @property
     def everyone(self) -> tuple[str, ...]:
@@ -60,10 +61,12 @@ class Plan:
 
     def evaluations_at(self, site: str) -> Queries:
         """Return the queries that a site answers when it scores a model."""
-        return {name: query for name, query in self.queries_at(site).items() if not query.rounds and name != "count"}
+        once = {name: query for name, query in self.queries_at(site).items() if not query.rounds}
+        return {name: query for name, query in once.items() if name not in ("count", APPROVAL)}
 
     def spent(self, site: str, runs: Mapping[str, int]) -> float:
-        """Return the epsilon of so many releases of each query."""
+        """Return the epsilon of so many releases of each query, at a site that has approved."""
+        runs = {APPROVAL: 1, **runs}
         mechanisms = [query.repeated(runs.get(name, 0)) for name, query in self.queries_at(site).items()]
         return epsilon_of(mechanisms, self.study.privacy.delta)
 
@@ -78,10 +81,7 @@ def plan_of(frozen: FrozenStudy) -> Plan:
     plan = Plan(study, (), (), {}) if frozen.model_hash else make_plan(study, frozen.sites)
     if not frozen.validators:
         return plan
-    queries = evaluation_queries(study)
-    whole = sum(query.share for query in queries)
-    validations = _with_noise(study, [replace(query, share=query.share / whole) for query in queries])
-    return replace(plan, validators=frozen.validators, validations=validations)
+    return replace(plan, validators=frozen.validators, validations=_with_noise(study, validation_queries(study)))
 
 
 def make_plan(study: Study, sites: Sequence[str]) -> Plan:
@@ -100,7 +100,8 @@ def training_queries(study: Study, trainings: int) -> list[Query]:
     """Return, with no noise yet, the queries of a site that joins so many trainings."""
     count = count_query(study)
     evaluations = evaluation_queries(study)
-    rest = 1 - count.share - sum(query.share for query in evaluations)
+    approval = approval_query(study)
+    rest = 1 - count.share - approval.share - sum(query.share for query in evaluations)
     own: list[Query] = METHODS.part(study.training.method, "queries")(study, rest)
     if own[0].share < COUNT_SHARE:
         raise ClinmmError(
@@ -108,7 +109,16 @@ def training_queries(study: Study, trainings: int) -> list[Query]:
             "Lower privacy.evaluation_share, or turn evaluation.subgroups off."
         )
     runs = [replace(query, runs=trainings * query.rounds) for query in own]
-    return [count, *(replace(query, text=f"up to {query.runs:,} {query.text}") for query in runs), *evaluations]
+    told = [replace(query, text=f"up to {query.runs:,} {query.text}") for query in runs]
+    return [count, *told, *evaluations, approval]
+
+
+def validation_queries(study: Study) -> list[Query]:
+    """Return, with no noise yet, the queries of a site that only scores the final model."""
+    evaluations = evaluation_queries(study)
+    approval = approval_query(study)
+    scale = (1 - approval.share) / sum(query.share for query in evaluations)
+    return [*(replace(query, share=query.share * scale) for query in evaluations), approval]
 
 
 def _with_noise(study: Study, queries: list[Query]) -> Queries:

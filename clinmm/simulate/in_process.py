@@ -20,6 +20,7 @@ from clinmm.methods.method import State, Weights
 from clinmm.models.inputs import Inputs
 from clinmm.models.network import Network
 from clinmm.models.saved import SavedModel, load_model
+from clinmm.planning.approval import APPROVAL
 from clinmm.planning.plan import Plan
 from clinmm.privacy.ledger import Ledger
 from clinmm.privacy.query import Training
@@ -112,6 +113,7 @@ def _federate(
         ledger.reserve(frozen.hash, plan.study.name, cost_of(frozen), None, plan.reservation_at(site))
         participant = Participant(site, frozen, plan, ledger, keys[site], lambda weights: None, _raise, seed)
         participant.load(*stays[site])
+        ledger.record(frozen.hash, plan.queries_at(site)[APPROVAL], APPROVAL)  # A real site pays for it too.
         return client_app({frozen.hash: participant}.__getitem__, ledger, lambda study, fault: _raise(fault))
 
     def answer(site: str, message: Message, context: Context) -> Message:

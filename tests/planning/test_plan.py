@@ -41,7 +41,8 @@ def test_each_site_is_held_out_once_and_then_all_train():
 def test_the_evaluation_gets_a_fifth_of_the_precision():
     plan = make_plan(study("training.sampling_rate=1"), "abcd")
     precisions = {name: each.runs / each.sigma**2 for name, each in plan.queries.items()}
-    expected = {"count": 0.01, "training": 0.75, "calibration": 0.04, "evaluation": 0.18, "characteristics": 0.02}
+    expected = {"count": 0.01, "training": 0.74, "calibration": 0.04, "evaluation": 0.18, "characteristics": 0.02}
+    expected["approval"] = 0.01
     assert {name: own / sum(precisions.values()) for name, own in precisions.items()} == pytest.approx(
         expected, abs=1e-3
     )
@@ -49,7 +50,7 @@ def test_the_evaluation_gets_a_fifth_of_the_precision():
 
 def test_every_sensitivity_includes_the_cap_on_stays():
     one, nine = (make_plan(study(f"task.max_stays={cap}"), "abc").queries for cap in (1, 9))
-    growth = {name: nine[name].bound / each.bound for name, each in one.items()}
+    growth = {name: nine[name].bound / each.bound for name, each in one.items() if name != "approval"}
     assert growth == pytest.approx({"count": 9, "training": 3, "calibration": 9, "evaluation": 9, "characteristics": 1})
 
 
