@@ -39,7 +39,7 @@ class Asker:
         return answer.code if isinstance(answer, Refused) else answer
 
     def released(self):
-        return list(self.sites.ledgers["a"].releases(self.sites.frozen.hash))
+        return [name for name in self.sites.ledgers["a"].releases(self.sites.frozen.hash) if name != "approval"]
 
 
 @pytest.fixture

@@ -306,7 +306,7 @@ def test_beyond_the_folds_sites_are_held_out_in_groups(tmp_path):
     assert np.array_equal(sites.scored["a"], sites.scored["g"])
     assert results["pooled"]["auroc"]["sites"] == 7
     for site, ledger in sites.ledgers.items():
-        assert len(ledger.releases(sites.frozen.hash)) == 1 + 3 * (4 + 3) + 2
+        assert len(ledger.releases(sites.frozen.hash)) == 2 + 3 * (4 + 3) + 2
         assert 7.9 < ledger.spent(sites.frozen.hash) == results["privacy"]["spent"][site] <= 8
 
 
@@ -315,7 +315,7 @@ def test_a_study_too_large_for_shared_noise_stops_before_any_update(tmp_path):
     sites.sites["d"]._release = lambda query: [1e8, 1e7]
     with pytest.raises(ClinmmError, match=r"lost in rounding\. Use privacy\.noise"):
         sites.run()
-    assert all(set(ledger.releases(sites.frozen.hash)) <= {"count"} for ledger in sites.ledgers.values())
+    assert all(set(ledger.releases(sites.frozen.hash)) <= {"approval", "count"} for ledger in sites.ledgers.values())
 
 
 def test_a_secure_round_takes_one_exchange(tmp_path, monkeypatch):
@@ -364,7 +364,7 @@ def test_a_validator_scores_the_final_model_with_its_whole_budget_and_never_trai
     sites = federation(tmp_path, study(*SMALL), validators="d")
     coordinator = sites.run()
     results = write_results(tmp_path, coordinator, seeded=True)
-    assert list(sites.ledgers["d"].releases(sites.frozen.hash)) == ["evaluation", "characteristics"]
+    assert list(sites.ledgers["d"].releases(sites.frozen.hash)) == ["approval", "evaluation", "characteristics"]
     assert np.array_equal(sites.scored["d"], coordinator.model)
     assert 7.9 < results["privacy"]["spent"]["d"] == sites.ledgers["d"].spent(sites.frozen.hash) <= 8
     assert results["held_out"]["d"]["noise"] < results["held_out"]["a"]["noise"] / 2
