@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install demo test test-slow lint
+.PHONY: install demo test test-slow test-gpu lint
 
 install: $(READY)
 
@@ -22,6 +22,12 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(PYTEST) -m slow
+
+test-gpu: $(READY)
+	$(BIN)/python benchmarks/gpu.py
+	$(PYTEST) --dist load -m 'not slow' tests/gpu tests/own/test_self_test.py \
+		$(addprefix tests/privacy/test_,sensitivity.py every_query.py buckets.py clipping.py gate.py randomness.py)
+	$(BIN)/python benchmarks/step.py plain
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -78,9 +78,11 @@ def our_step(study: Study, inputs: Inputs, labels: torch.Tensor) -> Callable[[],
 
 
 def seconds(work: Callable[[], object]) -> float:
-    start = time.process_time()
+    """Processor time, or on a GPU the time that passes. A step ends by copying its result, which waits for the GPU."""
+    clock = time.process_time if device().type == "cpu" else time.perf_counter
+    start = clock()
     work()
-    return time.process_time() - start
+    return clock() - start
 
 
 def side_by_side(*steps: Callable[[], object]) -> list[float]:
@@ -156,9 +158,8 @@ if __name__ == "__main__":
     parser.add_argument("--model", action="append", choices=list(ENCODERS))
     parser.add_argument("--size", action="append", choices=list(MICRO_BATCHES))
     given = parser.parse_args()
-    if hasattr(os, "sched_setaffinity"):
+    if device().type == "cpu" and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
-    torch.set_num_threads(1)
     gc.freeze()  # As the commands do. Or a collection would fall on one contender or the other.
     warnings.simplefilter("ignore")  # Opacus's hooks warn of inputs that need no gradient.
     with tempfile.TemporaryDirectory() as scratch:

@@ -11,7 +11,7 @@ from torch import Tensor
 from clinmm.models.encoder import ALONE, Mode
 from clinmm.models.inputs import Inputs
 from clinmm.models.network import Network
-from clinmm.runtime.compute import device, map_chunks
+from clinmm.runtime.compute import deterministic, device, map_chunks
 
 MOST_CANDIDATES = 4096
 """The patients of a site among whom neighbours are sought. It keeps the time linear in the cohort."""
@@ -27,7 +27,7 @@ def among(network: Network, inputs: Inputs) -> Mode:
     """Return the mode in which these stays are each other's neighbours, for an encoder that links patients."""
     if not (network.encoder.links_patients and len(inputs)):
         return ALONE
-    with torch.no_grad():
+    with torch.no_grad(), deterministic():
         return Mode(neighbours=network.to(device()).encoder.neighbours(inputs[_candidates(inputs)].to(device())))
 
 

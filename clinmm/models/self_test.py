@@ -17,7 +17,7 @@ from clinmm.models.probes import DAMAGE, largest_shift, looped_clipped_sum, make
 from clinmm.models.random_inputs import emptied, random_inputs_for, random_network
 from clinmm.models.scoring import run
 from clinmm.privacy.clipping import Clipper, UncoveredLayerError
-from clinmm.runtime.compute import device
+from clinmm.runtime.compute import deterministic, device
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.schema import Study
 
@@ -38,6 +38,7 @@ def require_self_test(study: Study) -> None:
         raise ClinmmError(f"{title_of(study.model)} failed the sensitivity self-test. {problem}")
 
 
+@deterministic()
 def first_problem(study: Study) -> str | None:
     """Return the first thing that the encoder's author must change, if there is any."""
     try:

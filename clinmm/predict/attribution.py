@@ -77,7 +77,7 @@ def _through_summaries(inputs: Inputs, slopes: Tensor) -> Tensor:
     shares = {"mean": 1 / counts[cell], "first": place == first, "last": place == last}
     for name, end in (("lowest", "amin"), ("highest", "amax")):
         reaches = value == value.new_zeros(len(counts)).scatter_reduce(0, cell, value, end, include_self=False)[cell]
-        shares[name] = reaches / torch.bincount(cell, reaches.float())[cell]
+        shares[name] = reaches / torch.zeros_like(counts).index_add(0, cell, reaches.long())[cell]
     own = slopes.flatten(0, 1)[cell]
     return value * sum(share * own[:, SUMMARIES.index(name)] for name, share in shares.items())
 

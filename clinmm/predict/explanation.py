@@ -14,7 +14,7 @@ from clinmm.models.inputs import SUMMARIES, Inputs
 from clinmm.models.saved import SavedModel
 from clinmm.models.scoring import among
 from clinmm.predict.attribution import attribute
-from clinmm.runtime.compute import device
+from clinmm.runtime.compute import deterministic, device
 from clinmm.study.features import BOUND, CODED, EMBEDDED, MEASURED, Feature, names
 from clinmm.study.schema import Study
 
@@ -71,7 +71,7 @@ def explanations(
         features = zip(_described(study, stay), attributed.features[at].tolist(), strict=True)
         concepts = zip(stay.concept_rows[0].tolist(), attributed.concepts[at].tolist(), strict=True)
         by_step = zip(names(study.features, *MEASURED), attributed.by_step[at].T.tolist(), strict=True)
-        with torch.no_grad():
+        with torch.no_grad(), deterministic():
             attended = network.encoder.attention(stay.to(device()), mode)
         modalities, grid = attended.modalities if attended else (), attended and attended.by_step_and_modality
         return Explanation(

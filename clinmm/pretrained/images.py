@@ -68,14 +68,15 @@ def densenet(folder: Path, side: int) -> Embedder:
     """An embedder that runs the DenseNet-121 in `folder` on images resized to this side."""
     require_extra("images", "pydicom")
     try:
-        stored = safetensors.torch.load_file(folder / "model.safetensors", str(device()))
+        stored = safetensors.torch.load_file(folder / "model.safetensors")
         weights = {
             name: each.float().contiguous(memory_format=torch.channels_last) if each.dim() == 4 else each.float()
             for name, each in stored.items()
         }
-        densenet121(weights, torch.zeros(1, 3, 32, 32, device=device()))
+        densenet121(weights, torch.zeros(1, 3, 32, 32))
     except (safetensors.SafetensorError, KeyError, RuntimeError):
         raise ClinmmError(f"{folder}: not the weights of a DenseNet-121 as timm names them. Name another.") from None
+    weights = {name: each.to(device()) for name, each in weights.items()}
 
     @torch.inference_mode()
     def read(content: bytes) -> NDArray[np.float32]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from clinmm.privacy.layers import ALIGNMENT, Lookup, Shared, aligned
+from clinmm.runtime.compute import deterministic
 from clinmm.runtime.errors import ClinmmError
 
 MARGIN = 1e-3
@@ -149,13 +150,12 @@ class Clipper:
     def set_weights(self, weights: Tensor) -> None:
         nn.utils.vector_to_parameters(weights, self._parameters)
 
+    @deterministic()
     def clipped_sum(self, losses: Callable[[], Tensor], patients: int, together: int = 1) -> Tensor:
         """The sum of each patient's clipped gradient, as one vector. `losses` runs the model and gives [B].
 
         So many patients in a row are clipped `together`, as if they were one.
         """
-        # TF32 or bfloat16 would round by more than the margin. Any other code of the process can turn them on.
-        torch.set_float32_matmul_precision("highest")
         gradients = self._per_patient(losses, patients, together)
         squares = torch.stack([part.squared_norms() for part in gradients.values()]).sum(0)
         finite = squares.isfinite()
@@ -168,6 +168,7 @@ class Clipper:
             ]
         )
 
+    @deterministic()
     def squared_norms(self, losses: Callable[[], Tensor], patients: int) -> Tensor:
         """[B, the parameters in use]: the bounds by which `clipped_sum` clips."""
         return torch.stack([part.squared_norms() for part in self._per_patient(losses, patients).values()], 1)

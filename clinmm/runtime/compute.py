@@ -8,10 +8,13 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import cache
+from threading import Lock
 from typing import TypeVar
 
 import torch
+import torch.utils.deterministic
 
 from clinmm.runtime.memory import keep_freed_memory
 
@@ -24,8 +27,46 @@ _ALIGNMENT = 32
 def device() -> torch.device:
     """The GPU when there is one. Set CUDA_VISIBLE_DEVICES to nothing to keep off it."""
     torch.set_num_threads(1)
-    torch.set_float32_matmul_precision("highest")  # TF32's rounding would exceed the clipping margin.
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+_lock = Lock()
+_open_blocks = 0
+_callers_settings = ExitStack()
+
+
+@contextmanager
+def deterministic() -> Iterator[None]:
+    """Compute in full float32 precision, and with algorithms that give the same bits each time, as a CPU's always do.
+
+    TF32 or bfloat16 would round by more than the clipping margin, and any other code of the process can turn them on.
+    Torch keeps a GPU's settings for the whole process, so they are put back when the last thread leaves its block.
+    """
+    global _open_blocks
+    torch.set_float32_matmul_precision("highest")
+    with _lock:
+        if not _open_blocks and device().type != "cpu":
+            _set_deterministic_gpu(_callers_settings)
+        _open_blocks += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _open_blocks -= 1
+            if not _open_blocks:
+                _callers_settings.close()
+
+
+def _set_deterministic_gpu(undo: ExitStack) -> None:
+    undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+    torch.set_deterministic_debug_mode("error")
+    for owner, name, value in (
+        (torch.utils.deterministic, "fill_uninitialized_memory", False),  # It would write every tensor twice.
+        (torch.backends.cudnn, "benchmark", False),
+        (torch.backends.cudnn.conv, "fp32_precision", "ieee"),  # type: ignore[attr-defined]
+    ):
+        undo.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
 
 
 def most_rows(most_on_cpu: int) -> int:
@@ -55,7 +96,7 @@ def padded(rows: torch.Tensor, size: int) -> torch.Tensor:
 
 def map_chunks(work: Callable[[Chunk], Result], parts: Iterable[Chunk]) -> Iterator[Result]:
     """Yield the result of `work` on each part, in order, computed on one thread for each core."""
-    return _pool().map(work, parts)
+    return _pool().map(deterministic()(work), parts)
 
 
 def cores() -> int:

@@ -72,7 +72,7 @@ def crossing(mean: Tensor, covariance: Tensor, threshold: Tensor) -> Tensor:
     covariance = covariance.take_along_dim(order[:, :, None], 1).take_along_dim(order[:, None], 2)
     room, factor = room.gather(1, order), torch.linalg.cholesky_ex(covariance).L
     lattice = (torch.arange(_DRAWS) + 0.5).double() * torch.tensor(_PRIMES).double().sqrt()[:, None]
-    uniform = (2 * lattice.frac() - 1).abs()
+    uniform = (2 * lattice.frac() - 1).abs().to(mean.device)
     below, left = mean.new_ones(len(mean), _DRAWS), room[:, :, None].expand(-1, -1, _DRAWS)
     for time in range(mean.shape[1]):
         chance = ndtr(left[:, 0] / factor[:, time, time, None])
