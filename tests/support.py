@@ -19,7 +19,8 @@ from clinmm.models.random_inputs import random_inputs_for
 from clinmm.models.scoring import among, run
 from clinmm.planning.plan import plan_of
 from clinmm.privacy.gate import Gate, Round
-from clinmm.privacy.ledger import Budget, Ledger
+from clinmm.privacy.ledger import Ledger
+from clinmm.privacy.lifetime import Budget
 from clinmm.privacy.sampling import Patients
 from clinmm.privacy.sums import summed_batches, summed_gradients, summed_rows
 from clinmm.runtime.compute import device
@@ -235,6 +236,7 @@ def federation(folder, of_study, sizes=(60, 80, 100, 120), seed=0, validators=""
         ledger = result.ledgers[name] = Ledger(folder / f"{name}.sqlite")
         cost = Budget(of_study.privacy.epsilon, of_study.privacy.delta) if plan.private else None
         ledger.reserve(frozen.hash, of_study.name, cost, None, plan.reservation_at(name))
+        ledger.approve(frozen.hash)
         keep = partial(result.scored.__setitem__, name)
         result.sites[name] = Participant(name, frozen, plan, ledger, keys[name], keep, reraise, seed)
         result.sites[name].load(*random_inputs(of_study, size, number))

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable
 
 import numpy as np
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 from numpy.typing import NDArray
@@ -11,25 +12,33 @@ from numpy.typing import NDArray
 from clinmm.methods.method import Weights
 from clinmm.privacy.ledger import Ledger
 from clinmm.runtime.codes import Code, RefusalError
-from clinmm.transport.protocol import Answer, Refused, Reply, Request, Step, Upload
+from clinmm.transport.protocol import Refused, Reply, Request, Step, Upload
 from clinmm.transport.records import MESSAGE_TYPE, pack, unpack
 from clinmm.transport.wire import Wire
+from clinmm_client.charges import own_charge
 from clinmm_client.participant import Participant
 
 
 def client_app(
-    find_study: Callable[[str], Participant], ledger: Ledger, on_fault: Callable[[str, Exception], None]
+    find_study: Callable[[str], Participant],
+    ledger: Ledger,
+    on_fault: Callable[[str, Exception], None],
+    signing_key: Ed25519PrivateKey | None = None,
 ) -> ClientApp:
-    """`find_study` refuses any hash that is not approved. `on_fault` keeps an unforeseen error at the site."""
+    """`find_study` refuses any hash that is not approved. `on_fault` keeps an unforeseen error at the site.
 
-    def answer(study: str, step: Step, weights: Weights | None) -> tuple[Answer, NDArray[np.uint32] | None]:
+    With a `signing_key`, each answer carries the study's charge. A simulation, whose ledgers are not kept, gives none.
+    """
+
+    def answer(study: str, step: Step, weights: Weights | None) -> tuple[Reply, NDArray[np.uint32] | None]:
         try:
-            return find_study(study).answer(step, weights)
+            given, vector = find_study(study).answer(step, weights)
+            return Reply(answer=given, charge=signing_key and own_charge(ledger, signing_key, study)), vector
         except RefusalError as refusal:
-            return Refused(code=refusal.code), None
+            return Reply(answer=Refused(code=refusal.code)), None
         except Exception as fault:
             on_fault(study, fault)
-            return Refused(code=Code.SITE_FAULT), None
+            return Reply(answer=Refused(code=Code.SITE_FAULT)), None
 
     def logged(message: Message, reply: Message, study: str, **details: object) -> Message:
         """No reply leaves unless the audit log has it."""
@@ -48,14 +57,13 @@ def client_app(
             request, weights = unpack(message.content, Request, "float32")
         except ValueError:
             return refuse(message)
-        given, vector = answer(request.study, request.step, weights)
-        body = Reply(answer=given)
+        body, vector = answer(request.study, request.step, weights)
         return logged(
             message,
             Message(pack(body, vector), reply_to=message),
             request.study,
             step=_name(request.step),
-            answer=given.code.name if isinstance(given, Refused) else "sent",
+            answer=body.answer.code.name if isinstance(body.answer, Refused) else "sent",
             reply_sha256=_digest(body, vector),
         )
 

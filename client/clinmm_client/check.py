@@ -15,6 +15,7 @@ from clinmm.runtime.codes import Code, RefusalError
 from clinmm.runtime.errors import ClinmmError
 from clinmm.transport.control import ACTIVE
 from clinmm.transport.tls import Credentials
+from clinmm_client.budget import outlook_text
 from clinmm_client.connectivity import Finding, trace
 from clinmm_client.enrol import one_site
 from clinmm_client.home import Home
@@ -101,8 +102,7 @@ def _disk(home: Home) -> str:
 
 
 def _policy(home: Home) -> str:
-    left = home.ledger.left(home.policy.lifetime)
-    return f"Epsilon {left.epsilon:g} of {home.policy.lifetime_epsilon:g} is left."
+    return outlook_text(home)
 
 
 def _data(home: Home) -> str:

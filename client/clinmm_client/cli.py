@@ -45,12 +45,15 @@ def enrol(
     file: Annotated[Path, typer.Argument(help="The coordinator's invitation.")],
     data: Annotated[Path, typer.Option(metavar="SITE", help="This site's MEDS folder.")],
     proxy: Annotated[str | None, typer.Option(metavar="URL", help="By default, HTTPS_PROXY. '' means none.")] = None,
+    carry_over: Annotated[
+        bool | None, typer.Option(help="Whether to count the studies that this site joined under a lost key.")
+    ] = None,
     home: HomePath = DEFAULT_HOME,
 ) -> None:
     """Make this site's keys, and trade an invitation for a certificate."""
     from clinmm_client.enrol import enrol
 
-    made = enrol(home.expanduser(), file, data, proxy)
+    made = enrol(home.expanduser(), file, data, proxy, carry_over)
     say(f"Enrolled as {made.site}. Nothing derived from patients leaves until you approve a study.")
     say(f"Read policy.toml and opt-out.txt in {made.path}, and then start `clinmm-client run`.")
 
@@ -122,13 +125,15 @@ def check(
 @app.command()
 def approve(study: Annotated[str, typer.Argument(metavar="HASH")], home: HomePath = DEFAULT_HOME) -> None:
     """Let a study run here, and reserve its cost."""
+    from clinmm_client.budget import outlook_text
     from clinmm_client.decisions import about_ids, approve
+    from clinmm_client.offers import cost_of
 
     offers = _offers(home)
     say(approve(offers, study).summary())
     say(plain(about_ids(offers.home)))
     offers.refresh()
-    say(f"Approved. Epsilon left: {offers.home.ledger.left(offers.home.policy.lifetime).epsilon:g}.")
+    say(f"Approved. {outlook_text(offers.home, cost_of(offers.study(offers.find(study.strip()))))}")
 
 
 @app.command()
@@ -149,7 +154,7 @@ def withdraw(study: StudyId, home: HomePath = DEFAULT_HOME) -> None:
 @app.command()
 def ledger(as_json: AsJson = False, home: HomePath = DEFAULT_HOME) -> None:
     """Show the privacy reserved, spent and left."""
-    from clinmm_client.status import ledger
+    from clinmm_client.budget import ledger
 
     found = ledger(_open(home))
     if as_json:

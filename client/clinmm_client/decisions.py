@@ -15,6 +15,7 @@ from clinmm.runtime.errors import ClinmmError
 from clinmm.study.roster import FORMAT, FrozenStudy
 from clinmm.study.schema import Study
 from clinmm.transport.control import ACTIVE, stance_text
+from clinmm_client.budget import outlook_text, reserve
 from clinmm_client.enrol import one_site
 from clinmm_client.home import Home
 from clinmm_client.offers import Offers, cost_of, require_package
@@ -36,11 +37,11 @@ def approve(offers: Offers, study: str) -> "Cohort":
         raise ClinmmError(f"No study with the hash {study} is on offer. `clinmm-client studies` lists those that are.")
     try:
         frozen = offers.require_allowed(study)
-        reservation = plan_of(frozen).reservation_at(home.site)
         cohort = own_cohort(home, frozen).labelled()
         if problem := outcome_problem(cohort, frozen.study):
             raise ClinmmError(problem)
-        home.ledger.reserve(study, frozen.study.name, cost_of(frozen), home.policy.lifetime, reservation)
+        reserve(offers, study, cohort.stays["subject_id"])
+        home.ledger.approve(study)
     except RefusalError as refusal:
         home.ledger.note("refused", study=study, code=refusal.code.name)
         raise
@@ -81,7 +82,7 @@ def describe(offers: Offers, study: str) -> dict[str, Any]:
             offers.require_allowed(study)
     except RefusalError as refusal:
         found["objection"] = str(refusal)
-    cost, left = cost_of(frozen), home.ledger.left(home.policy.lifetime, without=study)
+    cost = cost_of(frozen)
     return found | {
         "name": frozen.study.name,
         "task": describe_task(frozen.study),
@@ -91,7 +92,8 @@ def describe(offers: Offers, study: str) -> dict[str, Any]:
         "leaves": leaves,
         "sites": {member.name: "trains" if member.trains else "validates" for member in frozen.roster},
         "cost": cost and vars(cost),
-        "left": vars(left),
+        "left": vars(home.account(without=study).left),
+        "outlook": outlook_text(home, cost, without=study),
     }
 
 

@@ -11,7 +11,7 @@ def show_study(study: Mapping[str, Any]) -> None:
     say(plain(f"{study['id']}  {study['name']}: {study['stage']} at the coordinator, and {study['stance']} here"))
     _field("Hash", [study["hash"]])
     if "task" in study:
-        cost, left = study["cost"], study["left"]
+        cost = study["cost"]
         _field("Aim", [study["task"]])
         if study["package"]:
             _field("Runs", [f"CODE THAT IS NOT CLINMM'S: the encoder from this site's own copy of {study['package']}."])
@@ -20,7 +20,7 @@ def show_study(study: Mapping[str, Any]) -> None:
         _field("Leaves", [*study["leaves"], "No record, identifier or text."])
         _field("Sites", [", ".join(f"{site} ({role})" for site, role in study["sites"].items())])
         price = f"Epsilon {cost['epsilon']:g} and delta {cost['delta']:g}" if cost else "UNBOUNDED, since it has no DP"
-        _field("Cost", [f"{price}. Other studies leave this site {left['epsilon']:g} and {left['delta']:g}."])
+        _field("Cost", [f"{price}. Before this study, {study['outlook']}"])
     if study["objection"]:
         _field("Refused", [study["objection"]])
     elif study["stance"] == "pending":
@@ -46,15 +46,12 @@ def show_ledger(ledger: Mapping[str, Any]) -> None:
             study["state"],
             f"{study['releases']:,}",
             *map(epsilon, (study["counted"], study["spent"])),
+            "the site" if study["patients"] is None else f"{study['patients']:,} patients",
         ]
         for study in ledger["studies"]
     ]
-    print_table(["ID", "Study", "State", "Releases", "Epsilon counted", "Of which spent"], rows)
-    lifetime, left = ledger["lifetime"], ledger["left"]
-    say(
-        f"\nLeft: epsilon {left['epsilon']:g} of {lifetime['epsilon']:g}, "
-        f"and delta {left['delta']:g} of {lifetime['delta']:g}."
-    )
+    print_table(["ID", "Study", "State", "Releases", "Epsilon counted", "Of which spent", "Charged to"], rows)
+    say(f"\n{ledger['text']}")
 
 
 def show_entry(entry: Mapping[str, Any]) -> None:

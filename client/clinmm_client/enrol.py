@@ -17,13 +17,19 @@ from clinmm.transport import control
 from clinmm.transport.connection import Connection, UnreachableError
 from clinmm.transport.tls import Credentials, load_key, new_key, private_pem, public_pem, split_address
 from clinmm_client import home as names
+from clinmm_client.charges import count_in_full, describe_charge, take_charges
 from clinmm_client.connectivity import first_failure
 from clinmm_client.home import Enrolment, Home, read_signing_key
 from clinmm_client.policy import OPT_OUT_TEMPLATE, policy_template
 
 
-def enrol(home: Path, invitation_file: Path, data: Path, proxy: str | None = None) -> Home:
-    """Enrolling again keeps the ledger, the policy, the opt-out list and the signing key."""
+def enrol(
+    home: Path, invitation_file: Path, data: Path, proxy: str | None = None, carry_over: bool | None = None
+) -> Home:
+    """Enrolling again keeps the ledger, the policy, the opt-out list and the signing key.
+
+    `carry_over` says whether to count the studies that the coordinator lists, and that this key did not sign.
+    """
     invitation, folder = _read_invitation(invitation_file), one_site(data)
     if proxy and not proxy.startswith("http://"):
         raise ClinmmError("--proxy should read http://HOST:PORT. The tunnel through it is encrypted from end to end.")
@@ -40,10 +46,11 @@ def enrol(home: Path, invitation_file: Path, data: Path, proxy: str | None = Non
         if not path.exists():
             write_private(path, content)
     key = pending.read_text(encoding="ascii")
+    signing_key = read_signing_key(home / names.SIGNING_KEY)
     request = control.Enrol(
         protocol=PROTOCOL_VERSION,
         public_key=public_pem(load_key(key).public_key()),
-        signing_key=read_signing_key(home / names.SIGNING_KEY).public_key().public_bytes_raw().hex(),
+        signing_key=signing_key.public_key().public_bytes_raw().hex(),
         origin=folder.origin,
     )
     credentials = Credentials(invitation.authority, invitation.certificate, invitation.key)
@@ -54,9 +61,18 @@ def enrol(home: Path, invitation_file: Path, data: Path, proxy: str | None = Non
             cause = first_failure(invitation.address, credentials, proxy)
             raise ClinmmError(f"Cannot enrol. {cause} The invitation is still good.") from None
     with closing(Ledger(home / names.LEDGER)) as ledger:
-        for charge in enrolled.charges:
-            ledger.carry_over(charge.hash, charge.name, charge.epsilon, charge.delta)
-        ledger.note("enrolled", site=invitation.site, coordinator=invitation.address)
+        unproven = take_charges(ledger, signing_key, enrolled.charges)
+        if unproven and carry_over is None:
+            raise ClinmmError(
+                f"The coordinator says that a site called {invitation.site} has released to these studies, and this "
+                f"home's key did not sign that: {'; '.join(map(describe_charge, unproven))}. If that was this "
+                "hospital, under a key that is lost, enrol again with --carry-over, which counts them against its "
+                "budget. If it was not, enrol again with --no-carry-over. The invitation is still good."
+            )
+        for charge in unproven if carry_over else ():
+            count_in_full(ledger, charge)
+        declined = [] if carry_over else [charge.hash for charge in unproven]
+        ledger.note("enrolled", site=invitation.site, coordinator=invitation.address, not_carried_over=declined)
     Enrolment(
         site=invitation.site,
         address=invitation.address,

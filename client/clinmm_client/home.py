@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from clinmm.data.ids import FORMER_IDS, SOURCE_IDS
 from clinmm.privacy.ledger import Ledger
+from clinmm.privacy.lifetime import Account
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.files import json_text, read_json, read_text
 from clinmm.runtime.service import write_private
@@ -58,6 +59,11 @@ class Home:
     @property
     def policy(self) -> Policy:
         return _current(self.path / POLICY, read_policy)
+
+    def account(self, without: str = "") -> Account:
+        """Return the site's account or, where each patient has one, that of a new patient."""
+        policy = self.policy
+        return self.ledger.account(policy.lifetime, by_patient=policy.patient_accounts, without=without)
 
     @property
     def opt_outs(self) -> frozenset[int]:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from cryptography import x509
 
-from clinmm.privacy.ledger import Budget
+from clinmm.privacy.ledger import OPEN, too_dear
+from clinmm.privacy.lifetime import Budget
 from clinmm.runtime.codes import PROTOCOL_VERSION, Code, RefusalError
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.files import json_text, read_json, read_text
@@ -20,6 +21,7 @@ from clinmm.transport import control
 from clinmm.transport.connection import Connection
 from clinmm.transport.control import ACTIVE
 from clinmm.transport.tls import load_key, public_pem
+from clinmm_client.charges import newer_charges, take_charges
 from clinmm_client.home import POLICY, Home
 
 _STUDY, _STAGES = "study.json", "stages.json"
@@ -54,6 +56,7 @@ def _raise_objections(home: Home, objections: list[str]) -> None:
 class Offers:
     def __init__(self, home: Home) -> None:
         self.home = home
+        self._newer: list[control.Charge] = []
 
     def stages(self) -> dict[str, control.Stage]:
         """Each study that this site was offered, with its stage at the coordinator when last heard of."""
@@ -89,18 +92,21 @@ class Offers:
             raise RefusalError(Code.POLICY, str(error)) from None
         _raise_objections(self.home, objections)
         require_package(self.home, frozen)
-        self.home.ledger.require_budget(study, cost_of(frozen), policy.lifetime)
+        if cost := cost_of(frozen):
+            is_reserved, account = self.home.ledger.state(study) in OPEN, self.home.account()
+            if account.is_overdrawn or not (is_reserved or account.cost_within(cost)):
+                raise too_dear(cost, self.home.account(without=study))
         return frozen
 
     def stance(self, study: str) -> control.ApprovalStatus:
         state = self.home.ledger.state(study)
-        if state not in (None, "approved"):
+        if state not in (None, *OPEN):
             return "withdrawn"
         try:
             self.require_allowed(study)
         except RefusalError as refusal:
             return refusal.code
-        return "approved" if state else "pending"
+        return "approved" if state == "approved" else "pending"
 
     def check_in(
         self,
@@ -113,17 +119,19 @@ class Offers:
         known = self.stages()
         stances = {study: self.stance(study) for study, stage in known.items() if stage in ACTIVE}
         stances |= {study: Code.SITE_FAULT for study in faulty if stances.get(study) == "approved"}
-        request = control.CheckIn(protocol=PROTOCOL_VERSION, version=VERSION, running=running, stances=stances)
+        request = control.CheckIn(
+            protocol=PROTOCOL_VERSION, version=VERSION, running=running, stances=stances, charges=self._newer
+        )
         news = connection.call("CheckIn", request, control.CheckInReply, timeout)
         if news.certificate:
             self._renew(news.certificate)
-        for charge in news.charges:
-            self.home.ledger.carry_over(charge.hash, charge.name, charge.epsilon, charge.delta)
+        take_charges(self.home.ledger, self.home.signing_key, news.charges)
+        self._newer = newer_charges(self.home.ledger, self.home.signing_key, news)
         stages = self._kept(known, news.studies)
         for study, stage in stages.items():
             if study not in known:
                 self._fetch(connection, study)
-            if stage not in ACTIVE and self.home.ledger.state(study) == "approved":
+            if stage not in ACTIVE and self.home.ledger.state(study) in OPEN:
                 self.home.ledger.end(study, "", "ended")
         if stages != known:
             write_private(self.home.path / _STAGES, json_text({"studies": stages}))

@@ -11,7 +11,7 @@ from pydantic import Field, ValidationError
 
 from clinmm.data.ids import hashed_id
 from clinmm.planning.trainings import colluders_of, trainings_of, usual_colluders
-from clinmm.privacy.ledger import Budget
+from clinmm.privacy.lifetime import Budget
 from clinmm.runtime.errors import ClinmmError, raise_problems
 from clinmm.runtime.files import read_text
 from clinmm.study.encoders import ENCODERS
@@ -29,6 +29,10 @@ OPT_OUT_TEMPLATE = """\
 class Policy(Table):
     lifetime_epsilon: float = Field(10.0, ge=0, description="The most that all studies together may cost.")
     lifetime_delta: float = Field(1e-4, ge=0, le=0.1, description="The same, for delta.")
+    patient_accounts: bool = Field(
+        False,
+        description="Give each patient a lifetime budget. It declares that an id names one person in every export.",
+    )
     require_dp: bool = Field(True, description="Refuse studies without differential privacy. They have no budget.")
     min_sites: int = Field(2, ge=1, description="The least number of sites in a sum. 1 allows unmasked updates.")
     min_sites_without_dp: int = Field(3, ge=1, description="The same, for a study without differential privacy.")

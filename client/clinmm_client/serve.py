@@ -43,7 +43,7 @@ class _Client:
     def __init__(self, home: Home, seed: int | None) -> None:
         self.home, self.offers = home, Offers(home)
         self._workload = Workload(self.offers, seed)
-        self._app = client_app(self._workload.participant, home.ledger, self._workload.on_fault)
+        self._app = client_app(self._workload.participant, home.ledger, self._workload.on_fault, home.signing_key)
         self._node: FleetNode | None = None
         self._stages: dict[str, Stage] = {}
         self._wake: SimpleQueue[BaseException | None] = SimpleQueue()

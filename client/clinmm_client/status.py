@@ -1,4 +1,4 @@
-"""The site's own state, as `status` and `ledger` show it."""
+"""The site's own state, as `status` shows it."""
 
 from typing import Any
 
@@ -21,23 +21,8 @@ def status(home: Home) -> dict[str, Any]:
         "running": is_running(home.path),
         "trouble": trouble,
         "certificate_expires": expires.isoformat(),
-        "epsilon_left": home.ledger.left(home.policy.lifetime).epsilon,
+        "epsilon_left": home.account().left.epsilon,
         "studies": {
             study[:8]: stance_text(offers.stance(study)) for study, stage in offers.stages().items() if stage in ACTIVE
         },
     }
-
-
-def ledger(home: Home) -> dict[str, Any]:
-    studies = [
-        {
-            "id": row["hash"][:8],
-            **{key: row[key] for key in ("hash", "name", "state", "delta")},
-            "releases": len(home.ledger.releases(row["hash"])),
-            "counted": row["epsilon"] if row["charged"] or row["state"] == "approved" else 0.0,
-            "spent": home.ledger.spent(row["hash"]),
-        }
-        for row in home.ledger.studies()
-    ]
-    lifetime = home.policy.lifetime
-    return {"lifetime": vars(lifetime), "left": vars(home.ledger.left(lifetime)), "studies": studies}

@@ -98,6 +98,11 @@ class SiteFolder:
         """Whether any patient's id is only the number of a table's row."""
         return ROWS_AS_PATIENTS in (self._about().get("patient_ids") or "")
 
+    def has_lasting_ids(self) -> bool:
+        """Whether the ids are known to be the source's own, and so could name the same people in another import."""
+        about = self._about()
+        return not about or (bool(about.get("patient_ids")) and not self.has_row_numbers())
+
     def wrote(self, path: Path) -> bool:
         """Whether the import made this file of the site."""
         return path.relative_to(self.path).as_posix() in self._about().get("files", [])

@@ -1,9 +1,9 @@
 """The query by which a site judges its own data when it approves a study. Its result never leaves the site."""
 
+from clinmm.privacy.ledger import APPROVAL
 from clinmm.privacy.query import Query
 from clinmm.study.schema import Study
 
-APPROVAL = "approval"
 SHARE = 0.01
 
 

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -87,7 +88,7 @@ def fit_precision(mechanisms_at: Callable[[float], Sequence[Mechanism]], epsilon
         return epsilon_of(mechanisms_at(math.exp(step / 500)), delta) - epsilon
 
     # Start from one Gaussian release of the same cost, and walk a fixed grid, so that rounding cannot move the answer.
-    step = round(500 * math.log(_gaussian_precision(epsilon, delta)))
+    step = round(500 * math.log(gaussian_precision(epsilon, delta)))
     try:
         fits, exceeds = None, None
         for _ in range(40):
@@ -103,13 +104,22 @@ def fit_precision(mechanisms_at: Callable[[float], Sequence[Mechanism]], epsilon
     return None if fits is None else math.exp(fits / 500)
 
 
-def _gaussian_precision(epsilon: float, delta: float) -> float:
-    """1 / sigma^2 of the single Gaussian release that costs exactly (epsilon, delta) (Balle and Wang, 2018)."""
+def gaussian_precision(epsilon: float, delta: float) -> float:
+    """Return 1 / sigma^2 of the single Gaussian release that costs exactly (epsilon, delta)."""
+    return _root(lambda mu: _gaussian_delta(mu, epsilon) - delta, 100) ** 2
 
-    from scipy.optimize import brentq
-    from scipy.special import ndtr
 
-    def excess(mu: float) -> float:
-        return float(ndtr(mu / 2 - epsilon / mu) - math.exp(epsilon) * ndtr(-mu / 2 - epsilon / mu) - delta)
+def gaussian_epsilon(precision: float, delta: float) -> float:
+    """Return the epsilon of a single Gaussian release with this 1 / sigma^2, up to 500."""
+    return _root(lambda epsilon: delta - _gaussian_delta(precision**0.5, epsilon), 500) if precision > 0 else 0.0
 
-    return float(brentq(excess, 1e-6, 100)) ** 2
+
+def _gaussian_delta(mu: float, epsilon: float) -> float:
+    """Return the exact delta of a Gaussian release with sigma = 1 / mu (Balle and Wang, 2018)."""
+    above, below = (math.erfc((epsilon / mu + side * mu / 2) / math.sqrt(2)) / 2 for side in (-1, 1))
+    return above - math.exp(epsilon) * below
+
+
+def _root(rising: Callable[[float], float], most: int) -> float:
+    """Return where a rising function crosses zero, between 1e-12 and `most`. SciPy would slow `status` down."""
+    return bisect_left(range(most * 10**12), 0, lo=1, key=lambda point: rising(point / 1e12)) / 1e12

@@ -27,10 +27,13 @@ def verified(database: Database) -> Iterator[dict[str, Any]]:
     def broken(cause: str) -> ClinmmError:
         return ClinmmError(f"{database.path}: {cause}. Treat it as altered, and compare it with a backup.")
 
-    with database.transaction():  # A running client adds entries meanwhile. These two belong together.
+    with database.transaction():  # A running client adds entries meanwhile. These belong together.
         written = database.row("SELECT seq FROM sqlite_sequence WHERE name = 'audit'")
         unlogged = {tuple(row) for row in database.rows("SELECT study, name, sigma, steps FROM releases")}
         charged = {tuple(row) for row in database.rows("SELECT hash, epsilon, delta FROM studies WHERE charged")}
+        reservations = {reservation_digest(*row) for row in database.rows("SELECT * FROM reservations")}
+        states = database.pairs("SELECT hash, state FROM studies")
+    logged_states = {}
     previous, number, total, costs = "", 0, written[0] if written else 0, {}
     while rows := database.rows("SELECT * FROM audit WHERE number > ? AND number <= ? LIMIT ?", number, total, _PAGE):
         for row in rows:
@@ -40,6 +43,10 @@ def verified(database: Database) -> Iterator[dict[str, Any]]:
             previous, entry = row["hash"], json.loads(row["entry"])
             if "epsilon" in entry:
                 costs[entry["study"]] = (entry["study"], entry["epsilon"], entry["delta"])
+            if entry["event"] in ("reserved", "approved", "withdrawn", "ended", "carried over"):
+                logged_states[entry["study"]] = entry["event"]
+            if entry["event"] == "reservation" and entry["sha256"] not in reservations:
+                raise broken(f"the ledger does not hold the reservation of entry {number}")
             if entry["event"] == "release":
                 release = (entry["study"], entry["name"], entry["sigma"], entry["steps"])
                 if release not in unlogged or costs.get(entry["study"]) not in charged:
@@ -48,6 +55,12 @@ def verified(database: Database) -> Iterator[dict[str, Any]]:
             yield {"number": number, **entry, "hash": previous}
     if number != total or unlogged:
         raise broken(f"the audit log stops early, after entry {number}")
+    if states != logged_states:
+        raise broken("the ledger's studies are not in the states that the audit log gives them")
+
+
+def reservation_digest(study: str, mechanisms: str | None, patients: bytes | None) -> str:
+    return hashlib.sha256(json.dumps([study, mechanisms, patients is None]).encode() + (patients or b"")).hexdigest()
 
 
 def _link(previous: str, entry: str) -> str:

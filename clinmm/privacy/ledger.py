@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import asdict, astuple, replace
 from pathlib import Path
 from sqlite3 import Row
 from typing import Any, Literal
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from clinmm.privacy import audit
 from clinmm.privacy.accounting import Mechanism, epsilon_of
+from clinmm.privacy.lifetime import Account, Budget, Cost
 from clinmm.privacy.query import Query, Training
 from clinmm.runtime.codes import Code, RefusalError
 from clinmm.runtime.database import Database
@@ -32,17 +33,17 @@ CREATE TABLE IF NOT EXISTS plans (
 CREATE TABLE IF NOT EXISTS states (
     study TEXT NOT NULL, state BLOB NOT NULL, sites BLOB NOT NULL, PRIMARY KEY (study, state)
 );
+CREATE TABLE IF NOT EXISTS reservations (study TEXT PRIMARY KEY, mechanisms TEXT, patients BLOB);
 """
-State = Literal["approved", "withdrawn", "ended", "carried over"]
-
-
-@dataclass(frozen=True)
-class Budget:
-    epsilon: float
-    delta: float
-
-    def covers(self, cost: "Budget") -> bool:
-        return cost.epsilon <= self.epsilon + 1e-9 and cost.delta <= self.delta + 1e-15
+_STUDIES = """
+SELECT studies.*, mechanisms, study NOTNULL AS has_reservation, typeof(patients) = 'blob' AS by_patient
+FROM studies LEFT JOIN reservations ON study = hash
+"""
+State = Literal["reserved", "approved", "withdrawn", "ended", "carried over"]
+OPEN: tuple[State, ...] = ("reserved", "approved")
+APPROVAL = "approval"
+"""The one query that may be released while a study is only reserved."""
+Ids = NDArray[np.int64]
 
 
 class Ledger:
@@ -50,81 +51,157 @@ class Ledger:
 
     def __init__(self, path: Path) -> None:
         self.database = Database(path, _SCHEMA + audit.SCHEMA, _FORMAT_2)
+        self._final: dict[str, list[Mechanism]] = {}
+        """What each closed study released."""
 
     def close(self) -> None:
         self.database.close()
 
     def studies(self) -> list[Row]:
-        return self.database.rows("SELECT * FROM studies ORDER BY rowid")
+        """Return every study. `mechanisms` is what it reserved, and `by_patient` whether only its patients pay."""
+        return self.database.rows(f"{_STUDIES} ORDER BY studies.rowid")
+
+    def study(self, study: str) -> Row | None:
+        return self.database.row(f"{_STUDIES} WHERE hash = ?", study)
 
     def state(self, study: str) -> State | None:
         row = self.database.row("SELECT state FROM studies WHERE hash = ?", study)
         return row["state"] if row else None
 
-    def left(self, lifetime: Budget, without: str = "") -> Budget:
-        """Epsilon and delta add up across studies. One counts in full unless it closed with nothing released."""
-        query = "SELECT total(epsilon), total(delta) FROM studies WHERE (state = 'approved' OR charged) AND hash != ?"
-        epsilon, delta = self.database.rows(query, without)[0]
-        return Budget(max(0.0, lifetime.epsilon - epsilon), max(0.0, lifetime.delta - delta))
+    def account(self, lifetime: Budget, *, by_patient: bool = False, without: str = "") -> Account:
+        """Return the site's account or, `by_patient`, that of a patient whom no study has touched."""
+        rows = (row for row in self.studies() if row["hash"] != without and not (by_patient and row["by_patient"]))
+        return Account(lifetime, map(self._cost, rows))
 
-    def require_budget(self, study: str, cost: Budget | None, lifetime: Budget) -> None:
-        if cost and not (left := self.left(lifetime, without=study)).covers(cost):
-            raise RefusalError(
-                Code.BUDGET,
-                f"The study costs epsilon {cost.epsilon:g} and delta {cost.delta:g}, but this site has "
-                f"{left.epsilon:g} and {left.delta:g} left. Ask the coordinator for a cheaper study.",
-            )
+    def _cost(self, row: Row) -> Cost:
+        """A study counts in full while it is open, and afterwards by what this very ledger saw it release."""
+        if row["epsilon"] is None or not (row["charged"] or row["state"] in OPEN):
+            return []
+        reserved = mechanisms_in(row)
+        if reserved is None and (row["has_reservation"] or row["state"] == "carried over"):
+            return Budget(row["epsilon"], row["delta"])
+        if reserved is not None and row["state"] in (*OPEN, "carried over"):
+            return reserved
+        if row["hash"] not in self._final:  # One that format 1 approved has no plan here, so it is as good as closed.
+            merged = "SELECT sigma, 1, sampling_rate, sum(steps) FROM releases WHERE study = ? GROUP BY 1, 3"
+            self._final[row["hash"]] = [Mechanism(*each) for each in self.database.rows(merged, row["hash"])]
+        return self._final[row["hash"]]
+
+    def room_of(self, patients: Ids, former: Ids, account: Account) -> NDArray[np.float64]:
+        """Return the divergence left to each patient, given the account of one whom no study has touched.
+
+        Each row of `former` is a patient and an id that was merged into theirs, whose spending they inherit.
+        """
+        room = np.full(len(patients), account.room)
+        for row in self.studies():
+            if (charged := self.patients(row["hash"])) is not None and not isinstance(cost := self._cost(row), Budget):
+                heirs = former[np.isin(former[:, 1], charged), 0]
+                room[np.isin(patients, np.append(charged, heirs))] -= account.divergence(cost)
+        return room
+
+    def patients(self, study: str) -> Ids | None:
+        """Return the only patients whom a study may touch, or None if it is charged to the whole site."""
+        row = self.database.row("SELECT patients FROM reservations WHERE study = ? AND patients NOTNULL", study)
+        return np.frombuffer(row[0], "<i8") if row else None
 
     def reserve(
-        self, study: str, name: str, cost: Budget | None, lifetime: Budget | None, plan: Sequence[Query | Training]
+        self,
+        study: str,
+        name: str,
+        stated: Budget | None,
+        lifetime: Budget | None,
+        plan: Sequence[Query | Training],
+        cohort: tuple[Ids, Ids] | None = None,
     ) -> None:
-        """Approve a study: set its whole cost aside, and store the queries and trainings that this cost pays for."""
+        """Set a study's whole cost aside, and store the queries and trainings that it pays for.
+
+        `cohort` gives `room_of` its ids, where each patient has an account. Those who cannot afford the study are left
+        out of `patients`, and nothing is refused on their account.
+        """
         queries = [part for part in plan if isinstance(part, Query)]
-        if cost and not (all(query.sigma > 0 for query in queries) and _cost(queries, cost.delta) <= cost.epsilon):
+        mechanisms = [query.repeated() for query in queries]
+        if stated and not (
+            all(q.sigma > 0 for q in queries) and epsilon_of(mechanisms, stated.delta) <= stated.epsilon
+        ):
             raise RefusalError(Code.BUDGET, "The study's queries cost more than it states. Please report this fault.")
         with self.database.transaction():
-            if (state := self.state(study)) not in (None, "approved"):
+            if (state := self.state(study)) in OPEN:
+                return
+            if state:
                 raise RefusalError(Code.NOT_APPROVED, f"The study is {state} here, which is final. Ask for a new one.")
-            if lifetime:
-                self.require_budget(study, cost, lifetime)
-            if state is None:
-                self._add(study, name, cost, "approved")
-                for part in plan:
-                    runs = part.runs if isinstance(part, Query) else 0
-                    self.database.change("INSERT OR IGNORE INTO plans VALUES (?, ?, ?)", study, _terms(part), runs)
+            cost: Cost | None = mechanisms
+            patients = None
+            if stated and lifetime:
+                account = self.account(lifetime, by_patient=cohort is not None)
+                cost = account.cost_within(stated, mechanisms)
+                # Subtracting is sound only if the filter has counted nothing against any patient.
+                if cost is stated:
+                    cost = self.account(lifetime).cost_within(stated, mechanisms)
+                if cost is None:
+                    raise too_dear(stated, account)
+                if cohort is not None and cost is mechanisms:
+                    patients = cohort[0][self.room_of(*cohort, account) >= account.divergence(mechanisms)]
+            self._add(study, name, stated, "reserved")
+            self._add_reservation(study, mechanisms if stated and cost is mechanisms else None, patients)
+            for part in plan:
+                runs = part.runs if isinstance(part, Query) else 0
+                self.database.change("INSERT OR IGNORE INTO plans VALUES (?, ?, ?)", study, _terms(part), runs)
 
-    def carry_over(self, study: str, name: str, epsilon: float | None, delta: float | None) -> None:
-        """Count and close a study that this site released to under another ledger, or before this one was restored
-        from a backup. It can only lower what is left."""
-        if self.database.row("SELECT 1 FROM studies WHERE hash = ? AND charged", study):
-            return
+    def approve(self, study: str, **details: Any) -> None:
+        """Allow all that was reserved. `details` go into the audit log."""
         with self.database.transaction():
-            cost = None if epsilon is None else Budget(epsilon, delta or 0.0)
-            if own := self.database.row("SELECT * FROM studies WHERE hash = ? AND NOT charged", study):
-                cost = cost if own["epsilon"] is None else Budget(own["epsilon"], own["delta"])
-                self.database.change("DELETE FROM studies WHERE hash = ?", study)
-            self._add(study, name, cost, "carried over")
+            if self.state(study) not in OPEN:
+                raise RefusalError(Code.NOT_APPROVED, "The study was withdrawn or has ended. Ask for a new one.")
+            self.database.change("UPDATE studies SET state = 'approved' WHERE hash = ?", study)
+            audit.append(self.database, "approved", study=study, **details)
+
+    def carry_over(self, study: str, name: str, stated: Budget | None, mechanisms: Sequence[Mechanism] | None) -> None:
+        """Count in full, and close, a study that may have released more than this ledger shows."""
+        with self.database.transaction():
+            own = self.study(study)
+            if own and own["state"] == "carried over":
+                return
+            if own and own["epsilon"] is not None:
+                stated = Budget(own["epsilon"], own["delta"])
+            self.database.change("DELETE FROM studies WHERE hash = ?", study)
+            self._add(study, name, stated, "carried over")
+            if not (own and own["has_reservation"]):
+                self._add_reservation(study, mechanisms, None)
+        self._upload_path(study).unlink(missing_ok=True)
+
+    def distrust(self) -> None:
+        """Carry every open study over, since this ledger is an old copy."""
+        for row in self.studies():
+            if row["state"] in OPEN:
+                self.carry_over(row["hash"], row["name"], None, None)
 
     def end(self, study: str, name: str, state: Literal["withdrawn", "ended"]) -> None:
-        """Allow no further release, for good."""
+        """Allow no further release, for good, and free what was reserved and not released."""
         with self.database.transaction():
-            if self.database.change("UPDATE studies SET state = ? WHERE hash = ? AND state = 'approved'", state, study):
+            if self.state(study) in OPEN:
+                self.database.change("UPDATE studies SET state = ? WHERE hash = ?", state, study)
                 audit.append(self.database, state, study=study)
             self._add(study, name, None, state)
         self._upload_path(study).unlink(missing_ok=True)
 
-    def _add(self, study: str, name: str, cost: Budget | None, state: State) -> None:
-        epsilon, delta = astuple(cost) if cost else (None, None)
+    def _add(self, study: str, name: str, stated: Budget | None, state: State) -> None:
+        epsilon, delta = astuple(stated) if stated else (None, None)
         row = (study, name, epsilon, delta, state, state == "carried over")
         if self.database.change("INSERT OR IGNORE INTO studies VALUES (?, ?, ?, ?, ?, ?)", *row):
             audit.append(self.database, state, study=study, name=name, epsilon=epsilon, delta=delta)
+
+    def _add_reservation(self, study: str, mechanisms: Sequence[Mechanism] | None, patients: Ids | None) -> None:
+        text = None if mechanisms is None else json.dumps([astuple(each) for each in mechanisms])
+        row = (study, text, None if patients is None else patients.astype("<i8").tobytes())
+        self.database.change("INSERT INTO reservations VALUES (?, ?, ?)", *row)
+        audit.append(self.database, "reservation", study=study, sha256=audit.reservation_digest(*row))
 
     def note(self, event: str, **details: Any) -> None:
         with self.database.transaction():
             audit.append(self.database, event, **details)
 
-    def require_approved(self, study: str) -> None:
-        if self.state(study) != "approved":
+    def require_approved(self, study: str, query: str = "") -> None:
+        if self.state(study) not in (OPEN if query == APPROVAL else ("approved",)):
             raise RefusalError(Code.NOT_APPROVED)
 
     def record(self, study: str, query: Query, name: str, training: Training | None = None) -> None:
@@ -133,7 +210,7 @@ class Ledger:
         A round's name is refused the second time. Any other is then passed over, since its `value` is kept.
         """
         with self.database.transaction():
-            self.require_approved(study)
+            self.require_approved(study, query.name)
             parts: list[Query | Training] = [query, training] if training else [query]
             for part in parts:
                 if not self.database.row("SELECT 1 FROM plans WHERE study = ? AND terms = ?", study, _terms(part)):
@@ -151,7 +228,7 @@ class Ledger:
 
     def value(self, study: str, name: str) -> list[float] | None:
         """Return what was released under this name. None means that nothing has left yet."""
-        self.require_approved(study)
+        self.require_approved(study, name)
         row = self.database.row(
             "SELECT value FROM releases WHERE study = ? AND name = ? AND value NOTNULL", study, name
         )
@@ -201,6 +278,9 @@ class Ledger:
         query = "SELECT name, sigma, sensitivity, sampling_rate, steps FROM releases WHERE study = ? ORDER BY rowid"
         return {name: Mechanism(*rest) for name, *rest in self.database.rows(query, study)}
 
+    def count_of_releases(self, study: str) -> int:
+        return int(self.database.rows("SELECT count(*) FROM releases WHERE study = ?", study)[0][0])
+
     def spent(self, study: str) -> float | None:
         """The epsilon of what has been released so far, or None for a study without DP."""
         row = self.database.rows("SELECT epsilon, delta, state, charged FROM studies WHERE hash = ?", study)[0]
@@ -216,8 +296,17 @@ def _checksum(words: NDArray[np.uint32]) -> bytes:
     return words.sum(dtype=np.uint32).tobytes()
 
 
-def _cost(queries: list[Query], delta: float) -> float:
-    return epsilon_of([query.repeated() for query in queries], delta)
+def mechanisms_in(row: Row) -> list[Mechanism] | None:
+    """Return what a row of `studies` reserved, or None if only its epsilon and delta count."""
+    return None if row["mechanisms"] is None else [Mechanism(*each) for each in json.loads(row["mechanisms"])]
+
+
+def too_dear(stated: Budget, account: Account) -> RefusalError:
+    return RefusalError(
+        Code.BUDGET,
+        f"The study costs epsilon {stated.epsilon:g} and delta {stated.delta:g}, but what is left of this site's "
+        f"lifetime budget pays for an epsilon of about {account.left.epsilon:g}. Ask for a cheaper study.",
+    )
 
 
 def _terms(part: Query | Training) -> str:

@@ -111,6 +111,7 @@ def _federate(
         (folder / site).mkdir(parents=True)
         ledger = ledgers.enter_context(closing(Ledger(folder / site / LEDGER)))
         ledger.reserve(frozen.hash, plan.study.name, cost_of(frozen), None, plan.reservation_at(site))
+        ledger.approve(frozen.hash)
         participant = Participant(site, frozen, plan, ledger, keys[site], lambda weights: None, _raise, seed)
         participant.load(*stays[site])
         ledger.record(frozen.hash, plan.queries_at(site)[APPROVAL], APPROVAL)  # A real site pays for it too.

@@ -13,6 +13,7 @@ MOST_MESSAGE_BYTES = 128 << 20
 MOST_CONTROL_BYTES = 1 << 20
 """Of a request outside the rounds."""
 MOST_STUDIES = 1000
+MOST_NEW_CHARGES = 100
 SITE_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 
 Hash = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
@@ -42,13 +43,27 @@ class Enrol(Wire):
     origin: Origin
 
 
+Reserved = tuple[
+    Annotated[float, Field(ge=1e-3, le=1e9)],
+    float,
+    Annotated[float, Field(gt=0, le=1)],
+    Annotated[int, Field(ge=0, le=10**9)],
+]
+"""The fields of a `Mechanism`."""
+
+
 class Charge(Wire):
-    """A study that a site of this name has released to."""
+    """What a site signs about a study that it has released to. The coordinator keeps the latest, and shows it back."""
 
     hash: Hash
     name: str = Field(max_length=100)
     epsilon: Annotated[float, Field(ge=0, le=100)] | None
     delta: Annotated[float, Field(ge=0, le=1)] | None
+    mechanisms: Annotated[list[Reserved], Field(max_length=100)] | None = None
+    releases: int = Field(0, ge=0, lt=2**32)
+    """How many the site's ledger held."""
+    signature: bytes = Field(b"", max_length=64)
+    """Empty where the coordinator has only its own record."""
 
 
 class Enrolled(Wire):
@@ -62,6 +77,8 @@ class CheckIn(Wire):
     running: bool | None
     """Whether the site's client is serving studies. None from any other command."""
     stances: dict[Hash, ApprovalStatus] = Field(max_length=MOST_STUDIES)
+    charges: list[Charge] = Field([], max_length=MOST_NEW_CHARGES)
+    """Those of which the coordinator's last reply had only an older one, or none."""
 
 
 class CheckInReply(Wire):

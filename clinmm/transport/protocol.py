@@ -12,6 +12,7 @@ from pydantic import Field
 from clinmm.privacy.masking import KEY_BYTES, SIGNATURE_BYTES, is_signed
 from clinmm.runtime.codes import Code
 from clinmm.study.roster import FrozenStudy
+from clinmm.transport.control import Charge
 from clinmm.transport.wire import Wire
 
 Counts = list[Annotated[float, Field(ge=-1e9, le=1e9)]]
@@ -103,3 +104,4 @@ Answer = Uploaded | SignedCount | Summary | Advert | Refused
 
 class Reply(Wire):
     answer: Answer
+    charge: Charge | None = None

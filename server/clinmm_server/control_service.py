@@ -10,6 +10,7 @@ from clinmm.transport import control
 from clinmm.transport.fleet_grid import FleetGrid
 from clinmm.transport.listener import Call
 from clinmm_server import enrolment
+from clinmm_server.charges import charges_of, keep_charge
 from clinmm_server.home import Home
 
 _HEARTBEATS_IN_A_SILENCE = 6
@@ -40,6 +41,8 @@ class ControlService:
         with database.transaction():
             seen = "UPDATE sites SET version = ?, last_seen = ?, connected = coalesce(?, connected) WHERE name = ?"
             database.change(seen, request.version, time.time(), request.running, site)
+            for charge in request.charges:
+                keep_charge(database, site, charge)
             for study, stance in request.stances.items():
                 text = control.stance_text(stance)
                 update = (
@@ -56,7 +59,7 @@ class ControlService:
             node=self._grid.node_of(site),
             heartbeat=self._heartbeat,
             studies=database.pairs(f"{query} LIMIT ?", site, control.MOST_STUDIES),
-            charges=enrolment.charges(self._home, site),
+            charges=charges_of(database, site),
             certificate=enrolment.renewal(self._home, certificate),
         )
 

@@ -14,9 +14,10 @@ from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from clinmm.runtime.codes import PROTOCOL_VERSION, Code, RefusalError
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.service import log, write_private
-from clinmm.transport.control import MOST_STUDIES, SITE_NAME, Charge, Enrol, Enrolled, Invitation
+from clinmm.transport.control import SITE_NAME, Enrol, Enrolled, Invitation
 from clinmm.transport.tls import public_pem
 from clinmm_server.authority import is_due, role_and_name
+from clinmm_server.charges import charges_of
 from clinmm_server.home import Home
 
 _INVITATION_CERTIFICATE_LIFE = timedelta(days=3650)  # Expiry is checked here, where it can be explained and logged.
@@ -92,7 +93,8 @@ def enrol(home: Home, invitation: bytes, request: Enrol) -> Enrolled:
         database.change("REPLACE INTO sites (name, origin, public_key, signing_key) VALUES (?, ?, ?, ?)", *columns)
     log.info("Enrolled %s", site)
     return Enrolled(
-        certificate=home.authority.issue("site", site, key, home.certificate_life), charges=charges(home, site)
+        certificate=home.authority.issue("site", site, key, home.certificate_life),
+        charges=charges_of(home.database, site),
     )
 
 
@@ -101,15 +103,6 @@ def renewal(home: Home, pem: bytes) -> str | None:
     key = certificate.public_key()
     assert isinstance(key, ec.EllipticCurvePublicKey)
     return home.authority.issue("site", site, key, home.certificate_life) if is_due(certificate) else None
-
-
-def charges(home: Home, site: str) -> list[Charge]:
-    """The studies that this site has released to, so that a new or restored home does not refill its budget."""
-    query = """
-        SELECT hash, name, epsilon, delta FROM studies JOIN members ON hash = study WHERE site = ? AND released
-        ORDER BY studies.rowid DESC LIMIT ?
-    """
-    return [Charge(**row) for row in home.database.rows(query, site, MOST_STUDIES)]
 
 
 @lru_cache(maxsize=1024)

@@ -1,6 +1,6 @@
 """Asking sites through a Flower Grid, and checking what they answer."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from clinmm.runtime.codes import Code
 from clinmm.runtime.service import log
+from clinmm.transport.control import Charge
 from clinmm.transport.protocol import Answer, Refused, Reply, Request, Step, Upload, Uploaded
 from clinmm.transport.records import MESSAGE_TYPE, pack, unpack
 
@@ -17,13 +18,15 @@ LONGEST_REPLY = 4 * 3600.0
 """Seconds for a site that stays in touch but does not answer."""
 Expected = TypeVar("Expected")
 Weights = NDArray[np.float32]
+OnCharge = Callable[[str, Charge], object]
 
 
 class Sites:
     """The sites of one study."""
 
-    def __init__(self, grid: Grid, study: str, nodes: Mapping[str, int]) -> None:
+    def __init__(self, grid: Grid, study: str, nodes: Mapping[str, int], on_charge: OnCharge | None = None) -> None:
         self._grid, self._study, self._nodes = grid, study, nodes
+        self._on_charge = on_charge
         self.trouble: dict[str, str] = {}
         """Why each site first failed to answer, since the coordinator last cleared this."""
 
@@ -66,6 +69,8 @@ class Sites:
         except ValueError:
             self.trouble.setdefault(site, "sent a malformed reply")
             return None, None
+        if body.charge and body.charge.hash == self._study and self._on_charge:
+            self._on_charge(site, body.charge)
         if isinstance(body.answer, Refused):
             self.trouble.setdefault(site, f"refused with {body.answer.code.name}")
         return body.answer, vector

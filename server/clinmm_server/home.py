@@ -30,6 +30,11 @@ CREATE TABLE members (
 CREATE TABLE progress (study TEXT PRIMARY KEY, done INTEGER NOT NULL, total INTEGER NOT NULL, json TEXT NOT NULL);
 CREATE TABLE model_files (study TEXT NOT NULL, name TEXT NOT NULL, content BLOB NOT NULL, PRIMARY KEY (study, name));
 """
+_FORMAT_2 = """
+CREATE TABLE IF NOT EXISTS charges (
+    site TEXT NOT NULL, study TEXT NOT NULL, releases INTEGER NOT NULL, json TEXT NOT NULL, PRIMARY KEY (site, study)
+);
+"""
 STATE, AUTHORITY = "state.sqlite", "authority.pem"
 
 
@@ -37,7 +42,7 @@ class Home:
     def __init__(self, path: Path) -> None:
         if not (path / AUTHORITY).is_file() or not (path / STATE).is_file():
             raise ClinmmError(f"{path}: not a coordinator's home. Run `clinmm-server init`, or give the right --home.")
-        self.path, self.database = path, Database(path / STATE, _SCHEMA)
+        self.path, self.database = path, Database(path / STATE, _SCHEMA, _FORMAT_2)
         self.address, self.listen, days = self.database.rows("SELECT * FROM settings")[0]
         self.certificate_life = timedelta(days=days)
         try:
@@ -55,7 +60,7 @@ class Home:
         if (path / AUTHORITY).exists():
             raise ClinmmError(f"{path} is already a coordinator's home. For another federation, give another --home.")
         make_home(path)
-        database = Database(path / STATE, _SCHEMA)
+        database = Database(path / STATE, _SCHEMA, _FORMAT_2)
         with database.transaction():
             database.change("DELETE FROM settings")
             database.change("INSERT INTO settings VALUES (?, ?, ?)", address, listen, certificate_days)

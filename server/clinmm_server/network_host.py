@@ -6,7 +6,9 @@ from collections.abc import Collection
 from clinmm.methods.method import State
 from clinmm.planning.plan import Plan
 from clinmm.runtime.service import log
+from clinmm.transport.control import Charge
 from clinmm.transport.fleet_grid import FleetGrid
+from clinmm_server.charges import keep_charge
 from clinmm_server.checkpoints import Checkpoints
 from clinmm_server.coordinator import Host
 from clinmm_server.home import Home
@@ -29,6 +31,8 @@ class NetworkHost(Host):
         self._checkpoints = Checkpoints(home.path, study)
         self._missing_since: dict[str, float] = {}
         self._gone: dict[str, str] = {}
+        self.charges: dict[str, Charge] = {}
+        """Those that sites have sent since the last save."""
 
     def load(self) -> tuple[Progress | None, State | None]:
         saved = self._database.row("SELECT json FROM progress WHERE study = ?", self._study)
@@ -43,9 +47,8 @@ class NetworkHost(Host):
             self._update("stage = 'running', note = ''")
             row = (self._study, *progress.rounds_done(self._plan), progress.model_dump_json())
             self._database.change("REPLACE INTO progress VALUES (?, ?, ?, ?)", *row)
-            for site in progress.heard_from():
-                mark = "UPDATE members SET released = 1 WHERE study = ? AND site = ? AND NOT released"
-                self._database.change(mark, self._study, site)
+            while self.charges:
+                keep_charge(self._database, *self.charges.popitem())
         if state:
             self._checkpoints.tidy(progress)
 

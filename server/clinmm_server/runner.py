@@ -56,7 +56,8 @@ def _run(home: Home, grid: FleetGrid, study: str, patience: float, seed: int | N
     coordinator = Coordinator(frozen, plan, host, progress, state, seed, start)
     stopped = None
     try:
-        server_app(coordinator, {site: grid.node_of(site) for site in plan.everyone})(grid, grid.context)
+        nodes = {site: grid.node_of(site) for site in plan.everyone}
+        server_app(coordinator, nodes, host.charges.__setitem__)(grid, grid.context)
     except StudyStoppedError as error:
         if not coordinator.progress.counts:
             raise

@@ -155,7 +155,8 @@ def test_a_study_stops_when_too_few_are_left_and_another_can_be_cancelled(deploy
     cancel(deployment.home, second[:8])
     ledger = deployment.sites["c"].home.ledger
     until(lambda: ledger.state(second) == "ended" and deployment.processes["server"].said("cancelled"))
-    assert ledger.left(deployment.sites["c"].home.policy.lifetime).epsilon == 2
+    until(lambda: ledger.state(first) == "ended")
+    assert 0.6 < deployment.sites["c"].home.account().share_left < 1  # In full, the two would have left 0.6.
     assert not (deployment.folder / "y").exists()
 
 

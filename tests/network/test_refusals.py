@@ -261,11 +261,17 @@ class TestASite:
     def test_neither_enrolling_again_nor_a_new_home_refills_the_budget(self, rig, tmp_path):
         """Last, since it replaces a site's certificate."""
         self.ask(rig, "b", protocol.Count())
-        rig.home.database.change("UPDATE members SET released = 1 WHERE site = 'b' AND study = ?", rig.study)
+        assert rig.sites["b"].refresh() is rig.sites["b"].refresh() is None
+        left = rig.sites["b"].home.account().left
+        assert left.epsilon < 9
         data = shutil.copytree(rig.data / SITES["b"], tmp_path / "imported again")
-        for home in (rig.folder / "b", tmp_path / "new home"):
-            site = enrol(home, rig.invite("b"), data, "")
-            assert site.ledger.left(site.policy.lifetime).epsilon == 4
+        assert enrol(rig.folder / "b", rig.invite("b"), data, "").account().left == left
+        assert enrol(tmp_path / "newcomer", rig.invite("b"), data, "", carry_over=False).account().left.epsilon == 10
+        invitation = rig.invite("b")
+        with pytest.raises(ClinmmError, match=r"did not sign.*epsilon 6.*--carry-over"):
+            enrol(tmp_path / "new home", invitation, data, "")
+        site = enrol(tmp_path / "new home", invitation, data, "", carry_over=True)
+        assert site.account().left == left
         offers = Offers(site)
         offers.refresh()
         with pytest.raises(ClinmmError, match="does not hold this site's key"):

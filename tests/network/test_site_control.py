@@ -8,20 +8,21 @@ from types import SimpleNamespace
 import pytest
 from flwr.app import Message
 
+from clinmm.planning.plan import plan_of
 from clinmm.privacy.audit import verified
 from clinmm.runtime.codes import PROTOCOL_VERSION
 from clinmm.runtime.errors import ClinmmError
 from clinmm.transport import protocol
 from clinmm.transport.connection import UnreachableError
+from clinmm.transport.control import Charge
 from clinmm.transport.fleet_grid import FleetGrid
 from clinmm.transport.records import MESSAGE_TYPE, pack
+from clinmm_client.charges import own_charge, take_charges
 from clinmm_client.decisions import approve, withdraw
 from clinmm_client.home import Home
 from clinmm_client.offers import MOST_UNDECIDED, Offers
 from clinmm_client.serve import _Client
 from clinmm_server.enrolment import revoke
-from clinmm_server.network_host import NetworkHost
-from clinmm_server.progress import Progress
 from clinmm_server.runner import run_study
 from tests.network.deployment import Deployment
 
@@ -58,17 +59,38 @@ def test_a_restored_ledger_does_not_refill_the_budget(rig, tmp_path, backed_up):
     site = rig.sites[name := "b" if backed_up == "before approval" else "c"]
     study = rig.submit("privacy.epsilon=3", out=backed_up, approvers=name * (backed_up == "after approval"))
     restored = Offers(Home(shutil.copytree(site.home.path, tmp_path / "backup")))
-    host = NetworkHost(rig.home, FleetGrid(1), study, SimpleNamespace(), 0)
-    heard = SimpleNamespace(heard_from=lambda: {name}, rounds_done=lambda plan: (0, 0))
-    heard.model_dump_json = Progress().model_dump_json
-    host.save(heard, None)
+    site.refresh()
+    approve(site, study)
+    site.home.ledger.record(study, plan_of(site.study(study)).queries["count"], "count")
+    assert site.refresh() is site.refresh() is None  # The second tells the coordinator what it lacked.
+    reserved = site.home.account().room
     rig.home.database.change("UPDATE studies SET stage = 'cancelled' WHERE hash = ?", study)
     assert restored.refresh() is None
     ledger = restored.home.ledger
-    assert (ledger.left(site.home.policy.lifetime).epsilon, ledger.spent(study)) == (7, 3)
+    assert (restored.home.account().room, ledger.spent(study)) == (reserved, 3)
     assert list(verified(ledger.database))
     with pytest.raises(ClinmmError):
         approve(restored, study)
+    assert site.refresh() is None
+    assert site.home.account().room > reserved
+
+
+def test_a_charge_that_the_site_did_not_sign_costs_it_nothing(rig):
+    site, other = rig.sites["d"], rig.sites["a"]
+    study = rig.submit("privacy.epsilon=1", out="charged", approvers="ad")
+    for each in (site, other):
+        each.home.ledger.record(study, plan_of(each.study(study)).queries["count"], "count")
+    own, others = (own_charge(each.home.ledger, each.home.signing_key, study) for each in (site, other))
+    unknown = "f" * 64
+    forged = [
+        Charge(hash=unknown, name="never offered", epsilon=100.0, delta=1.0),
+        own.model_copy(update={"hash": unknown}),
+        own.model_copy(update={"releases": 500, "epsilon": 100.0}),
+        others.model_copy(update={"releases": 500}),
+    ]
+    before = [tuple(row) for row in site.home.ledger.studies()]
+    assert take_charges(site.home.ledger, site.home.signing_key, [own, *forged]) == forged
+    assert [tuple(row) for row in site.home.ledger.studies()] == before
 
 
 def test_a_reply_that_a_dead_link_held_back_is_not_sent_after_a_withdrawal(rig):

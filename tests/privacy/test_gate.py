@@ -10,7 +10,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from clinmm.privacy.fixed_point import FixedPoint
 from clinmm.privacy.gate import Gate, Round
-from clinmm.privacy.ledger import Budget, Ledger
+from clinmm.privacy.ledger import Ledger
+from clinmm.privacy.lifetime import Budget
 from clinmm.privacy.masking import Masks
 from clinmm.privacy.query import Descent, Query, Training
 from clinmm.privacy.sampling import Patients
@@ -40,6 +41,7 @@ def new_gate(tmp_path):
     def make(queries=QUERIES, failures=None, cost=Budget(8, 1e-5)):  # noqa: B008
         ledger = Ledger(tmp_path / f"{next(numbers)}.sqlite")
         ledger.reserve("study", "", cost, None, [*queries, ALONE, MASKED])
+        ledger.approve("study")
         on_failure = pytest.fail if failures is None else failures.append
         return Gate(ledger, "study", Patients(OWNERS), Masks("study", "a", KEYS["a"], ROSTER), on_failure, seed=0)
 

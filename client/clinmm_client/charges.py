@@ -1,0 +1,73 @@
+"""What a site signs about its spending, and what it believes when the coordinator shows that back.
+
+A coordinator can withhold a charge but cannot make one up. So its word only ever raises what a site has spent, and only
+up to what the site itself reserved.
+"""
+
+import json
+from collections.abc import Iterable
+from dataclasses import astuple
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from clinmm.privacy.accounting import Mechanism
+from clinmm.privacy.ledger import Ledger, mechanisms_in
+from clinmm.privacy.lifetime import Budget
+from clinmm.privacy.masking import digest, is_signed
+from clinmm.runtime.terminal import plain
+from clinmm.transport.control import MOST_NEW_CHARGES, Charge, CheckInReply
+
+
+def own_charge(ledger: Ledger, key: Ed25519PrivateKey, study: str) -> Charge | None:
+    """Return the signed charge of a study, if this ledger has released to it. All of it follows from the requests."""
+    if not (row := ledger.study(study)) or not (releases := ledger.count_of_releases(study)):
+        return None
+    reserved = mechanisms_in(row)
+    charge = Charge(
+        **{field: row[field] for field in ("hash", "name", "epsilon", "delta")},
+        mechanisms=None if reserved is None else [astuple(each) for each in reserved],
+        releases=releases,
+    )
+    return charge.model_copy(update={"signature": key.sign(digest(*_statement(charge)))})
+
+
+def newer_charges(ledger: Ledger, key: Ed25519PrivateKey, news: CheckInReply) -> list[Charge]:
+    """Return the charges that the coordinator lacks, as it does after it has been restored."""
+    held = {charge.hash: charge.releases for charge in news.charges}
+    behind = [study for study in news.studies if ledger.count_of_releases(study) > held.get(study, 0)]
+    return [charge for study in behind[:MOST_NEW_CHARGES] if (charge := own_charge(ledger, key, study))]
+
+
+def take_charges(ledger: Ledger, key: Ed25519PrivateKey, charges: Iterable[Charge]) -> list[Charge]:
+    """Count each charge that this key signed and this ledger does not hold. Return those that have no such proof.
+
+    Such a charge also shows that the ledger is an old copy, so that no open study may go on.
+    """
+    unproven = []
+    for charge in charges:
+        held = ledger.count_of_releases(charge.hash)
+        if ledger.state(charge.hash) == "carried over" or held >= max(1, charge.releases):
+            continue
+        if is_signed(key.public_key().public_bytes_raw(), charge.signature, *_statement(charge)):
+            ledger.distrust()
+            count_in_full(ledger, charge)
+        else:
+            unproven.append(charge)
+    return unproven
+
+
+def count_in_full(ledger: Ledger, charge: Charge) -> None:
+    stated = None if charge.epsilon is None else Budget(charge.epsilon, charge.delta or 0.0)
+    mechanisms = None if charge.mechanisms is None else [Mechanism(*each) for each in charge.mechanisms]
+    ledger.carry_over(charge.hash, charge.name, stated, mechanisms)
+
+
+def describe_charge(charge: Charge) -> str:
+    cost = "no DP" if charge.epsilon is None else f"epsilon {charge.epsilon:g}"
+    return plain(f"{charge.name!r} ({charge.hash[:8]}, {cost})")
+
+
+def _statement(charge: Charge) -> tuple[str, str]:
+    """Changing this would void every charge that a coordinator holds."""
+    terms = (charge.hash, charge.name, charge.epsilon, charge.delta, charge.mechanisms, charge.releases)
+    return "charge", json.dumps(terms)
