@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from opacus.optimizers import DPOptimizerFastGradientClipping
+from torch import Tensor
 
 from clinmm.privacy.accounting import Mechanism
 from clinmm.privacy.randomness import Randomness
@@ -12,22 +13,26 @@ STEPS_IN_SIGMA = 1024
 """A noised gradient is rounded to this fraction of its noise. The noise's tails would leave gaps in a finer grid."""
 
 
-def _noised(exact: NDArray[np.floating], noise: float, step: float, randomness: Randomness) -> NDArray[np.float64]:
+def _normal(like: Tensor, randomness: Randomness) -> Tensor:
+    """Return the draws of `Randomness.normal` on a tensor's device. On a core they would outlast a GPU's whole step."""
+    if like.is_cpu:
+        return torch.from_numpy(randomness.normal(like.numel())).view_as(like)
+    words = torch.tensor(np.frombuffer(randomness.bytes(8 * like.numel()), "<i8"), device=like.device)
+    uniform = ((words >> 12 & 2**52 - 1).double() + 0.5) * 2.0**-52
+    return torch.special.ndtri(uniform).view_as(like)
+
+
+def _noised(exact: Tensor, noise: float, step: float, randomness: Randomness) -> Tensor:
     """Add noise of this standard deviation to every entry, in float64, and round once to multiples of `step`."""
-    total = randomness.normal(exact.size).reshape(exact.shape)
-    total *= noise
-    total += exact
-    total /= step
-    np.rint(total, out=total)
-    total *= step
-    return total
+    return _normal(exact, randomness).mul_(noise).add_(exact).div_(step).round_().mul_(step)
 
 
 def noised_counts(exact: NDArray[np.float64], mechanism: Mechanism, randomness: Randomness) -> NDArray[np.float64]:
     """Noised counts, rounded to sixteenths. The low bits of a float would tell neighbouring counts apart."""
     if not mechanism.noise:
         return exact.astype(np.float64)  # With nothing to hide, rounding would only lose small sums.
-    return _noised(exact, mechanism.noise, 1 / 16, randomness) + 0.0  # Adding zero takes the sign off -0.0.
+    noised = _noised(torch.tensor(exact), mechanism.noise, 1 / 16, randomness)
+    return noised.numpy() + 0.0  # Adding zero takes the sign off -0.0.
 
 
 class PrivateOptimizer(DPOptimizerFastGradientClipping):  # type: ignore[misc]
@@ -48,7 +53,8 @@ class PrivateOptimizer(DPOptimizerFastGradientClipping):  # type: ignore[misc]
         self._mechanism, self._randomness = mechanism, randomness
 
     def add_noise(self) -> None:
+        noise = self._mechanism.noise
         for parameter in self.params:
-            exact = parameter.summed_grad.cpu().numpy()
-            total = _noised(exact, self._mechanism.noise, self._mechanism.noise / STEPS_IN_SIGMA, self._randomness)
-            parameter.grad = torch.from_numpy(total).to(parameter)
+            parameter.grad = _noised(parameter.summed_grad, noise, noise / STEPS_IN_SIGMA, self._randomness).to(
+                parameter
+            )

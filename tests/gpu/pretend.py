@@ -34,12 +34,11 @@ class _Placement(TorchFunctionMode):
     def __torch_function__(self, function, types, given=(), named=None):
         named, name = dict(named or {}), function.__name__
         if name == "__get__" and (wanted := function.__self__.__name__) in ("device", "is_cpu"):
-            place = GPU if _is_on_gpu(given[0]) else CPU
-            return place if wanted == "device" else place == CPU
+            return {"device": GPU, "is_cpu": False}[wanted] if _is_on_gpu(given[0]) else function(*given)
         if name in ("to", "cpu"):
             return self._moved(*given, **named) if name == "to" else self._moved(given[0], CPU)
-        if named.get("device") is not None:
-            return _placed(function(*given, **named | {"device": CPU}), torch.device(named["device"]) == GPU)
+        if (place := named.get("device")) is not None:
+            return _placed(function(*given, **named | {"device": CPU if place == GPU else place}), place == GPU)
         tensors = [each for each in tree_leaves((given, named)) if isinstance(each, Tensor)]
         on_gpu = any(map(_is_on_gpu, tensors))
         if on_gpu and name not in _CROSS_DEVICES:

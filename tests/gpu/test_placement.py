@@ -14,6 +14,8 @@ from clinmm.planning.plan import make_plan
 from clinmm.predict import evaluate, predict
 from clinmm.predict.attribution import attribute
 from clinmm.pretrained import images, notes
+from clinmm.privacy.accounting import Mechanism
+from clinmm.privacy.noise import PrivateOptimizer
 from clinmm.privacy.randomness import Randomness
 from clinmm.runtime.compute import deterministic, device, map_chunks
 from clinmm.simulate import simulate
@@ -96,6 +98,16 @@ def test_pretrained_encoders(tmp_path):
     image = images.densenet(write_densenet(tmp_path / "densenet"), 32)
     for read, content in ((note, b"no fever"), (image, saved(picture()))):
         assert np.array_equal(*map_chunks(read, [content] * 2))
+
+
+def test_the_noise_is_that_of_a_cpu():
+    def noised(place):
+        parameter = torch.nn.Parameter(torch.zeros(300, 1000, dtype=torch.float64, device=place))
+        parameter.grad = torch.ones_like(parameter)
+        PrivateOptimizer(torch.optim.SGD([parameter], 1.0), Mechanism(1.5, 4.0), 1.0, Randomness.seeded(0, "")).step()
+        return parameter.detach().cpu()
+
+    assert torch.equal(noised(device()), noised(torch.device("cpu")))
 
 
 def test_a_simulation_does_not_fork_since_cuda_cannot():
