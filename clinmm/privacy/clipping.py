@@ -50,6 +50,7 @@ def _only(finite: Tensor | None, x: Tensor) -> Tensor:
 
 
 def _squares(x: Tensor) -> Tensor:
+    x = x if x.is_cpu else aligned(x)  # A GPU adds up a long row in an order that follows its alignment.
     whole = x.shape[-1] - x.shape[-1] % _BLOCK
     squares = torch.linalg.vector_norm(x[..., whole:], dim=-1).square() + _UNDERFLOW
     if whole:
@@ -74,7 +75,11 @@ class _Written:
         return _squares(self.gradients)
 
     def weighted_sum(self, factors: Tensor, finite: Tensor | None) -> Tensor:
-        return factors @ _only(finite, self.gradients)
+        return self.in_order(factors @ _only(finite, self.gradients))
+
+    def in_order(self, total: Tensor) -> Tensor:
+        """Return a sum of these gradients in the order of the parameter's entries."""
+        return total
 
 
 class _Products(_Written):
@@ -85,8 +90,8 @@ class _Products(_Written):
         self.flipped, self.rows, self.columns = first is inputs, first.shape[2], last.shape[2]
         super().__init__(first.mT @ aligned(last))
 
-    def weighted_sum(self, factors: Tensor, finite: Tensor | None) -> Tensor:
-        total = super().weighted_sum(factors, finite).view(self.rows, -1)[:, : self.columns]
+    def in_order(self, total: Tensor) -> Tensor:
+        total = total.view(self.rows, -1)[:, : self.columns]
         return (total.T if self.flipped else total).flatten()
 
 
@@ -128,6 +133,32 @@ class _Rows(_Written):
         return total.flatten().float()
 
 
+class _Joined:
+    """The gradients of all parameters. On a GPU, where starting an operation is its main cost, written ones are one."""
+
+    def __init__(self, gradients: dict[Tensor, _Gradients]) -> None:
+        self.written = {
+            parameter: part
+            for parameter, part in gradients.items()
+            if not parameter.is_cpu and isinstance(part, _Written) and not isinstance(part, _Rows)
+        }
+        self.apart = {parameter: part for parameter, part in gradients.items() if parameter not in self.written}
+        columns = [part.gradients for part in self.written.values()]
+        self.joined = [_Written(torch.cat(columns, 1))] if columns else []
+
+    def squared_norms(self) -> list[Tensor]:
+        return [part.squared_norms() for part in (*self.apart.values(), *self.joined)]
+
+    def weighted_sums(self, factors: Tensor, finite: Tensor | None) -> dict[Tensor, Tensor]:
+        sums = {parameter: part.weighted_sum(factors, finite) for parameter, part in self.apart.items()}
+        for joined in self.joined:
+            totals = joined.weighted_sum(factors, finite).split(
+                [each.gradients.shape[1] for each in self.written.values()]
+            )
+            sums |= {p: part.in_order(total) for (p, part), total in zip(self.written.items(), totals, strict=True)}
+        return sums
+
+
 def _record(layer: nn.Module, arguments: tuple[Any, ...], output: Tensor) -> None:
     if (tape := _tape.get()) is not None:
         tape.setdefault(layer, []).append((arguments[0], output))
@@ -156,22 +187,18 @@ class Clipper:
 
         So many patients in a row are clipped `together`, as if they were one.
         """
-        gradients = self._per_patient(losses, patients, together)
-        squares = torch.stack([part.squared_norms() for part in gradients.values()]).sum(0)
+        gradients = _Joined(self._per_patient(losses, patients, together))
+        squares = torch.stack(gradients.squared_norms()).sum(0)
         finite = squares.isfinite()
         factors = torch.where(finite, _factor(squares.sqrt(), self.clip), 0.0)
         among = None if finite.is_cpu and finite.all() else finite  # On a GPU, asking would wait for the device.
-        return torch.cat(
-            [
-                gradients[p].weighted_sum(factors, among) if p in gradients else p.new_zeros(p.numel())
-                for p in self._parameters
-            ]
-        )
+        sums = gradients.weighted_sums(factors, among)
+        return torch.cat([sums[p] if p in sums else p.new_zeros(p.numel()) for p in self._parameters])
 
     @deterministic()
     def squared_norms(self, losses: Callable[[], Tensor], patients: int) -> Tensor:
-        """[B, the parameters in use]: the bounds by which `clipped_sum` clips."""
-        return torch.stack([part.squared_norms() for part in self._per_patient(losses, patients).values()], 1)
+        """[B, parts of the gradient]: the bounds by which `clipped_sum` clips."""
+        return torch.stack(_Joined(self._per_patient(losses, patients)).squared_norms(), 1)
 
     def gradient(self, losses: Callable[[], Tensor]) -> Tensor:
         """The plain gradient of the summed losses, as one vector."""

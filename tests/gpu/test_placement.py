@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from clinmm.evaluation.metrics import metrics_of
+from clinmm.models.probes import looped_clipped_sum
 from clinmm.models.random_inputs import random_network
 from clinmm.models.scoring import among, at_step, run
 from clinmm.models.self_test import first_problem
@@ -15,6 +16,7 @@ from clinmm.predict import evaluate, predict
 from clinmm.predict.attribution import attribute
 from clinmm.pretrained import images, notes
 from clinmm.privacy.accounting import Mechanism
+from clinmm.privacy.clipping import Clipper
 from clinmm.privacy.noise import PrivateOptimizer
 from clinmm.privacy.randomness import Randomness
 from clinmm.runtime.compute import deterministic, device, map_chunks
@@ -98,6 +100,18 @@ def test_pretrained_encoders(tmp_path):
     image = images.densenet(write_densenet(tmp_path / "densenet"), 32)
     for read, content in ((note, b"no fever"), (image, saved(picture()))):
         assert np.array_equal(*map_chunks(read, [content] * 2))
+
+
+@pytest.mark.parametrize("model", ["mstgca-prototypes", "dhg4dp"])
+def test_the_clipped_sum_equals_a_loop_over_the_finite_patients(model):
+    chosen = small(model, "binary")
+    network = random_network(chosen).to(device())
+    inputs, labels = (part.to(device()) for part in random_inputs(chosen, 4))
+    inputs.summaries[3] = torch.nan
+    fast = Clipper(network, 0.1).clipped_sum(lambda: network.losses(inputs, labels), 4)
+    with deterministic():
+        slow = looped_clipped_sum(network, lambda rows: network.losses(inputs[rows], labels[rows]), 3, 0.1)
+    assert (fast - slow).norm() < 1e-4 * slow.norm()
 
 
 def test_the_noise_is_that_of_a_cpu():
