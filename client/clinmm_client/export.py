@@ -50,7 +50,8 @@ def _is_model_of(frozen: FrozenStudy, files: dict[str, bytes]) -> bool:
     """The study is compared first, so that no network is built but the approved one."""
     if not files.keys() >= set(FILES):
         return False
-    free: dict[str, Any] = {"name": True, "privacy": True, "task": set(COUNTING_KEYS)} if frozen.model_hash else {}
+    own_keys = {"name": True, "about": True, "privacy": True, "task": set(COUNTING_KEYS)}
+    free: dict[str, Any] = own_keys if frozen.model_hash else {}
     sent = parse_study(files[STUDY].decode(errors="replace"), "The coordinator's model")
     if sent.as_saved().model_dump(exclude=free) != frozen.study.as_saved().model_dump(exclude=free):
         return False

@@ -44,7 +44,8 @@ class SiteResults(StoredFile, ExactPerformance):
     private: bool
     synthetic: bool
     joining: Joining | None
-    final_model: SavedModelPerformance
+    final_model: SavedModelPerformance | None
+    """None where the study stopped before it had one."""
     recalibration: Correction | None
 
 

@@ -8,7 +8,7 @@ from clinmm.evaluation.records import Record
 from clinmm.study.features import Feature
 from clinmm.study.model import Model
 from clinmm.study.registry import METHODS, TASKS
-from clinmm.study.schema import Aggregation, Evaluation, MethodConfig, Privacy, Study
+from clinmm.study.schema import About, Aggregation, Evaluation, MethodConfig, Privacy, Study
 from clinmm.study.task import TaskConfig
 
 
@@ -20,6 +20,7 @@ class StudySettings(Record, extra="allow"):
     """Of the saved model, in a study that only validates one."""
     name: str
     drafted: str | None = None
+    about: About = About()
     task: Annotated[SerializeAsAny[TaskConfig], BeforeValidator(TASKS.config)]
     privacy: Privacy
     model: Model

@@ -3,10 +3,17 @@
 from collections.abc import Sequence
 
 from clinmm.evaluation.performance import BySite, Performance, Pooled, every_estimate
+from clinmm.evaluation.settings import StudySettings
 from clinmm.report.figures import MOST_ROWS, forest_plot
-from clinmm.report.page import Block, Figure, Table
+from clinmm.report.page import Block, Figure, Table, Text
 from clinmm.report.statements import estimate_text, prediction_text
 from clinmm.statistics.estimates import Measure
+
+
+def about(study: StudySettings) -> list[Text]:
+    """Return the study's purpose, investigator and ethics reference, unless it states none of them."""
+    stated = study.about.stated() if any(text for _, text in study.about) else {}
+    return [Text(text, "small", lead=title) for title, text in stated.items()]
 
 
 def measures_table(

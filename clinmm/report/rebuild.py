@@ -18,7 +18,7 @@ _REPORTS: dict[str, tuple[type[StoredFile], Callable[[Any], Page]]] = {
     METRICS: (SiteResults, site_report),
     COMPARISON: (Comparison, comparison_report),
 }
-_PLACES = (RESULTS, f"sites/*/{METRICS}", f"{NOT_PRIVATE}/{COMPARISON}", METRICS, COMPARISON)
+_PLACES = (RESULTS, f"sites/*/{METRICS}", f"{NOT_PRIVATE}/{COMPARISON}", METRICS, COMPARISON, f"shared/{RESULTS}")
 
 
 def rebuild_reports(folder: Path) -> list[Path]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from clinmm.evaluation.metrics import TaskMetrics, describe_task, metrics_of
 from clinmm.evaluation.results import Results, Validation
 from clinmm.report import methods
-from clinmm.report.blocks import measures_table, numbers_table
+from clinmm.report.blocks import about, measures_table, numbers_table
 from clinmm.report.differences import differences
 from clinmm.report.findings import findings
 from clinmm.report.page import Block, Items, Page, Section, Text
@@ -24,6 +24,7 @@ def shared_report(results: Results) -> Page:
         study.name,
         f"{describe_task(study, in_words=True)} {methods.design(results)}",
         [
+            *about(study),
             *(Text(finding, "finding") for finding in findings(results)),
             Text(f"{metrics.headline.title} is {metrics.headline.meaning}. {privacy_statement(results)}", "small"),
             Items(cautions(results), "cautions"),

@@ -3,7 +3,7 @@
 from clinmm.evaluation.classifier import Classifier
 from clinmm.evaluation.exact import Joining, SiteResults
 from clinmm.evaluation.metrics import TaskMetrics, describe_task, metrics_of
-from clinmm.report.blocks import measures_table, numbers_table
+from clinmm.report.blocks import about, measures_table, numbers_table
 from clinmm.report.figures import forest_plot
 from clinmm.report.page import Block, Figure, Items, Page, Section, Table, Text
 from clinmm.report.statements import SYNTHETIC, count_text, estimate_text
@@ -23,6 +23,7 @@ def site_report(results: SiteResults) -> Page:
         f"{study.name} at {site}",
         f"{describe_task(study, in_words=True)} These figures are for the model that this site scored, {which}.",
         [
+            *about(study),
             *(Text(text, "finding") for text in (*_verdict(results, metrics), *metrics.findings({site: results}))),
             Text(f"{metrics.headline.title} is {metrics.headline.meaning}.", "small"),
             Items([SYNTHETIC] * results.synthetic + results.warnings, "cautions"),
@@ -96,6 +97,8 @@ def _subgroups(results: SiteResults, metrics: TaskMetrics) -> Section:
 
 def _recalibration(results: SiteResults, metrics: TaskMetrics) -> Section:
     final, found = results.final_model, results.recalibration
+    if final is None:
+        return Section("The final model", [Text("There is none, since the study ended early.")])
     caption = "The final model at this site, as it was saved." + final.trained_here * (
         " It was trained on these patients, so these figures flatter it. Check it on later ones."
     )

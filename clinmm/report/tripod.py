@@ -7,6 +7,7 @@ from clinmm.report.page import Section, Table, Text
 def tripod(results: Results) -> Section:
     trained, subgroups = bool(results.trainings), results.study.evaluation.subgroups
     characteristics = "How the sites differ" if results.characteristics else ""
+    ethics = "The study's reference" if results.study.about.ethics else ""
     rows = [
         ("1, 2 Title, abstract", "The opening finding", "Both, naming the population and the outcome"),
         ("3, 4 Background, objectives", "", "The clinical context, the intended use and users, known inequalities"),
@@ -22,7 +23,7 @@ def tripod(results: Results) -> Section:
         ("14 Fairness", "Subgroups" if subgroups else "", "Sex and age from each site's own report, and other groups"),
         ("15 Model output", "Methods, and any thresholds", "The reason for each threshold"),
         ("16 Training and evaluation", "Methods: the same study at each site", "Differences in setting or practice"),
-        ("17 Ethical approval", "", "The approving bodies, and consent or its waiver"),
+        ("17 Ethical approval", ethics, "The approving bodies, and consent or its waiver"),
         ("18 Open science", "The study's hash and software", "Funding, conflicts, protocol, registration, access"),
         ("19 Patient involvement", "", "Any involvement of patients and the public"),
         ("20 Participants", ", ".join(filter(None, ["Participants", characteristics])), "Exclusions, from each site"),

@@ -71,29 +71,33 @@ def against_own_model(study: Study, found: Scored, cohort: Cohort) -> Joining | 
 
 
 def write_site_results(
-    folder: Path, site: str, frozen: FrozenStudy, cohort: Cohort, unseen: Network | None, final: SavedModel
+    folder: Path, site: str, frozen: FrozenStudy, cohort: Cohort, unseen: Network | None, final: SavedModel | None
 ) -> SiteResults | None:
-    """Write a recalibration of the final model; and, if the site scored a model, its metrics and a report."""
+    """Write a recalibration of any final model; and, if the site scored a model, its metrics and a report."""
     study = frozen.study
     metrics = metrics_of(study)
     labelled = cohort.labelled()
     if problem := label_problem(labelled, study):
         raise ClinmmError(problem)
-    by_final = scored_cohort(final.network, cohort)
-    if recalibration := Recalibration.fit(site, final.hash, metrics, by_final):
-        write_json(folder / RECALIBRATION, recalibration.model_dump())
+    recalibration = None
+    of_final = None
+    if final:
+        by_final = scored_cohort(final.network, cohort)
+        if recalibration := Recalibration.fit(site, final.hash, metrics, by_final):
+            write_json(folder / RECALIBRATION, recalibration.model_dump())
+        estimates = exact_estimates(metrics.brief, metrics.statistics(by_final), labelled.inputs.patient.numpy())
+        of_final = {"trained_here": site in final.trained_at, **estimates}
     if unseen is None:
         return None
     found = scored_cohort(unseen, cohort)
-    of_final = exact_estimates(metrics.brief, metrics.statistics(by_final), labelled.inputs.patient.numpy())
     results = SiteResults(
         study=StudySettings.of(study, hash=frozen.hash),
         site=site,
-        seen=bool(frozen.model_hash) and site in final.seen_at,
+        seen=bool(frozen.model_hash and final and site in final.seen_at),
         private=False,
-        synthetic=final.synthetic or any(member.origin == "synthetic" for member in frozen.roster),
+        synthetic=bool(final and final.synthetic) or any(member.origin == "synthetic" for member in frozen.roster),
         joining=against_own_model(study, found, labelled),
-        final_model={"trained_here": site in final.trained_at, **of_final},
+        final_model=of_final,
         recalibration=recalibration and recalibration.model_dump(),
         **site_metrics(study, found, labelled),
         **cohort.target.described(cohort.stays),

@@ -141,7 +141,8 @@ def _apply(setting: str, content: dict[str, Any]) -> str:
         content = content.setdefault(parent, {})
         if not isinstance(content, dict):
             raise ClinmmError(f"--set {setting}: {parent} is not a table here. Edit a file from `clinmm new`.")
-    content[leaf] = _typed(text)
+    value = _typed(text)
+    content[leaf] = text if parents == ["about"] and not isinstance(value, str) else value  # Such as ethics=2024.10
     return key
 
 

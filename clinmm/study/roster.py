@@ -3,10 +3,11 @@
 import hashlib
 import json
 import secrets
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AwareDatetime, Field, model_validator
 
 from clinmm.study.schema import MOST_SITES, Study
 from clinmm.study.table import Table
@@ -14,6 +15,8 @@ from clinmm.study.table import Table
 Origin = Literal["hospital", "unit", "artificial", "synthetic"]
 FORMAT = 2
 """Raise it whenever the same study would get another plan, or other labels. An older one may be read, but not run."""
+EARLIEST_DEADLINE = datetime(2000, 1, 1, tzinfo=UTC)
+LATEST_DEADLINE = datetime(2200, 1, 1, tzinfo=UTC)
 
 
 class Member(Table):
@@ -34,6 +37,8 @@ class FrozenStudy(Table):
     """Tells apart two submissions of the same study, which are approved and charged separately."""
     model_hash: str | None = Field(pattern="^[0-9a-f]{64}$")
     """The saved model to validate, in a study with no training."""
+    approve_by: AwareDatetime | None = Field(None, strict=False, gt=EARLIEST_DEADLINE, lt=LATEST_DEADLINE)
+    """The offer lapses then, unless every site has approved."""
     _text: str
 
     @model_validator(mode="after")
@@ -56,6 +61,16 @@ class FrozenStudy(Table):
     @property
     def validators(self) -> tuple[str, ...]:
         return tuple(sorted(member.name for member in self.roster if not member.trains))
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether its deadline for approval has passed."""
+        return self.approve_by is not None and self.approve_by < datetime.now(UTC)
+
+    @property
+    def deadline_text(self) -> str | None:
+        """Its deadline for approval, in this machine's time zone."""
+        return self.approve_by and f"{self.approve_by.astimezone():%Y-%m-%d %H:%M %Z}"
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -83,10 +98,14 @@ class FrozenStudy(Table):
         return {member.name: bytes.fromhex(member.signing_key) for member in self.roster}
 
 
-def freeze(study: Study, roster: list[Member], model_hash: str | None = None) -> FrozenStudy:
+def freeze(
+    study: Study, roster: list[Member], model_hash: str | None = None, approve_by: datetime | None = None
+) -> FrozenStudy:
     """Write every default into the study, so that it means the same at every site."""
     submission = secrets.token_hex(8)
-    draft = FrozenStudy(format=FORMAT, study=study, roster=roster, submission=submission, model_hash=model_hash)
+    draft = FrozenStudy(
+        format=FORMAT, study=study, roster=roster, submission=submission, model_hash=model_hash, approve_by=approve_by
+    )
     return FrozenStudy.parse(draft.model_dump_json())
 
 

@@ -16,6 +16,19 @@ MOST_NUMBERS_A_STAY = 250_000
 """In a model's inputs, which a site holds in memory for its whole cohort."""
 
 
+class About(Table):
+    """What a site's data steward reads first. It is part of what sites approve, and has no effect on the model."""
+
+    purpose: str | None = Field(None, max_length=2000, description="Why the study is done, in a few plain sentences.")
+    investigator: str | None = Field(None, max_length=300, description="Who answers for it, and how to reach them.")
+    ethics: str | None = Field(None, max_length=300, description="The ethics committee, and its reference.")
+
+    def stated(self) -> dict[str, str]:
+        """Return the three under their titles, each as "Not stated" if it is missing or blank."""
+        titled = {"Purpose": self.purpose, "Investigator": self.investigator, "Ethics reference": self.ethics}
+        return {title: (text or "").strip() or "Not stated" for title, text in titled.items()}
+
+
 class MethodConfig(Table):
     """The `[training]` table. Each method's `Config` adds its own keys."""
 
@@ -86,6 +99,7 @@ class Study(Table):
     format: Literal[1] = 1
     name: str = Field(min_length=1, max_length=100)
     drafted: Literal["from-data", "declared-public"] | None = None
+    about: About = About()
     task: Annotated[SerializeAsAny[TaskConfig], BeforeValidator(TASKS.config)]
     privacy: Privacy = Privacy()
     model: Model = Field(Model(), validate_default=True)

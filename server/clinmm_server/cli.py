@@ -21,6 +21,7 @@ from clinmm.runtime.terminal import (
 )
 
 if TYPE_CHECKING:
+    from clinmm.study.roster import FrozenStudy
     from clinmm_server.home import Home
 
 _HOME = "CLINMM_SERVER_HOME"
@@ -28,6 +29,10 @@ app = command_line("Coordinate studies across hospitals.", home_variable=_HOME)
 HomePath = Annotated[Path, typer.Option("--home", metavar="DIR", envvar=_HOME, help="The coordinator's state.")]
 DEFAULT_HOME = Path("~/.clinmm/server")
 Listen = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where to listen, if not where sites dial.")]
+StudyId = Annotated[str, typer.Argument(metavar="ID", help="From `clinmm-server status`.")]
+ApproveBy = Annotated[
+    str | None, typer.Option(metavar="DATE", help="The offer lapses after this day, or at this time.")
+]
 
 
 def _open(home: Path) -> "Home":
@@ -101,20 +106,47 @@ def submit(
     validate: Annotated[str, typer.Option(metavar="D,E", help="Those that only score the final model.")] = "",
     settings: Settings = None,
     start_from: StartFrom = None,
+    approve_by: ApproveBy = None,
     home: HomePath = DEFAULT_HOME,
 ) -> None:
     """Offer a study to the sites. It starts when all have approved."""
     opened = _open(home)
-    from clinmm_server.submission import submit_file
+    from clinmm_server.submission import deadline, submit_file
 
-    training, validating = ([name.strip() for name in names.split(",") if name.strip()] for names in (sites, validate))
-    frozen = submit_file(opened, study, out, training, validating, settings or (), start_from)
-    say(f"Submitted {frozen.study.name} as {frozen.hash[:8]}. It starts when each of its sites has run:")
+    due = deadline(approve_by) if approve_by else None
+    _show_offer(submit_file(opened, study, out, _names(sites), _names(validate), settings or (), start_from, due))
+
+
+@app.command()
+def resubmit(
+    study: StudyId,
+    without: Annotated[str, typer.Option(metavar="A,B", help="More sites to leave out.")] = "",
+    out: Annotated[Path | None, typer.Option(metavar="RUN", help="By default, the same folder.")] = None,
+    approve_by: ApproveBy = None,
+    home: HomePath = DEFAULT_HOME,
+) -> None:
+    """Offer a study again, to the sites that have not declined it."""
+    opened = _open(home)
+    from clinmm_server.submission import deadline, resubmit
+
+    _show_offer(resubmit(opened, study, _names(without), out, deadline(approve_by) if approve_by else None))
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _show_offer(frozen: "FrozenStudy") -> None:
+    if missing := [f"about.{key}" for key, text in frozen.study.about if not text]:
+        say(f"The sites will see that the study does not state {', '.join(missing)}.")
+    say(f"Submitted {frozen.study.name} as {frozen.hash[:8]}, to {', '.join(frozen.sites + frozen.validators)}.")
+    due = f", by {frozen.deadline_text}" if frozen.approve_by else ""
+    say(f"It starts when each has approved it{due}, in `clinmm-client console` or with:")
     say(f"  clinmm-client approve {frozen.hash}")
 
 
 @app.command()
-def cancel(study: Annotated[str, typer.Argument(metavar="ID")], home: HomePath = DEFAULT_HOME) -> None:
+def cancel(study: StudyId, home: HomePath = DEFAULT_HOME) -> None:
     """End a study. What the sites have released stays spent."""
     from clinmm_server import status
 

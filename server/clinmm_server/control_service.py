@@ -72,6 +72,6 @@ class ControlService:
     def _model(self, site: str, request: control.Fetch, certificate: bytes) -> control.ModelFiles:
         query = """
             SELECT model_files.name, content FROM model_files JOIN members USING (study) JOIN studies ON hash = study
-            WHERE hash = ? AND site = ? AND stage = 'finished' AND stance != 'withdrawn'
+            WHERE hash = ? AND site = ? AND stage NOT IN ('waiting', 'running') AND stance != 'withdrawn'
         """
         return control.ModelFiles(files=self._home.database.pairs(query, request.hash, site))

@@ -34,7 +34,7 @@ class StudyStoppedError(ClinmmError):
 
 class TooFewSitesError(StudyStoppedError):
     def __init__(self, cause: str) -> None:
-        super().__init__(f"The study {cause}. Submit it again without.")
+        super().__init__(f"The study {cause}.")
         self.cause = cause
 
 

@@ -6,11 +6,12 @@ from collections.abc import Collection
 from clinmm.methods.method import State
 from clinmm.planning.plan import Plan
 from clinmm.runtime.service import log
+from clinmm.study.roster import FrozenStudy
 from clinmm.transport.control import Charge
 from clinmm.transport.fleet_grid import FleetGrid
 from clinmm_server.charges import keep_charge
 from clinmm_server.checkpoints import Checkpoints
-from clinmm_server.coordinator import Host
+from clinmm_server.coordinator import Host, StudyStoppedError
 from clinmm_server.home import Home
 from clinmm_server.progress import Progress
 
@@ -25,8 +26,10 @@ class CancelledError(Exception):
 
 
 class NetworkHost(Host):
-    def __init__(self, home: Home, grid: FleetGrid, study: str, plan: Plan, patience: float) -> None:
+    def __init__(self, home: Home, grid: FleetGrid, frozen: FrozenStudy, plan: Plan, patience: float) -> None:
         """A missing site is waited for during `patience` seconds, and beyond that if no round can do without it."""
+        study = frozen.hash
+        self._frozen = frozen
         self._database, self._grid, self._study, self._plan, self._patience = home.database, grid, study, plan, patience
         self._checkpoints = Checkpoints(home.path, study)
         self._missing_since: dict[str, float] = {}
@@ -74,6 +77,7 @@ class NetworkHost(Host):
                 return present
             if least is not None and (len(left) < least or (len(present) >= least and min(waited) >= self._patience)):
                 return present
+            self._require_approvals_in_time(began)
             note = f"waiting for {', '.join(sorted(left - present))}"
             if note != shown and time.time() > began + 0.5:
                 log.info("Study %s: %s", self._study[:8], shown := note)
@@ -81,6 +85,22 @@ class NetworkHost(Host):
             elif not self._database.row("SELECT 1 FROM studies WHERE hash = ? AND stage != 'cancelled'", self._study):
                 raise CancelledError
             time.sleep(0.1)
+
+    def _require_approvals_in_time(self, waiting_since: float) -> None:
+        """A site may have approved in time while out of touch, so one that is silent is first given the patience."""
+        frozen = self._frozen
+        waiting = "SELECT 1 FROM studies WHERE hash = ? AND stage = 'waiting'"
+        if not (frozen.approve_by and frozen.is_overdue and self._database.row(waiting, self._study)):
+            return
+        deadline = frozen.approve_by.timestamp()
+        late = [row for row in self._database.rows(_MEMBERS, self._study) if row["stance"] != "approved"]
+        is_known = all((row["last_seen"] or 0) > deadline for row in late)
+        if late and (is_known or time.time() > max(deadline, waiting_since) + self._patience):
+            names = sorted(row["site"] for row in late)
+            raise StudyStoppedError(
+                f"{', '.join(names)} had not approved by {frozen.deadline_text}. To offer it to the rest, "
+                f"run `clinmm-server resubmit {self._study[:8]} --without {','.join(names)}`."
+            )
 
     def _present(self, troubled: Collection[str], since: float) -> set[str]:
         """A site that has just failed counts only once it has checked in again."""

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from clinmm.models.saved import SavedModel, model_files, model_from_files
+from clinmm.models.saved import model_files, model_from_files
 from clinmm.planning.plan import plan_of
+from clinmm.report.shared import RESULTS
 from clinmm.runtime.database import StorageError
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.files import check_new_folder, new_folder
@@ -12,11 +13,11 @@ from clinmm.study.roster import FrozenStudy
 from clinmm.transport.fleet_grid import FleetGrid
 from clinmm_server.app import server_app
 from clinmm_server.checkpoints import Checkpoints
-from clinmm_server.coordinator import Coordinator, StudyStoppedError
+from clinmm_server.coordinator import Coordinator, StudyStoppedError, TooFewSitesError
 from clinmm_server.home import Home
 from clinmm_server.network_host import CancelledError, NetworkHost
 from clinmm_server.results import write_results
-from clinmm_server.submission import start_of
+from clinmm_server.submission import start_of, store_files, stored_files
 
 
 def run_study(home: Home, grid: FleetGrid, study: str, patience: float, seed: int | None) -> None:
@@ -27,6 +28,8 @@ def run_study(home: Home, grid: FleetGrid, study: str, patience: float, seed: in
         stage, note = "cancelled", ""
     except (StorageError, OSError):
         raise
+    except TooFewSitesError as error:
+        stage, note = "stopped", f"{error} To offer it to the rest, run `clinmm-server resubmit {study[:8]}`."
     except ClinmmError as error:
         stage, note = "stopped", str(error)
     except Exception:
@@ -34,25 +37,23 @@ def run_study(home: Home, grid: FleetGrid, study: str, patience: float, seed: in
         stage, note = "stopped", "A fault in clinmm. Please report it, with the end of server.log."
     ending = "UPDATE studies SET stage = ?, note = ? WHERE hash = ? AND stage != 'cancelled'"
     home.database.change(ending, stage, note, study)
-    home.database.change("DELETE FROM model_files WHERE study = ?", start_of(study))
+    if stage == "finished":  # Any other may be offered again.
+        home.database.change("DELETE FROM model_files WHERE study = ?", start_of(study))
     Checkpoints(home.path, study).delete()
     log.info("Study %s %s. %s", study[:8], stage, note)
-
-
-def _stored_model(home: Home, key: str) -> SavedModel:
-    return model_from_files(home.database.pairs("SELECT name, content FROM model_files WHERE study = ?", key))
 
 
 def _run(home: Home, grid: FleetGrid, study: str, patience: float, seed: int | None) -> Path:
     row = home.study(study)
     frozen = FrozenStudy.parse(row["frozen"])
     plan = plan_of(frozen)
-    host = NetworkHost(home, grid, study, plan, patience)
+    host = NetworkHost(home, grid, frozen, plan, patience)
     progress, state = host.load()
-    if saved := _stored_model(home, study) if frozen.model_hash else None:
+    if saved := model_from_files(stored_files(home, study)) if frozen.model_hash else None:
         state = {"weights": saved.network.weights().numpy()}
     log.info("Study %s (%s) %s", study[:8], frozen.study.name, "resumes" if progress else "waits for approval")
-    start = _stored_model(home, start_of(study)) if plan.trainings and frozen.study.training.start else None
+    has_start = plan.trainings and frozen.study.training.start
+    start = model_from_files(stored_files(home, start_of(study))) if has_start else None
     coordinator = Coordinator(frozen, plan, host, progress, state, seed, start)
     stopped = None
     try:
@@ -66,9 +67,9 @@ def _run(home: Home, grid: FleetGrid, study: str, patience: float, seed: int | N
     def write(out: Path) -> Path:
         with new_folder(out, overwrite=True, is_ours=lambda folder: folder.is_relative_to(home.path)) as draft:
             write_results(draft, coordinator, seeded=seed is not None, saved=saved, stopped=stopped)
+            model = {} if frozen.model_hash or stopped else model_files(draft / "model")
             with home.database.transaction():
-                for name, content in () if frozen.model_hash or stopped else model_files(draft / "model").items():
-                    home.database.change("REPLACE INTO model_files VALUES (?, ?, ?)", study, name, content)
+                store_files(home, study, model | {RESULTS: (draft / RESULTS).read_bytes()})
         return out
 
     try:

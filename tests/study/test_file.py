@@ -47,6 +47,16 @@ def test_a_file_saved_on_windows_reads_the_same(load):
     assert load(b"\xef\xbb\xbf" + TASK.replace("\n", "\r\n").encode()) == load(TASK)
 
 
+def test_what_a_study_says_about_itself_stays_text_and_survives_saving(load):
+    study = load(TASK + '[about]\npurpose = """Two\nlines"""', "about.ethics=2024.10")
+    assert study.about.stated() == {
+        "Purpose": "Two\nlines",
+        "Investigator": "Not stated",
+        "Ethics reference": "2024.10",
+    }
+    assert load(study_text(study)) == study != load(TASK)
+
+
 def test_settings_override_the_file(load):
     study = load(TASK, "model.name=mstgca", "privacy.epsilon=.5", "privacy.delta = 1e-6", "task.observe=12h", "name=7b")
     assert (study.model.graph, study.privacy.epsilon, study.privacy.delta) == ("prototypes", 0.5, 1e-6)
