@@ -136,6 +136,8 @@ def sampled_step(stepper: Stepper, micro_batch: int) -> None:
 
 
 def against_opacus(scratch: Path, models: Sequence[str], sizes: Sequence[str]) -> None:
+    if device().type != "cpu":
+        sys.exit("Opacus is timed on the CPU only. Set CUDA_VISIBLE_DEVICES= to compare with it.")
     columns = "correct modes", "the fastest", "micro-batch", "Opacus, ms", "clinmm, ms", "times faster"
     header("A DP step against Opacus", "model", "size", *columns)
     for model in (name for name in models if name in ("kstamm", "mstgca")):

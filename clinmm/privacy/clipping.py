@@ -200,6 +200,7 @@ class Clipper:
         """[B, parts of the gradient]: the bounds by which `clipped_sum` clips."""
         return torch.stack(_Joined(self._per_patient(losses, patients)).squared_norms(), 1)
 
+    @deterministic()
     def gradient(self, losses: Callable[[], Tensor]) -> Tensor:
         """The plain gradient of the summed losses, as one vector."""
         parts = torch.autograd.grad(losses().sum(), self._parameters, materialize_grads=True)

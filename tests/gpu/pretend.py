@@ -18,7 +18,7 @@ _ADD_IN_ANY_ORDER = {"scatter_add", "index_add", "index_put", "cumsum", "conv2d"
 
 
 def _is_on_gpu(tensor):
-    return getattr(tensor.untyped_storage(), "on_gpu", False)
+    return not tensor.is_sparse and getattr(tensor.untyped_storage(), "on_gpu", False)
 
 
 def _placed(result, on_gpu):

@@ -113,7 +113,7 @@ def test_attributions_are_the_integral_of_the_gradient(model, task):
     network, (inputs, _) = random_network(chosen), random_inputs(chosen, 3)
     found = attribute(network, inputs, ALONE)
     with torch.no_grad():
-        outputs = network(inputs)
+        outputs = network.cpu()(inputs)
         change = network.head.explained(outputs, outputs) - found.reference
     assert found.features.shape == (3, len(chosen.features))
     assert (found.features.sum(1) + found.concepts.sum(1) + found.rest).numpy() == pytest.approx(change, abs=1e-5)

@@ -23,7 +23,7 @@ def cohort():
     weights = torch.tensor(starting_weights(CHOSEN, RATES.tolist(), 0))
     network.set_weights(weights + 10 * torch.randn(len(weights), generator=torch.Generator().manual_seed(0)))
     with torch.no_grad():
-        return scored(network, inputs, labels), network(inputs).numpy()
+        return scored(network, inputs, labels), network.cpu()(inputs).numpy()
 
 
 def test_recall_and_the_baseline_equal_a_loop_over_stays(cohort):

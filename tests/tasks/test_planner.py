@@ -99,7 +99,7 @@ def test_dropout_passes_are_whole_runs_of_the_network(model, task):
             return (torch.rand(3, shape[-1], generator=torch.Generator().manual_seed(0)) < chance)[number]
 
         with torch.no_grad():
-            whole = network(inputs, Mode(keep))
+            whole = network.cpu()(inputs, Mode(keep))
             if chosen.task.visit_history:  # Only the likeliest code's are kept.
                 whole = whole[torch.arange(6), network(inputs).argmax(1)]
         assert found.passes[:, number] == pytest.approx(whole.numpy(), abs=1e-5)
