@@ -121,7 +121,7 @@ def test_attributions_are_the_integral_of_the_gradient(model, task):
     if model == "logistic":
         assert found.rest.abs().max() < 1e-3
     if (model, task) == ("logistic", "binary"):  # A code's attribution is then its weight.
-        weights = network.head.linear.weight.detach()[0, network.encoder.overlapping :][:4]
+        weights = network.head.linear.weight.detach().cpu()[0, network.encoder.overlapping :][:4]
         assert found.features[:, 6:10] == pytest.approx(inputs.codes.amax(1) * weights, abs=1e-5)
 
 
