@@ -4,10 +4,12 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
+from random import SystemRandom
 from threading import Thread
 
 from flwr.app import Message
 
+from clinmm.privacy.deadline import Clock
 from clinmm.runtime.codes import Code, RefusalError
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.service import log, running
@@ -22,15 +24,16 @@ from clinmm_client.workload import Workload
 
 _FINAL = (Code.REVOKED, Code.VERSION)
 _LONGEST_PAUSE = 30.0
+_LEAST_HEARTBEAT = 0.5
 _MODEL_RETRY = 600.0
 
 
-def serve(home: Home, seed: int | None = None) -> None:
-    """Run until interrupted or shut out. Only a simulation passes a seed, to the clients that it made itself."""
+def serve(home: Home, seed: int | None = None, *, simulated: bool = False) -> None:
+    """Run until interrupted or shut out. Only a simulation's own clients are given a seed, and keep no deadlines."""
     with running(home.path, "client.log"):
-        client = _Client(home, seed)
+        client = _Client(home, seed, None if simulated else Clock())
         log.info("Site %s is dialling %s", home.site, home.enrolment.address)
-        for work in (client.answer_requests, client.keep_models):
+        for work in (client.answer_requests, client.prepare_studies, client.keep_models):
             Thread(target=client.guarded, args=(work,), daemon=True).start()
         try:
             client.keep_in_touch()
@@ -40,16 +43,19 @@ def serve(home: Home, seed: int | None = None) -> None:
 
 
 class _Client:
-    def __init__(self, home: Home, seed: int | None) -> None:
+    def __init__(self, home: Home, seed: int | None, clock: Clock | None) -> None:
         self.home, self.offers = home, Offers(home)
-        self._workload = Workload(self.offers, seed)
+        self._workload = Workload(self.offers, seed, clock)
         self._app = client_app(self._workload.participant, home.ledger, self._workload.on_fault, home.signing_key)
         self._node: FleetNode | None = None
         self._stages: dict[str, Stage] = {}
         self._wake: SimpleQueue[BaseException | None] = SimpleQueue()
 
     def keep_in_touch(self) -> None:
-        """Check in at the coordinator's pace. After any failure start a new connection, which ends hung calls."""
+        """Check in at the coordinator's pace. After any failure start a new connection, which ends hung calls.
+
+        A busy process checks in a little later than one that waits for its deadline. Pauses of random length hide that.
+        """
         connection: Connection | None = None
         pause = heartbeat = 1.0
         trouble, dialled = "", self.home.enrolment
@@ -62,8 +68,8 @@ class _Client:
                 if not self._node or (self._node.connection, self._node.node) != (connection, news.node):
                     self._node = FleetNode(connection, news.node)
                     log.info("Connected")
-                pause, heartbeat, trouble = news.heartbeat, news.heartbeat, ""
-                self._workload.tidy()
+                heartbeat, trouble = news.heartbeat, ""
+                pause = SystemRandom().uniform(0.5, 1) * max(heartbeat, _LEAST_HEARTBEAT)
                 self._stages = news.studies
             except (ClinmmError, OSError) as error:
                 if isinstance(error, RefusalError) and error.code in _FINAL:
@@ -85,6 +91,12 @@ class _Client:
             work()
         except BaseException as fault:
             self._wake.put(fault)
+
+    def prepare_studies(self) -> None:
+        while True:
+            with suppress(ClinmmError):  # A ledger that cannot be read fails each check-in, which says so.
+                self._workload.prepare()
+            time.sleep(0.5)
 
     def keep_models(self) -> None:
         """Fetch the models of finished studies. A slow or failed download holds up nothing else."""
@@ -114,7 +126,8 @@ class _Client:
             if reply is None:
                 request = node.pull()
                 self._workload.served.clear()
-                return request and self._app(request, node.context)
+                with self._workload.busy:
+                    return request and self._app(request, node.context)
             withdrawn = any(self.home.ledger.state(study) != "approved" for study in self._workload.served)
             # Under another node id, the coordinator has restarted since it asked.
             if not withdrawn and reply.metadata.src_node_id == node.node:

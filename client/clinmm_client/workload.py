@@ -1,74 +1,158 @@
-"""The approved studies of a running client, with their data and models kept loaded."""
+"""The approved studies of a running client, with their data and models kept loaded.
+
+Under DP, all work on patients ends at a public deadline: each of the gate's sums, and the loading of a cohort too,
+since the coordinator sees how long a site is away after an approval, a restart or an opt-out. One piece of work runs
+at a time, so that none shows in the time of another.
+"""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
+from threading import RLock
 
 import safetensors.numpy
 
 from clinmm.methods.method import Weights
 from clinmm.planning.plan import plan_of
+from clinmm.privacy.deadline import Clock, Deadlines
+from clinmm.privacy.query import Query
 from clinmm.runtime.codes import Code, RefusalError
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.service import log, write_private
+from clinmm.study.roster import FrozenStudy
 from clinmm_client.decisions import own_cohort
 from clinmm_client.export import SCORED
 from clinmm_client.offers import Offers
 from clinmm_client.participant import Participant
+from clinmm_client.rehearsal import deadline_of, wait_for_device
 
+LOADING_SECONDS = 4.0
+"""No public value says how many records a site has, so a large one is ready after some doublings of this."""
 _RETRY_SECONDS = 5.0
+_DEADLINES = "deadlines.json"
 
 
 class Workload:
-    def __init__(self, offers: Offers, seed: int | None) -> None:
-        self._offers, self._home, self._seed = offers, offers.home, seed
+    def __init__(self, offers: Offers, seed: int | None, clock: Clock | None) -> None:
+        """A simulation gives no clock, and keeps no deadline."""
+        self._offers = offers
+        self._home = offers.home
+        self._seed = seed
+        self._clock = clock
         self._loaded: dict[str, tuple[Participant, frozenset[int]]] = {}
         self._faults: dict[str, float] = {}
+        self.busy = RLock()
+        """Hold it while a participant answers."""
         self.served: set[str] = set()
         """The studies that `participant` has let through since this was last cleared."""
 
     def participant(self, study: str) -> Participant:
         """Raises `RefusalError` unless, at this moment, the study is approved and the policy allows it."""
-        home = self._home
-        if home.ledger.state(study) != "approved":
-            raise RefusalError(Code.NOT_APPROVED)
+        participant = self._ready(study)
         self.served.add(study)
-        frozen, opt_outs = self._offers.require_allowed(study), home.opt_outs
-        participant, left_out = self._loaded.get(study, (None, None))
-        if participant is None or left_out is not opt_outs:
-            plan, cohort = plan_of(frozen), own_cohort(home, frozen).labelled()
-            keep, on_failure = partial(self._keep_scored, study), partial(_on_failure, study, plan.private)
-            participant = participant or Participant(
-                home.site, frozen, plan, home.ledger, home.signing_key, keep, on_failure, self._seed
-            )
-            participant.load(cohort.inputs, cohort.labels)
-            self._loaded[study] = participant, opt_outs
         return participant
 
+    def prepare(self) -> None:
+        """Load each approved study before it is asked for, try again after a fault, and let go of those that ended."""
+        approved = [row["hash"] for row in self._home.ledger.studies() if row["state"] == "approved"]
+        for study in (self._loaded.copy().keys() | self.faulty()) - set(approved):
+            self._loaded.pop(study, None)
+            self._faults.pop(study, None)
+        for study in approved:
+            failed = self._faults.get(study)
+            if failed is None and study in self._loaded and self._is_current(study):
+                continue
+            if failed is not None and time.monotonic() < failed + _RETRY_SECONDS:
+                continue
+            try:
+                self._ready(study)
+                if failed is not None:
+                    self._home.ledger.note("recovered", study=study)
+                    del self._faults[study]
+            except RefusalError:
+                pass  # The next check-in says why.
+            except Exception as fault:
+                self.on_fault(study, fault)
+
     def on_fault(self, study: str, fault: Exception) -> None:
-        explained = isinstance(fault, ClinmmError | OSError)
-        log.error("Study %s: %s", study[:8], fault, exc_info=None if explained else fault)
+        if study not in self._faults:
+            explained = isinstance(fault, ClinmmError | OSError)
+            log.error("Study %s: %s", study[:8], fault, exc_info=None if explained else fault)
         self._faults[study] = time.monotonic()
 
     def faulty(self) -> frozenset[str]:
         """The studies that this site cannot serve, so that the coordinator waits instead of asking in vain."""
-        for study, when in list(self._faults.items()):
-            if time.monotonic() > when + _RETRY_SECONDS:
-                try:
-                    if study not in self._loaded and self._home.ledger.state(study) == "approved":
-                        own_cohort(self._home, self._offers.study(study))
-                    self._home.ledger.note("recovered", study=study)
-                    del self._faults[study]
-                except (ClinmmError, OSError):
-                    self._faults[study] = time.monotonic()
-        return frozenset(self._faults)
+        return frozenset(self._faults.copy())
 
-    def tidy(self) -> None:
-        for study in list(self._loaded):
-            if self._home.ledger.state(study) != "approved":
-                del self._loaded[study]
+    def _is_current(self, study: str) -> bool:
+        try:
+            return self._loaded[study][1] is self._home.opt_outs
+        except (ClinmmError, OSError):
+            return False
+
+    def _ready(self, study: str) -> Participant:
+        home = self._home
+        with self.busy:
+            if home.ledger.state(study) != "approved":
+                raise RefusalError(Code.NOT_APPROVED)
+            frozen = self._offers.require_allowed(study)
+            opt_outs = home.opt_outs
+            participant, left_out = self._loaded.get(study, (None, None))
+            if participant is None or left_out is not opt_outs:
+                participant = self._load(frozen, participant)
+                self._loaded[study] = participant, opt_outs
+            return participant
+
+    def _load(self, frozen: FrozenStudy, participant: Participant | None) -> Participant:
+        home = self._home
+        study = frozen.hash
+        plan = plan_of(frozen)
+        clock = self._clock if plan.private else None
+        deadlines = clock and Deadlines(home.folder(study) / _DEADLINES, partial(self._on_late, study), clock)
+        keep = partial(self._keep_scored, study)
+        on_failure = partial(_on_failure, study, plan.private)
+        participant = participant or Participant(
+            home.site, frozen, plan, home.ledger, home.signing_key, keep, on_failure, self._seed
+        )
+        with deadlines.held("loading", LOADING_SECONDS) if deadlines else nullcontext():
+            cohort = own_cohort(home, frozen).labelled()
+            participant.load(cohort.inputs, cohort.labels)
+            del cohort  # Freeing it takes time too.
+            if clock and deadlines:
+                participant.gate = replace(participant.gate, deadline=_SumDeadline(participant, deadlines, clock))
+        log.info("Study %s: ready", study[:8])
+        return participant
+
+    def _on_late(self, study: str, work: str, seconds: float) -> None:
+        log.warning("Study %s: the deadline for %s was missed, and has doubled to %.3g s", study[:8], work, seconds)
+        self._home.ledger.note("late", study=study, work=work)
 
     def _keep_scored(self, study: str, weights: Weights) -> None:
         write_private(self._home.folder(study) / SCORED, safetensors.numpy.save({"weights": weights}))
+
+
+class _SumDeadline:
+    """The gate's `deadline`. Each query is timed when it is first asked for, since by then the count is known."""
+
+    def __init__(self, participant: Participant, deadlines: Deadlines, clock: Clock) -> None:
+        self._participant = participant
+        self._deadlines = deadlines
+        self._clock = clock
+        self._seconds: dict[str, float] = {}
+
+    @contextmanager
+    def __call__(self, query: Query) -> Iterator[None]:
+        if query.name not in self._seconds:
+            site = self._participant
+            counts = site.gate.ledger.value(site.frozen.hash, "count")
+            seconds = deadline_of(query, site.plan, site.network, site.labels.shape[1:], counts, self._clock)
+            self._seconds[query.name] = seconds
+            log.info("Study %s: the deadline for %s starts from %.3g s", site.frozen.hash[:8], query.name, seconds)
+        with self._deadlines.held(query.name, self._seconds[query.name]):
+            yield
+            wait_for_device()
 
 
 def _on_failure(study: str, is_private: bool, failure: Exception) -> None:

@@ -18,8 +18,8 @@ CHARTING = ("often", "latest", "measured")
 SUMMARIES = ("mean", "first", "last", "lowest", "highest", *CHARTING)
 SLOTS = 48
 """Readings are counted by equal parts of the window, so that a monitor's stream counts like a nurse's chart."""
-MOST_MEASUREMENTS = 50_000
-"""Of one stay, for an encoder that reads them one by one. Past this its most frequent features are thinned."""
+MOST_MEASUREMENTS = 2_000
+"""Of one stay, in a study of up to 200 measured features. A real site's deadline allows this many for every stay."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,11 @@ class Layout:
     @property
     def coded(self) -> int:
         return self.codes + self.medication
+
+    @property
+    def most_measurements(self) -> int:
+        """Of one stay, for an encoder that reads them one by one. Past this its most frequent features are thinned."""
+        return max(MOST_MEASUREMENTS, 10 * self.measured)
 
 
 @dataclass(frozen=True)

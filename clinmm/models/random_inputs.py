@@ -39,6 +39,22 @@ def random_inputs_for(study: Study, count: int, random: torch.Generator) -> Inpu
     return Inputs(torch.arange(count), *structured, notes, images, concepts, rows, *history, *measurements)
 
 
+def fullest_inputs_for(study: Study, count: int, random: torch.Generator) -> Inputs:
+    """Return random stays that are as much work as any can be.
+
+    Only the single measurements have no fixed shape. Each stay gets the most that it may have, all at different times.
+    """
+    inputs = random_inputs_for(study, count, random)
+    layout = Layout.of(study)
+    if not (layout.measured and reads_measurements(study.model.name)):
+        return inputs
+    most = layout.most_measurements
+    time = torch.linspace(0, 1, most).repeat(count)
+    column = torch.randint(layout.measured, time.shape, generator=random)
+    measurements = torch.stack([time, column.float(), torch.randn(time.shape, generator=random)], 1)
+    return replace(inputs, measurement_counts=torch.full((count,), most), measurements=measurements)
+
+
 def _history(layout: Layout, count: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
     """Each patient's visits draw on a few codes of their own, so that some recur."""
     if not layout.visit_size:

@@ -5,7 +5,8 @@ patients, clips and sums their contributions, and adds the noise. An upload is a
 the contributions, and is never handed a sum without its noise.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -52,6 +53,8 @@ class Gate:
     """Is told, at the site, why a patient's contribution counted as zero."""
     seed: int | None = None
     """Only a simulation gives one. It protects nobody."""
+    deadline: Callable[[Query], AbstractContextManager[object]] = nullcontext
+    """Holds each sum until a public time. The rest of a reply takes the same work whoever the patients are."""
 
     def release(self, query: Query, rows: Rows) -> list[float]:
         """Return a query's noised sum. It is stored, so that asking again gives the same numbers."""
@@ -99,7 +102,8 @@ class Gate:
         return words
 
     def _noised_sum(self, query: Query, rows: Rows, size: int, randomness: Randomness) -> NDArray[np.float64]:
-        exact = summed_rows(query, self.patients, rows, size, randomness, self.on_failure)
+        with self.deadline(query):
+            exact = summed_rows(query, self.patients, rows, size, randomness, self.on_failure)
         return noised_counts(exact, query.mechanism, randomness)
 
     def _descend(
@@ -116,7 +120,8 @@ class Gate:
             optimizer = PrivateOptimizer(optimizer, own_part, divisor, randomness)
         for _ in range(query.descent.steps):
             clipper_of(gradients.model, query.bound).set_weights((start + change.detach()).float())
-            total = summed_gradients(query, self.patients, gradients, round.own_count, randomness, self.on_failure)
+            with self.deadline(query):
+                total = summed_gradients(query, self.patients, gradients, round.own_count, randomness, self.on_failure)
             change.grad = total if query.sigma else clipped(total / divisor, query.bound)
             optimizer.step()
             optimizer.zero_grad(set_to_none=True)

@@ -20,6 +20,7 @@ class Code(IntEnum):
     BUDGET = 108
     ALTERED = 109
     PACKAGE = 110
+    APPROVE_AGAIN = 111
     # From the coordinator.
     NOT_ENROLLED = 201
     REVOKED = 202

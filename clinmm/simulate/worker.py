@@ -27,7 +27,7 @@ def main(side: str, home: Path, seed: int | None) -> None:
             from clinmm_client import home as client_home
             from clinmm_client import serve as client
 
-        client.serve(client_home.Home(home), seed)
+        client.serve(client_home.Home(home), seed, simulated=True)
 
 
 if __name__ == "__main__":

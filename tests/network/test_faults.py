@@ -23,7 +23,7 @@ POINTS = [f"{step}:{when}" for step in STEPS for when in ("before", "after")]
 def assert_sound(deployment, study):
     assert deployment.end_of(study)["stage"] == "finished"
     notes = {"update": {}, "sum": {}, "received": {}}
-    for path in (deployment.folder / "notes").iterdir():
+    for path in (deployment.folder / "notes").glob("[!t]*"):  # All but the times.
         kind, *key, _ = path.name.split()
         first = notes[kind].setdefault(tuple(key), str(path.readlink()))
         assert first == str(path.readlink()), "one release was made with two values"

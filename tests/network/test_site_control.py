@@ -101,7 +101,7 @@ def test_a_reply_that_a_dead_link_held_back_is_not_sent_after_a_withdrawal(rig):
     def cut(reply):
         raise UnreachableError("cut")
 
-    client = _Client(site.home, None)
+    client = _Client(site.home, None, None)
     client._node = SimpleNamespace(node=7, context=grid.context, pull=lambda: grid.identified(request, "1"), push=cut)
     reply = client._step(client._step(None))
     assert reply

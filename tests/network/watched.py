@@ -1,10 +1,11 @@
-"""The real `run` commands, which also write down each update and each sum, and die by SIGKILL at a chosen step.
+"""The real `run` commands, which also write down updates, sums and times, and die by SIGKILL at a chosen step.
 
 python -m tests.network.watched SIDE FOLDER NAME STEP:WHEN ARGUMENTS...
 """
 
 import os
 import sys
+import time
 from pathlib import Path
 
 side, folder, name, die_at = sys.argv[1:5]
@@ -20,21 +21,25 @@ def reach(point):
 
 
 def note(file, content):
-    """As the target of a link, which can be written under a limit on file size."""
-    (notes / f"{file} {os.urandom(4).hex()}").symlink_to(content or "-")
+    """As the target of a link, which can be written under a limit on file size. A long one is cut."""
+    (notes / f"{file} {os.urandom(4).hex()}").symlink_to(content[:4000] or "-")
 
 
 def watch_client():
     from clinmm.privacy.masking import Masks
     from clinmm_client.cli import main
     from clinmm_client.participant import Participant
+    from clinmm_client.workload import Workload
 
-    answer, mask, current = Participant.answer, Masks.apply, []
+    answer, mask, load, current = Participant.answer, Masks.apply, Workload._load, []
 
     def watched_answer(self, step, weights):
         current[:] = [step]
         reach(f"{step.step}:before")
+        start = time.monotonic()
         result = answer(self, step, weights)
+        if step.step == "upload":
+            note(f"took {name} {self.plan.query_of(step.round).name}", str(time.monotonic() - start))
         reach(f"{step.step}:after")
         return result
 
@@ -42,7 +47,13 @@ def watch_client():
         note(f"update {current[0].training} {current[0].round} {name}", vector.tobytes().hex())
         return mask(self, vector, *rest)
 
-    Participant.answer, Masks.apply = watched_answer, watched_mask
+    def watched_load(self, *arguments):
+        start = time.monotonic()
+        participant = load(self, *arguments)
+        note(f"took {name} loading", str(time.monotonic() - start))
+        return participant
+
+    Participant.answer, Masks.apply, Workload._load = watched_answer, watched_mask, watched_load
     main()
 
 
