@@ -55,4 +55,7 @@ def released_by_patient(
         found["calibration"] = [
             each | {"patients": round(scale * each["patients"])} for each in headline["calibration"]
         ]
+    if "ratios" in found:
+        ratios = {key: effective[effect].get("ratios", {}).get(key) for key, effect in by_measure.items()}
+        found["ratios"] = {key: one for key, one in ratios.items() if one}
     return found | {key: effective[effect][key] for key, effect in by_measure.items()}

@@ -26,11 +26,15 @@ class Performance(Record, extra="allow"):
     classes: list[int] | None = None
     """The number of stays in each of the task's classes."""
     not_estimated: str | None = None
-    """Why there is no estimate."""
+    """Why the headline measure has no estimate."""
     caution: str | None = None
 
     def __getitem__(self, measure: Measure) -> Estimate | None:
         return self.details.get(measure.key)
+
+    @property
+    def has_estimates(self) -> bool:
+        return any(isinstance(value, Estimate) for value in self.details.values())
 
     @property
     def details(self) -> dict[str, Any]:

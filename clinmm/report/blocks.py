@@ -46,7 +46,7 @@ def forest(
     """Return a forest plot of one measure, a page at a time, or nothing where there are no sites to compare."""
     rows = {site: result[measure] for site, result in by_site.items()}
     together = pooled[measure] if pooled else None
-    if len(rows) < 2 or not any(rows.values()):
+    if len(rows) < 2 or not (together or any(rows.values())):
         return []
     span = [end for one in rows.values() if one for end in (one.low, one.high)]
     if together:

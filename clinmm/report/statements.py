@@ -77,8 +77,10 @@ def cautions(results: "Results") -> list[str]:
     if any(t.masked and max(t.threshold, len(t.sites) - len(t.rounds_missed)) == 2 for t in trainings):
         notes.append("In a sum of two sites, each can work out the other's update.")
     unestimated = {site: result.not_estimated for site, result in results.held_out.items()}
+    partly = {site: unestimated.pop(site) for site, result in results.held_out.items() if result.has_estimates}
     doubted = {site: result.caution for site, result in results.held_out.items()}
-    for reasons, form in ((unestimated, "No estimate for {}: {}."), (doubted, "At {}, {}.")):
+    forms = (unestimated, "No estimate for {}: {}."), (partly, "Few estimates for {}: {}."), (doubted, "At {}, {}.")
+    for reasons, form in forms:
         for reason in dict.fromkeys(filter(None, reasons.values())):
             notes.append(form.format(", ".join(site for site in reasons if reasons[site] == reason), reason))
     calibrates = results.privacy and "calibration" in results.privacy.releases

@@ -12,6 +12,8 @@ Estimates = dict[str, Any]
 """An `Estimate` or None under each measure's key, and whatever else the task's report draws."""
 FEWEST_PER_CLASS = 10
 Scale = Literal["logit", "log", "plain"]
+RANGES = {"logit": (0, 1), "log": (0, np.inf), "plain": (-np.inf, np.inf)}
+_STRETCHES = {"logit": (-1, 1, 0), "log": (0, 1, 0), "plain": (0, 0, 1)}
 Z = float(ndtri(0.975))
 
 
@@ -74,6 +76,46 @@ class Statistic:
     """How much one more patient in each cell would move the value. Every variance follows from these."""
     out_of: float | None = None
     """For a share of patients, their number."""
+    bottom_slopes: Floats | float = 0.0
+    """For a ratio, the slopes of the log of its denominator."""
+
+
+@dataclass(frozen=True)
+class NoisedRatio:
+    """A measure as the ratio of two released sums, each with Gaussian noise. It can be pooled however small they are.
+
+    top - value * bottom has a mean of zero at the true value, even where the ratio means nothing (Fieller, 1954).
+    """
+
+    top: float
+    bottom: float
+    top_noise: float
+    shared_noise: float
+    bottom_noise: float
+    """The noise's variances, and its covariance."""
+    dispersion: float
+    """The sampling variance of top - value * bottom, over the value's `stretch`."""
+
+    def estimate(self, scale: Scale) -> Estimate | None:
+        """Return the ratio, with the interval of the values that a score test would not reject.
+
+        That is Fieller's interval, and with no noise Wilson's. There is none unless the denominator stands clear of
+        its noise, and some value within the scale's range would do.
+        """
+        if self.bottom <= Z * self.bottom_noise**0.5:
+            return None
+        noise = np.array([self.bottom_noise, -2 * self.shared_noise, self.top_noise])
+        variance = noise + self.dispersion * np.array(_STRETCHES[scale])
+        a, b, c = np.array([self.bottom**2, -2 * self.top * self.bottom, self.top**2]) - Z**2 * variance
+        ends = (-b + np.array([-1, 1]) * max(0, b**2 - 4 * a * c) ** 0.5) / (2 * a)
+        value, low, high = np.clip([self.top / self.bottom, *ends], *RANGES[scale]).tolist()
+        se = float(max(0, np.polyval(variance, value)) ** 0.5 / self.bottom)
+        return Estimate(value, se, min(low, value), max(high, value)) if low < high else None
+
+
+def stretch(value: ArrayLike, scale: Scale) -> Floats:
+    """Return how far a value moves for a step of 1 on its scale. A sampling variance is about proportional to it."""
+    return np.polyval(_STRETCHES[scale], np.asarray(value))
 
 
 def ratio(table: Floats, top: ArrayLike, bottom: ArrayLike, *, share: bool = False) -> Statistic | None:
@@ -82,7 +124,7 @@ def ratio(table: Floats, top: ArrayLike, bottom: ArrayLike, *, share: bool = Fal
     if (total := float((table * below).sum())) <= 0:
         return None
     value = float((table * above).sum()) / total
-    return Statistic(value, (above - value * below) / total, total if share else None)
+    return Statistic(value, (above - value * below) / total, total if share else None, below / total)
 
 
 def noised_variance(slopes: Floats, counts: Floats, noise: float) -> float:
@@ -111,7 +153,7 @@ def interval(value: float, variance: float, scale: Scale, out_of: float | None =
     elif scale == "logit" and 0 < value < 1:
         ends = expit(logit(value) + sides * se / (value * (1 - value)))
     else:
-        ends = (value + sides * se).clip(-np.inf if scale == "plain" else 0, 1 if scale == "logit" else np.inf)
+        ends = (value + sides * se).clip(*RANGES[scale])
     return Estimate(float(value), float(se), float(min(ends[0], value)), float(max(ends[1], value)))
 
 

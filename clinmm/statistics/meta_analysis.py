@@ -1,31 +1,62 @@
 """Random-effects meta-analysis across sites: REML, the Knapp-Hartung interval, and a prediction interval."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import astuple
 
 import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import expit, logit, stdtrit
 
-from clinmm.statistics.estimates import Estimate, Estimates, Floats, Measure, PooledEstimate, Scale
+from clinmm.statistics.estimates import (
+    Estimate,
+    Estimates,
+    Floats,
+    Measure,
+    NoisedRatio,
+    PooledEstimate,
+    Scale,
+    Z,
+    stretch,
+)
 
 FEWEST_SITES = 3
 """The prediction interval has two degrees of freedom fewer than there are sites."""
 
 
+_FORWARD: dict[Scale, Callable[[Floats], Floats]] = {"logit": logit, "log": np.log, "plain": np.asarray}
+_BACK: dict[Scale, Callable[[Floats], Floats]] = {
+    "logit": expit,
+    "log": lambda value: np.exp(np.minimum(value, 100)),
+    "plain": np.asarray,
+}
+
+
 def pooled_metrics(measures: Sequence[Measure], sites: Collection[Estimates]) -> Estimates:
-    """Pool each measure over the sites that have an estimate, but for unresolved ones, whose errors do not cancel."""
+    """Pool each measure over all sites that give `ratios`, or else over those that have an estimate.
 
-    def resolved(key: str) -> list[Estimate]:
-        return [site[key] for site in sites if site[key] and key not in site.get("unresolved", ())]
+    A site is left out where it calls the measure `unresolved`, since such errors do not cancel.
+    """
 
-    pooled: Estimates = {measure.key: pool(resolved(measure.key), measure.scale) for measure in measures}
-    headline = measures[0].key
-    if (count := sum(bool(site[headline]) for site in sites)) < FEWEST_SITES:
+    def pooled_over(group: Collection[Estimates], measure: Measure) -> PooledEstimate | None:
+        if ratios := [one for site in group if (one := site.get("ratios", {}).get(measure.key))]:
+            return pool_ratios(ratios, measure.scale)
+        return pool([one for site in group if (one := site[measure.key])], measure.scale)
+
+    def resolved(measure: Measure) -> list[Estimates]:
+        return [site for site in sites if measure.key not in site.get("unresolved", ())]
+
+    pooled: Estimates = {measure.key: pooled_over(resolved(measure), measure) for measure in measures}
+    headline = measures[0]
+    if pooled[headline.key]:
+        return pooled
+    if (count := sum(bool(site[headline.key]) for site in sites)) < FEWEST_SITES:
         had = {0: "none has", 1: "only 1 has"}.get(count, f"only {count} have")
         pooled["not_estimated"] = f"pooling needs {FEWEST_SITES} sites with an estimate, and {had} one"
-    elif (left := len(resolved(headline))) < FEWEST_SITES:
+    elif (left := sum(bool(site[headline.key]) for site in resolved(headline))) < FEWEST_SITES:
         cause = f"at {count - left} of the {count} the model's risks were too alike to be pooled"
         pooled["not_estimated"] = f"pooling needs {FEWEST_SITES} sites, and {cause}"
+    elif any(headline.key in site.get("ratios", {}) for site in sites):
+        pooled["not_estimated"] = "the sites are too small for their average to stand clear of the noise"
     return pooled
 
 
@@ -35,41 +66,91 @@ def pool(estimates: Sequence[Estimate], scale: Scale) -> PooledEstimate | None:
     There is none with too few sites, or if one lies at the very end of the scale: leaving it out would bias the rest.
     """
     values = np.array([one.estimate for one in estimates])
-    errors = np.array([one.se for one in estimates])
-    back: Callable[[Floats], Floats] = np.asarray
     with np.errstate(all="ignore"):
-        if scale == "logit":
-            values, errors, back = logit(values), errors / (values * (1 - values)), expit
-        elif scale == "log":
-            values, errors, back = np.log(values), errors / values, lambda value: np.exp(value.clip(max=100))
-    if (count := len(values)) < FEWEST_SITES or not (np.isfinite([values, errors]).all() and errors.min() > 1e-9):
+        errors = np.array([one.se for one in estimates]) / stretch(values, scale)
+        values = _FORWARD[scale](values)
+    if len(values) < FEWEST_SITES or not (np.isfinite([values, errors]).all() and errors.min() > 1e-9):
         return None
-    variances = np.square(errors)
+    return _random_effects(values, np.square(errors), scale)
+
+
+def pool_ratios(ratios: Sequence[NoisedRatio], scale: Scale) -> PooledEstimate | None:
+    """Return the random-effects average of noised ratios, in which even the smallest site counts.
+
+    A small site's own ratio is biased, and weights made from it would favour the sites whose noise fell one way. So
+    each is linearised at its site's value as shrunk towards the average, as in penalised quasi-likelihood (Breslow and
+    Clayton, 1993), and weighted by the part of its denominator that its own error does not explain (Kleibergen, 2002).
+    """
+    if len(ratios) < FEWEST_SITES:
+        return None
+    top, bottom, top_noise, shared, bottom_noise, dispersion = np.array([astuple(one) for one in ratios]).T
+    with np.errstate(all="ignore"):
+        if not stand_clear(bottom / bottom_noise**0.5):
+            return None
+        weights = 1 / (bottom_noise + top_noise + dispersion)
+        start = (weights * bottom) @ top / ((weights * bottom) @ bottom)
+        shrunk = _FORWARD[scale](np.full(len(top), start))
+        for _ in range(50):
+            at = _BACK[scale](shrunk)
+            error = top - at * bottom
+            variance = top_noise - 2 * at * shared + at**2 * bottom_noise + dispersion * stretch(at, scale)
+            covariance = shared - at * bottom_noise
+            size = bottom - covariance / variance * error
+            values = shrunk + error / (size * stretch(at, scale))
+            variances = variance / np.square(size * stretch(at, scale))
+            if not (np.isfinite([values, variances]).all() and variances.min() > 1e-18):
+                return None
+            between = _reml(values, variances)
+            weights = 1 / (variances + between)
+            mean = np.average(values, weights=weights)
+            step = mean + between * weights * (values - mean) - shrunk
+            if abs(step).max() < 1e-3:
+                break
+            shrunk = shrunk + (step if scale == "plain" else step.clip(-1, 1))
+    # Noise alone makes a denominator's square larger, and so makes the sites look more informative than they are.
+    false = np.average((bottom_noise - covariance**2 / variance) / size**2, weights=weights**2 * variances)
+    return _random_effects(values, variances, scale, 1 / (1 - min(false, 0.75)))
+
+
+def stand_clear(scores: Floats) -> bool:
+    """Return whether the sites beyond the two largest hold anyone, given each one's size over its noise."""
+    rest = np.sort(scores)[: 1 - FEWEST_SITES].clip(min=0)
+    return bool(len(rest) and rest @ rest > len(rest) + 2 * (2 * len(rest)) ** 0.5)
+
+
+def _random_effects(values: Floats, variances: Floats, scale: Scale, widening: float = 1) -> PooledEstimate:
+    """Return the average of values that are on a scale. `widening` multiplies its standard error."""
+    count = len(values)
     between = _reml(values, variances)
     weights = 1 / (variances + between)
     mean = np.average(values, weights=weights)
-    knapp_hartung = np.average(np.square(values - mean), weights=weights) / (count - 1)
-    # A few sites that happen to agree can shrink that variance to nothing. A prediction must not follow it there.
-    of_new_site = max(between + knapp_hartung, 1 / weights.sum())
-    sides = np.array([-1, 1])
-    low, high = back(mean + sides * stdtrit(count - 1, 0.975) * knapp_hartung**0.5).tolist()
-    prediction_low, prediction_high = back(mean + sides * stdtrit(count - 2, 0.975) * of_new_site**0.5).tolist()
+    of_mean = widening**2 * np.average(np.square(values - mean), weights=weights) / (count - 1)
     precisions = 1 / variances
-    typical = (count - 1) * precisions.sum() / (precisions.sum() ** 2 - np.square(precisions).sum())
-    i_squared = float(between / (between + typical))
-    return PooledEstimate(float(back(mean)), low, high, prediction_low, prediction_high, between**0.5, i_squared, count)
+    residual = np.diag(precisions) - np.outer(precisions, precisions) / precisions.sum()
+    # Chance can hide a variance between sites of twice the standard error of its estimate, and can make a few sites
+    # agree. The usual interval then shrinks to nothing, and covers too seldom. A prediction must not follow it there.
+    hidden = 2 * (2 / np.square(residual).sum()) ** 0.5
+    usual = stdtrit(count - 2, 0.975) * max(between + of_mean, 1 / weights.sum()) ** 0.5
+    ahead = max(usual, Z * widening * (hidden + 1 / (1 / (variances + hidden)).sum()) ** 0.5)
+    sides = np.array([-1, 1])
+    low, high = _BACK[scale](mean + sides * stdtrit(count - 1, 0.975) * of_mean**0.5).tolist()
+    prediction_low, prediction_high = _BACK[scale](mean + sides * ahead).tolist()
+    i_squared = float(between / (between + (count - 1) / np.trace(residual)))
+    estimate = float(_BACK[scale](mean))
+    return PooledEstimate(estimate, low, high, prediction_low, prediction_high, between**0.5, i_squared, count)
 
 
 def _reml(values: Floats, variances: Floats) -> float:
     """The variance between sites. The likelihood can have two peaks, so a grid finds the higher one first."""
 
-    def deviance(between: float) -> float:
-        weights = 1 / (variances + between)
-        misfit = weights @ np.square(values - weights @ values / weights.sum())
-        return float(misfit + np.log(weights.sum()) - np.log(weights).sum())
+    def deviance(between: Floats | float) -> Floats:
+        weights = 1 / np.add.outer(between, variances)
+        total = weights.sum(-1)
+        misfit = (weights * np.square(values - (weights @ values / total)[..., None])).sum(-1)
+        return misfit + np.log(total) - np.log(weights).sum(-1)
 
-    grid = np.append(0, np.geomspace(1e-6, 1, 40)) * (np.ptp(values) ** 2 + variances.max())
-    best = int(np.argmin([deviance(point) for point in grid]))
+    grid = np.append(0, np.geomspace(1e-3 * variances.min(), np.ptp(values) ** 2 + variances.max(), 60))
+    best = int(np.argmin(deviance(grid)))
     bounds = grid[max(0, best - 1)], grid[min(len(grid) - 1, best + 1)]
     found = minimize_scalar(deviance, bounds=bounds, method="bounded", options={"xatol": 1e-8 * bounds[1]})
     return float(found.x) if found.fun < deviance(0) else 0.0

@@ -13,7 +13,7 @@ from statsmodels.stats.proportion import proportion_confint
 from clinmm.evaluation.metrics import Scored
 from clinmm.statistics.estimates import Measure, interval
 from clinmm.statistics.meta_analysis import pooled_metrics
-from clinmm.tasks.binary.histogram import Bins, denoised
+from clinmm.tasks.binary.histogram import Fit
 from clinmm.tasks.binary.metrics import measures
 from tests.evaluation.scores import THRESHOLDS, exact, released
 
@@ -121,27 +121,39 @@ def test_the_standard_error_holds_the_noise(noise):
         assert errors.mean() == pytest.approx(estimates.std(), rel=0.15)
 
 
-def test_the_jacobian_of_denoising_is_close_to_its_derivative():
-    random, centres = np.random.default_rng(0), Bins(THRESHOLDS).centres
-    noised = (KIND.contributions(binary(random, 2000)).sum(0) + random.normal(0, 2, KIND.cells)).reshape(2, -1)
-    counts, jacobian = denoised(noised, centres, 2.0)
-    assert counts.min() >= 0
-    assert counts[noised > 100] == pytest.approx(noised[noised > 100], rel=0.02)
-    direction = random.normal(size=noised.shape) * (noised > -3)
-    less, more = (denoised(noised + sign * 0.2 * direction, centres, 2.0)[0] for sign in (-1, 1))
-    assert (more - less).ravel() / 0.4 == pytest.approx(jacobian @ direction.ravel(), abs=0.1)
+def test_the_jacobian_of_the_fit_is_close_to_its_derivative():
+    random = np.random.default_rng(0)
+    noised = KIND.histogram(KIND.contributions(binary(random, 2000)).sum(0) + random.normal(0, 2, KIND.cells))
+    fit = Fit.of(noised, KIND.bins, 2.0)
+    assert fit.counts.min() > 0
+    assert (fit.counts.ravel() + fit.misfit)[noised.ravel() > 100] == pytest.approx(noised[noised > 100], rel=0.02)
+    direction = KIND.histogram(random.normal(size=KIND.cells))
+    less, more = (Fit.of(noised + sign * 0.2 * direction, KIND.bins, 2.0) for sign in (-1, 1))
+    change = (more.counts - less.counts).ravel() + more.misfit - less.misfit
+    assert np.linalg.norm(change / 0.4 - fit.jacobian @ direction.ravel()) < 0.1 * np.linalg.norm(direction)
 
 
-@pytest.mark.parametrize(("events", "noise"), [(0, 0), (9, 0), (33, 2), (129, 10)])
-def test_too_few_events_give_no_number(events, noise):
+def test_each_patient_adds_a_norm_of_one_and_the_count_of_events_carries_little_more_than_one_sums_noise():
+    scored = Scored(np.linspace(-10, 6, 400), np.arange(400) % 2)
+    assert np.linalg.norm(KIND.contributions(scored), axis=1) == pytest.approx(1)
+    counts = [np.bincount(KIND.bins.of(scored.outputs[first::2])) for first in (0, 1)]
+    assert KIND.histogram(KIND.contributions(scored).sum(0)) == pytest.approx(np.array(counts))
+    assert np.linalg.norm(KIND.bins.recovery.sum(1)) < 1.75
+
+
+@pytest.mark.parametrize(("events", "noise"), [(0, 0), (9, 0), (0, 2), (11, 2), (19, 10)])
+def test_too_few_events_give_no_number_but_a_noised_ratio_to_those_expected(events, noise):
     scored = Scored(np.linspace(-4, 1, 2000), (np.arange(2000) >= 2000 - events).astype(np.int64))
     found = KIND.released(KIND.contributions(scored).sum(0), noise)
-    assert not any(found[measure.key] for measure in KIND.measures)
+    assert [measure.key for measure in KIND.measures if found[measure.key]] == ["oe_ratio"] * bool(noise)
+    assert not noise or found["oe_ratio"].low <= events / expit(scored.outputs).sum() <= found["oe_ratio"].high
     assert found["not_estimated"] == "too few patients with the outcome, by the released count"
 
 
 @given(
-    st.lists(st.sampled_from([-1e9, -30, 0, 0, 0, 0.0625, 1, 12, 400, 1e5, 1e9]), min_size=32, max_size=32),
+    st.lists(
+        st.sampled_from([-1e9, -30, 0, 0, 0, 0.0625, 1, 12, 400, 1e5, 1e9]), min_size=KIND.cells, max_size=KIND.cells
+    ),
     st.sampled_from([0, 0.3, 2, 300]),
 )
 def test_whatever_a_site_sends_gives_ordered_finite_intervals_or_none(cells, noise):

@@ -57,7 +57,7 @@ def auroc(table: Floats) -> Statistic:
     below = (table.cumsum(1) - table / 2) / totals
     placements = np.stack([1 - below[1], below[0]])
     value = float(table[1] @ placements[1] / table[1].sum())
-    return Statistic(value, (placements - value) / np.sqrt(totals * (totals - 1).clip(min=1)))
+    return Statistic(value, (placements - value) / np.sqrt(totals * (totals - 1).clip(min=1)), bottom_slopes=1 / totals)
 
 
 def average_precision(table: Floats, tied: bool) -> Statistic:

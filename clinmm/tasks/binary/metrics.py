@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import expit
 
 from clinmm.evaluation.classifier import Classifier
 from clinmm.evaluation.metrics import Scored
@@ -19,13 +20,11 @@ from clinmm.statistics.estimates import (
     Scale,
     Statistic,
     interval,
-    noised_variance,
-    one_hot,
     too_few,
     whole_numbers,
 )
 from clinmm.tasks.binary import measures
-from clinmm.tasks.binary.histogram import Bins, denoised, is_crowded
+from clinmm.tasks.binary.histogram import Bins, Fit, is_crowded
 
 _HIDDEN_ERROR = 0.18
 """A standard error of the AUROC, and of the log of O:E, where two bins hold nearly every risk."""
@@ -46,7 +45,7 @@ class Metrics(Classifier):
         at_thresholds = (measure for risk in self.thresholds for measure in measures.at_threshold(risk))
         self.measures = (*measures.OVERALL, *at_thresholds)
         self.cells = 2 * len(self.bins)
-        self.summary_text = f"a histogram of scores by outcome, in {len(self.bins)} fixed bins"
+        self.summary_text = f"overlapping sums of a histogram of scores by outcome, in {len(self.bins)} fixed bins"
 
     def class_logits(self, outputs: Floats) -> Floats:
         return np.stack([np.zeros_like(outputs), outputs], 1)
@@ -59,36 +58,46 @@ class Metrics(Classifier):
         return float(events / (others + events))
 
     def contributions(self, scored: Scored) -> Floats:
-        cells = (scored.labels != 0) * len(self.bins) + self.bins.of(scored.outputs)
-        return one_hot(cells, self.cells)
+        added = self.bins.overlaps[self.bins.of(scored.outputs)]
+        is_event = (scored.labels != 0)[:, None]
+        return np.hstack([added * ~is_event, added * is_event])
+
+    def histogram(self, summary: Floats) -> Floats:
+        """Return the counts by outcome and bin that a summary stands for, [2, bins]."""
+        return (summary.reshape(2, -1) @ self.bins.recovery).round(6)
 
     def released(self, summary: Floats, noise: float) -> Estimates:
-        noised = summary.reshape(2, -1)
+        noised = self.histogram(summary)
         others, events = noised.sum(1)
         classes = whole_numbers(noised.sum(1))
         stored: Estimates = {"patients": sum(classes), "events": classes[1], "classes": classes}
         stored |= {"histogram": noised.tolist(), "noise": noise}
-        if min(others, events) < too_few(noise, len(self.bins)):
-            reason = f"too few patients {self.classes[int(events < others)]}, by the released count"
+        fewest = min(others, events)
+        reason = f"too few patients {self.classes[int(events < others)]}, by the released count"
+        if not noise and fewest < FEWEST_PER_CLASS:
             return self.unestimated(reason) | stored
-        counts, jacobian = denoised(noised, self.bins.centres, noise)
-        shapes = self.bins.shapes(counts)
-        table, logits = (counts[..., None] * shapes).reshape(2, -1), self.bins.grid.ravel()
+        fit, logits = Fit.of(noised, self.bins, noise), self.bins.grid.ravel()
+        found = measures.statistics(fit.table, logits, self.thresholds, tied=False)
+        if fewest < fewest_for_all(noise):
+            found |= {measures.SLOPE.key: None, measures.AUPRC.key: None}
+        if noise:
+            stored["ratios"] = {m.key: fit.ratio(one, m.scale) for m in self.measures if (one := found[m.key])}
 
         def estimate(one: Statistic | None, scale: Scale) -> Estimate | None:
             if one is None or (one.out_of is not None and one.out_of < too_few(noise, 2)):
                 return None
-            slopes = (one.slopes.reshape(shapes.shape) * shapes).sum(-1).ravel() @ jacobian
-            return interval(one.value, noised_variance(slopes, counts.ravel(), noise), scale, one.out_of)
+            return fit.estimate(one, scale)
 
-        found = measures.statistics(table, logits, self.thresholds, tied=False)
-        groups = np.repeat(self.bins.groups(counts, noise), shapes.shape[-1])
-        metrics = {
-            **stored,
-            **{measure.key: estimate(found[measure.key], measure.scale) for measure in self.measures},
-            **measures.curves(table, logits, groups, lambda rate: estimate(rate, "logit")),
-        }
-        return _unresolved(metrics, self.measures) if is_crowded(counts) else metrics
+        estimates = {measure.key: estimate(found[measure.key], measure.scale) for measure in self.measures}
+        if fewest < FEWEST_PER_CLASS + noise or not estimates[self.headline.key]:
+            # To withhold O:E for want of events would favour the sites whose noise had raised it.
+            has_expected = fit.table.sum(0) @ expit(logits) >= FEWEST_PER_CLASS + noise
+            ratio = measures.OE_RATIO.key
+            return self.unestimated(reason) | stored | {ratio: estimates[ratio] if has_expected else None}
+        groups = np.repeat(self.bins.groups(fit.counts, noise), fit.shapes.shape[-1])
+        curves = measures.curves(fit.table, logits, groups, lambda rate: estimate(rate, "logit"))
+        metrics = stored | estimates | curves
+        return _unresolved(metrics, self.measures) if is_crowded(fit.counts) else metrics
 
     def design_effect(self, measure: Measure, stays: Floats, effects: Floats) -> float:
         """Weight the two outcomes' design effects. Most of the error of comparing them comes from the rarer."""
@@ -114,7 +123,10 @@ class Metrics(Classifier):
         return self.task.labels or f"{self.task.outcome} {self.horizon_text()}"
 
     def method_text(self, private: bool) -> str:
-        smoothed = "Counts that are small beside the noise were drawn towards a smooth fit to the whole histogram. "
+        smoothed = (
+            "Each measure was taken on a smooth fit to the histogram, and corrected to first order for what the fit "
+            "missed. The intervals of ratios are Fieller's. "
+        )
         return f"{smoothed * private}Each bin's patients were spread over it by monotone interpolation."
 
     def findings(self, by_site: BySite) -> list[str]:
@@ -126,12 +138,17 @@ class Metrics(Classifier):
             shown = [f"{site} ({100 * ratios[site].estimate:.0f} outcomes for every 100 predicted)" for site in sites]
             return " and ".join(shown) if len(sites) <= 2 else f"{len(sites)} sites, most of all {shown[0]}"
 
-        ranked = sorted(ratios, key=lambda site: -abs(np.log(ratios[site].estimate)))
+        ranked = sorted(ratios, key=lambda site: -abs(np.log(max(ratios[site].estimate, 1e-9))))
         low, high = [s for s in ranked if ratios[s].low > 1], [s for s in ranked if ratios[s].high < 1]
         wrong = [f"too {way} at {named(sites)}" for way, sites in (("low", low), ("high", high)) if sites]
         if not wrong:
             return ["There is no clear sign that the model's risks were too high or too low on average."]
         return [f"The study's model gave risks that were {', and '.join(wrong)}. {self.remedy}"]
+
+
+def fewest_for_all(noise: float) -> float:
+    """Return the count of each outcome that the slope and the AUPRC need. They rest on the fit more than ratios do."""
+    return too_few(noise, 16)
 
 
 def _unresolved(metrics: Estimates, of_histogram: Sequence[Measure]) -> Estimates:

@@ -22,12 +22,12 @@ from clinmm.statistics.estimates import (
     Measure,
     Statistic,
     interval,
-    too_few,
     whole_numbers,
 )
 from clinmm.statistics.means import Bounded, Mean, Means
 from clinmm.tasks.binary.measures import AUPRC, AUROC, OE_RATIO
 from clinmm.tasks.binary.metrics import Metrics as BinaryMetrics
+from clinmm.tasks.binary.metrics import fewest_for_all
 from clinmm.tasks.multilabel.config import Config
 
 MACRO_AUROC = Measure(
@@ -108,17 +108,19 @@ class Metrics(TaskMetrics):
     def released(self, summary: Floats, noise: float) -> Estimates:
         histograms, sums = map(np.divide, np.split(summary, [-self._number.cells]), self._gains)
         number = self._number.released(sums, noise / self._gains[1])["number"]
-        tables = histograms.reshape(len(self.names), 2, -1)
-        patients = max(0.0, tables.sum() / len(tables))
-        having = ((patients + tables[:, 1].sum(1) - tables[:, 0].sum(1)) / 2).clip(0, patients)
-        # A wider margin than a binary task's: of many rare phenotypes, noise would lift some over that one.
-        enough = np.minimum(having, patients - having) >= too_few(noise / self._gains[0], self._binary.cells)
-        each = [
-            self._binary.released(table.ravel(), noise / self._gains[0]) if is_enough else {}
-            for table, is_enough in zip(tables, enough, strict=True)
-        ]
+        released = [self._binary.released(own, noise / self._gains[0]) for own in np.split(histograms, len(self.names))]
+        others, events = np.array([np.sum(own["histogram"], 1) for own in released]).T
+        patients = max(0.0, (others + events).mean())
+        having = ((patients + events - others) / 2).clip(0, patients)
+        # The macro measures need both the AUROC and the AUPRC. And of many rare phenotypes, noise would lift some
+        # over a narrower margin.
+        enough = np.minimum(others, events) >= fewest_for_all(noise / self._gains[0])
+        each = [own if is_enough else {} for own, is_enough in zip(released, enough, strict=True)]
         counted = np.array([bool(own.get(AUROC.key)) for own in each])
         stored: Estimates = {"patients": round(patients), "noise": noise, **self._described(having, counted)}
+        if noise:
+            ratios = self._by_phenotype([{} if "unresolved" in own else own["ratios"] for own in released])
+            stored["ratios"] = {key: one for key, one in ratios.items() if one}
         if not counted.any():
             return self.unestimated("too few patients with any phenotype, by the released count") | stored
         together = _correlation(having / max(patients, 1), number)
