@@ -16,6 +16,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from flwr.app import ConfigRecord, Error, Message, RecordDict
 
+from clinmm.evaluation.metrics import metrics_of
 from clinmm.models.network import Network
 from clinmm.privacy.audit import verified
 from clinmm.privacy.masking import Masks
@@ -244,7 +245,8 @@ class TestASite:
         self.ask(rig, "c", protocol.Count())
         (rig.folder / "c/opt-out.txt").write_text("\n".join(str(1_000_000 + number) for number in range(300)))
         histogram = self.ask(rig, "c", protocol.Evaluate(), np.zeros(rig.size, np.float32))["c"][0]
-        assert sum(histogram.releases["evaluation"]) == pytest.approx(420 - 300, abs=60)
+        counts = metrics_of(study()).histogram(np.array(histogram.releases["evaluation"]))
+        assert counts.sum() == pytest.approx(420 - 300, abs=60)
 
     def test_a_message_that_is_malformed_or_over_the_limit(self, rig):
         def send(text, timeout):
