@@ -130,7 +130,7 @@ def _what_leaves(frozen: FrozenStudy, site: str) -> list[str]:
     )
     lines = [
         f"{query.text.capitalize()}, {noise}, {hidden}." if query.rounds else f"Once, {noise}: {query.text}."
-        for query in (training_queries(study, len(joined)) if joined else validation_queries(study))
+        for query in (training_queries(study, joined) if joined else validation_queries(study))
     ]
     if (cap := study.task.max_stays) > 1:
         lines.append(f"Counts and results take up to {cap} stays of each patient, and any noise covers them all.")
@@ -138,6 +138,8 @@ def _what_leaves(frozen: FrozenStudy, site: str) -> list[str]:
         lines.append("With no noise, the masks hide nothing from a dishonest coordinator.")
     if any(training.noise_sharers > 1 for training in joined):
         lines.append(_shared_noise_text(frozen, joined))
+    if joined and not study.evaluation.folds:
+        return [*lines, "No site is held out, so no scores leave this one."]
     if joined:
         return [*lines, "Any scores are of the model that the coordinator sends as never having seen this site."]
     model = (
@@ -150,8 +152,8 @@ def _shared_noise_text(frozen: FrozenStudy, joined: list[Training]) -> str:
     """If every other site colludes, only this site's own part of the noise is left."""
     mechanisms = []
     for query in plan_of(frozen).queries.values():
-        parts = [training.sharers(query, len(training.sites)) for training in joined] if query.rounds else [1]
-        mechanisms += [replace(query.repeated(query.rounds or 1), sigma=query.sigma / part**0.5) for part in parts]
+        sharers = max(training.sharers(query, len(training.sites)) for training in joined)
+        mechanisms.append(replace(query.repeated(), sigma=query.sigma / sharers**0.5))
     return (
         f"The sites share the noise on the updates. The stated epsilon holds if at most "
         f"{colluders_of(frozen.study, len(frozen.sites))} of the others collude with the coordinator. "

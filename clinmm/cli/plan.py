@@ -48,13 +48,17 @@ def _show_plan(plan: Mapping[str, Any]) -> None:
             [
                 f"without {', '.join(training['held_out'])}" if training["held_out"] else "final model",
                 str(len(training["sites"])),
-                str(plan["rounds"]),
-                str(plan["rounds"] * plan["local_steps"]),
+                str(training["rounds"]),
+                str(training["rounds"] * plan["local_steps"]),
                 f"needs {training['threshold']} sites" if training["masked"] else "none",
             ]
             for training in plan["trainings"]
         ],
     )
+    if plan["trainings"][-1]["first_round"]:
+        say("\nThe final model starts as the mean of the folds' models.")
+    elif len(plan["trainings"]) == 1:
+        say("\nNo site is held out, so only sites that validate would give a result.")
     if (privacy := plan["privacy"]) is None:
         say("\nDifferential privacy is off: nothing is noised.")
         return

@@ -14,6 +14,7 @@ from clinmm.runtime.terminal import Overwrite, Settings, StartFrom, print_table,
 
 if TYPE_CHECKING:
     from clinmm.evaluation.performance import Pooled
+    from clinmm.evaluation.results import Results
     from clinmm.simulate import Run
 
 
@@ -62,12 +63,23 @@ def simulate(
 
 
 def _show_run(run: "Run") -> None:
-    from clinmm.evaluation.metrics import metrics_of
-    from clinmm.evaluation.performance import Performance, estimates_of
     from clinmm.evaluation.results import Results
     from clinmm.report.findings import findings
 
     results = Results(**run.results)
+    say(f"\nStudy {results.study.name}{' (synthetic data)' if results.synthetic else ''}\n")
+    if results.study.evaluation.folds:
+        _show_held_out(results, run)
+    else:
+        say("No site was held out. Each site's own report has exact figures for the final model, which trained there.")
+    show_flows(run.exact)
+    say("\n".join(["", findings(results)[0], privacy_statement(results), *cautions(results)]))
+
+
+def _show_held_out(results: "Results", run: "Run") -> None:
+    from clinmm.evaluation.metrics import metrics_of
+    from clinmm.evaluation.performance import Performance, estimates_of
+
     metrics = metrics_of(results.study)
     headline = metrics.headline
     others = metrics.brief[1:]
@@ -84,9 +96,6 @@ def _show_run(run: "Run") -> None:
         rows.append(["pooled", "", *cells(results.pooled), ""])
     if own:
         rows.append(["mean", *[""] * (len(others) + 2), f"{fmean(one.estimate for one in own.values()):.3f}"])
-    say(f"\nStudy {results.study.name}{' (synthetic data)' if results.synthetic else ''}\n")
     header = ["Held-out site", "Patients", f"{headline.title} (95% interval)", *(m.title for m in others), "Exact"]
     print_table(header, rows)
     say(f"\nThe exact {headline.title} would stay at each site. The other columns are what the sites released.")
-    show_flows(run.exact)
-    say("\n".join(["", findings(results)[0], privacy_statement(results), *cautions(results)]))

@@ -49,6 +49,8 @@ class TrainingRecord(Record, extra="allow"):
     threshold: int
     masked: bool
     noise_sharers: int
+    first_round: int = 0
+    """Above zero, it went on from the folds' models, and so passed over this many rounds."""
     given_up: str | None
     rounds_completed: int
     rounds_skipped: int
@@ -108,8 +110,15 @@ class Results(StoredFile):
         return [Row(site, measure.key, one.estimate, one.low, one.high) for site, measure, one in found]
 
     @property
+    def trained_sites(self) -> list[str]:
+        """The sites whose updates are in the final model."""
+        final = self.trainings[-1]
+        parts = [each for each in self.trainings if not each.given_up] if final.first_round else [final]
+        return [site for site in final.sites if any(site in each.summed_sites for each in parts)]
+
+    @property
     def counted_sites(self) -> list[str]:
-        """The sites whose released counts set where the final training began. They include its `summed_sites`."""
+        """The sites whose released counts set where the final training began. They include `trained_sites`."""
         return [site for site in self.trainings[-1].sites if self.sites[site].classes is not None]
 
     @model_validator(mode="after")

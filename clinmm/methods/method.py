@@ -60,6 +60,18 @@ class Method(ABC):
         """Return the state before a training's first round. `stays` is the released count at its sites."""
         return {"weights": weights}
 
+    def add_fold(self, folds: State, state: State, start: Weights, stays: float) -> State:
+        """Return what is kept of the folds so far, with one more that began at `start` and has finished in `state`.
+
+        Only a method whose `Config.first_final_round` is above zero needs this and `start_from_folds`. No fold is ever
+        given the result, since it holds every site's data.
+        """
+        raise NotImplementedError
+
+    def start_from_folds(self, folds: State, weights: Weights, training: Training, stays: float) -> State:
+        """Return the state in which the final training goes on from the folds. The rest is as for `start`."""
+        raise NotImplementedError
+
     def weights_for(self, state: State, query: Query) -> Weights:
         """Return the weights to send in a round of this query."""
         return state["weights"]

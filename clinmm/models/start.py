@@ -1,6 +1,5 @@
 """The weights with which a training begins: random, or those of a saved model. Nothing in them comes from the study."""
 
-import secrets
 from collections.abc import Collection
 from typing import Any
 
@@ -17,12 +16,10 @@ from clinmm.study.schema import Study
 from clinmm.study.task import COUNTING_KEYS
 
 
-def starting_weights(
-    study: Study, rates: Any, seed: int | None, start: SavedModel | None = None
-) -> NDArray[np.float32]:
+def starting_weights(study: Study, rates: Any, seed: int, start: SavedModel | None = None) -> NDArray[np.float32]:
     """Random weights that predict these rates for everyone, but for the parts that `start` gives."""
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(secrets.randbits(32) if seed is None else seed % 2**32)
+        torch.default_generator.manual_seed(seed % 2**32)
         network = Network(study)
     nn.init.zeros_(network.head.linear.weight)
     network.head.start_from(rates)

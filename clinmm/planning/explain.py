@@ -17,7 +17,7 @@ def explain(plan: Plan) -> dict[str, Any]:
         "weights": len(Network(study).weights()),
         "rounds": study.training.rounds,
         "local_steps": plan.query_of(0).mechanism.steps,
-        "trainings": [asdict(training) for training in plan.trainings],
+        "trainings": [asdict(each) | {"rounds": each.rounds_of(plan.query_of(0))} for each in plan.trainings],
         "privacy": _privacy(plan) if plan.private else None,
     }
 

@@ -88,18 +88,21 @@ def make_plan(study: Study, sites: Sequence[str]) -> Plan:
     """Return the plan for these training sites."""
     if not 2 <= len(sites) <= MOST_SITES:
         raise ClinmmError(
-            f"A study needs from 2 to {MOST_SITES} training sites, so that one can be held out, but there "
+            f"A study needs from 2 to {MOST_SITES} training sites, but there "
             f"{'is 1' if len(sites) == 1 else f'are {len(sites)}'}. Give it more sites, or fewer."
         )
     names = tuple(sorted(sites))
     trainings = trainings_of(study, names)
-    return Plan(study, names, trainings, _with_noise(study, training_queries(study, len(trainings) - 1)))
+    joined = [training for training in trainings if names[0] in training.sites]  # Every site joins as many rounds.
+    return Plan(study, names, trainings, _with_noise(study, training_queries(study, joined)))
 
 
-def training_queries(study: Study, trainings: int) -> list[Query]:
-    """Return, with no noise yet, the queries of a site that joins so many trainings."""
+def training_queries(study: Study, joined: Sequence[Training]) -> list[Query]:
+    """Return, with no noise yet, the queries of a site that joins these trainings."""
     count = count_query(study)
-    evaluations = evaluation_queries(study)
+    evaluations = [
+        query for query in evaluation_queries(study) if study.evaluation.folds or query.name == "characteristics"
+    ]
     approval = approval_query(study)
     rest = 1 - count.share - approval.share - sum(query.share for query in evaluations)
     own: list[Query] = METHODS.part(study.training.method, "queries")(study, rest)
@@ -108,7 +111,7 @@ def training_queries(study: Study, trainings: int) -> list[Query]:
             f"Study {study.name!r}: its other releases leave none of the budget for training. "
             "Lower privacy.evaluation_share, or turn evaluation.subgroups off."
         )
-    runs = [replace(query, runs=trainings * query.rounds) for query in own]
+    runs = [replace(query, runs=sum(training.rounds_of(query) for training in joined)) for query in own]
     told = [replace(query, text=f"up to {query.runs:,} {query.text}") for query in runs]
     return [count, *told, *evaluations, approval]
 

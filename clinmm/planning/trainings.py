@@ -1,6 +1,7 @@
 """Which sites take part in each of a study's trainings, and on what terms."""
 
 import math
+from dataclasses import replace
 
 from clinmm.privacy.query import Training
 from clinmm.study.schema import Study
@@ -10,7 +11,9 @@ def trainings_of(study: Study, sites: tuple[str, ...]) -> tuple[Training, ...]:
     """Return the folds and then the final training. Each site is in every fold but one."""
     folds = min(len(sites), study.evaluation.folds)
     groups = [sites[first::folds] for first in range(folds)]
-    return tuple(_training(study, held_out, sites) for held_out in (*groups, ())) if sites else ()
+    first_round = study.training.first_final_round(study.privacy) if folds else 0
+    final = replace(_training(study, (), sites), first_round=first_round)
+    return (*(_training(study, held_out, sites) for held_out in groups), final) if sites else ()
 
 
 def usual_colluders(sites: int) -> int:

@@ -82,6 +82,12 @@ class Training:
     masked: bool
     noise_sharers: int
     """Under shared noise, the sites less the study's colluders. Otherwise 1."""
+    first_round: int = 0
+    """Above zero, it goes on from the folds' models, which stand for so many rounds of descent."""
+
+    def rounds_of(self, query: Query) -> int:
+        """Return how often each of its sites releases this query."""
+        return query.rounds - (self.first_round if query.descent else 0)
 
     def sharers(self, query: Query, listed: int) -> int:
         """Return the n for which a site adds 1 / n of the noise's variance, in a round of so many sites.

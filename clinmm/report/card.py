@@ -17,7 +17,7 @@ def save_model(
 ) -> None:
     """Write the model and its card. It counts as having seen every site that its `start` had."""
     sites = {
-        "trained_at": [*results.trainings[-1].summed_sites, *(start.trained_at if start else ())],
+        "trained_at": [*results.trained_sites, *(start.trained_at if start else ())],
         "seen_at": [*results.counted_sites, *(start.seen_at if start else ())],
     }
     facts = results.model_dump(include={"clinmm", "synthetic", "seeded", "privacy"})
@@ -28,7 +28,7 @@ def save_model(
 def _card(results: Results, start: SavedModel | None) -> list[str]:
     headline = metrics_of(results.study).headline
     held_out = [f"  {site}: {estimate_text(result[headline])}" for site, result in results.held_out.items()]
-    trained = results.trainings[-1].summed_sites
+    trained = results.trained_sites
     where = f"Trained at: {', '.join(trained)}."
     if only_counted := [site for site in results.counted_sites if site not in trained]:
         where += f" No update came from {', '.join(only_counted)}, whose counts alone helped to set its start."

@@ -17,10 +17,12 @@ def design(results: Results) -> str:
     if folds:
         who = f"Each of {sites} sites" if sites == len(folds) else f"Each of {len(folds)} groups of the {sites} sites"
         parts.append(f"{who} was left out of training in turn, and then scored the model on its own patients.")
+    elif results.trainings and not results.study.evaluation.folds:
+        parts.append("No training site was held out, so there is no held-out result for any of them.")
     if validators:
         where = ", ".join(validators)
         parts.append(
-            f"The final model was scored at {where}, which did not train." if folds else f"It was scored at {where}."
+            f"The final model was scored at {where}, which did not train." if parts else f"It was scored at {where}."
         )
     return " ".join(parts)
 
@@ -110,7 +112,7 @@ def methods(results: Results, metrics: TaskMetrics) -> Section:
         rows = [
             [
                 f"Without {', '.join(each.held_out)}" if each.held_out else "Final model",
-                str(len(each.summed_sites)),
+                str(len(each.summed_sites if each.held_out else results.trained_sites)),
                 "yes" if each.masked else "no",
                 str(each.rounds_completed),
                 str(each.rounds_skipped),
@@ -120,15 +122,15 @@ def methods(results: Results, metrics: TaskMetrics) -> Section:
         header = ["Training", "Sites", "Masked", "Rounds completed", "Rounds skipped"]
         blocks += [
             Text(
-                f"{method}{calibration} Classes were neither resampled nor weighted. "
-                "The final model was trained in the same way, with no site held out, so the folds validate the method "
-                "that made it, and not its own weights.",
+                f"{method}{calibration} Classes were neither resampled nor weighted. {_final_model(results)}",
                 lead="Training",
             ),
             Table("trainings", "The trainings.", header, rows),
         ]
     else:
         blocks.append(Text(f"Nothing was trained. The model has the hash {study.model_hash}.", lead="Training"))
+    if not study.evaluation.folds and all(about.trains for about in results.sites.values()):
+        return Section("Methods", [*blocks, Text(design(results), lead="Validation")])
     blocks += [
         Text(
             f"{design(results)} A site released {metrics.summary_text}, over {stays} of each patient. "
@@ -148,6 +150,19 @@ def methods(results: Results, metrics: TaskMetrics) -> Section:
         ),
     ]
     return Section("Methods", blocks)
+
+
+def _final_model(results: Results) -> str:
+    *folds, final = results.trainings
+    if not folds:
+        return "There was one training, at all training sites."
+    made = "was trained in the same way, with no site held out"
+    if final.first_round:
+        finished = counted(sum(not fold.given_up for fold in folds), "fold")
+        more = results.study.training.rounds - final.first_round
+        made = f"is the mean of the models of {finished}, which began from the same random weights"
+        made += f", after {counted(more, 'more round')} at all sites" * bool(more)
+    return f"The final model {made}. So the folds validate the method that made it, and not its own weights."
 
 
 def _model(model: Model, weights: int) -> str:

@@ -38,7 +38,7 @@ class Run:
     results: dict[str, Any]
     """What the coordinator learns, as in results.json."""
     exact: dict[str, dict[str, Any]]
-    """By site, the exact metrics of the model that never saw it."""
+    """By site, the exact metrics of the model that never saw it. With no folds, they are the final model's."""
     comparison: dict[str, Any] | None
     """What privacy cost, if that was asked for."""
 
@@ -56,7 +56,7 @@ def simulate(
     progress: Report = lambda stage, done, total: None,
     advise: Callable[[str], None] = lambda advice: None,
 ) -> Run:
-    """Hold each site out in turn, then train on all. `out` appears only when the study has finished.
+    """Hold each site out in turn, and make a model of all. `out` appears only when the study has finished.
 
     `study` may be a file, or the name of a built-in study. `clinmm.Study.simulate` describes the other arguments.
     With `network`, the coordinator and each site are processes of their own, which enrol and talk on loopback.
@@ -68,6 +68,10 @@ def simulate(
     start_from = Path(start_from) if start_from else None
     if data and data.resolve().is_relative_to(out.resolve()):
         raise ClinmmError(f"{data} lies inside {out}, which the run would replace. Choose another --out.")
+    if compare and not study.evaluation.folds:
+        raise ClinmmError(
+            "A comparison needs held-out sites. Leave --compare out, or set evaluation.folds to 2 or more."
+        )
     with new_folder(out, overwrite=overwrite, is_ours=is_run) as draft:
         study = with_encoders(study)
         require_self_test(study)

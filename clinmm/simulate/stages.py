@@ -13,7 +13,7 @@ AMPLE_STEP = 2500
 
 def advice_on_time(study: Study, patients: int) -> str | None:
     """Only a simulation can give it: a real study's plan is fixed before any site has released a count."""
-    rate = training_queries(study, 1)[1].sampling_rate
+    rate = training_queries(study, ())[1].sampling_rate
     if rate * patients <= 2 * AMPLE_STEP:
         return None
     quicker = max(1e-4, float(f"{AMPLE_STEP / patients:.1g}"))
@@ -30,4 +30,4 @@ def report_round(report: Report, plan: Plan, rounds_done: int) -> None:
         current = plan.trainings[index]
         done = rounds * sum(len(past.sites) for past in plan.trainings[:index]) + (within + 1) * len(current.sites)
         stage = f"Holding out {', '.join(current.held_out)}" if current.held_out else "Training the final model"
-        report(stage, done, rounds * sum(len(each.sites) for each in plan.trainings))
+        report(stage, done, sum((rounds - each.first_round) * len(each.sites) for each in plan.trainings))

@@ -93,7 +93,7 @@ def write_site_results(
     results = SiteResults(
         study=StudySettings.of(study, hash=frozen.hash),
         site=site,
-        seen=bool(frozen.model_hash and final and site in final.seen_at),
+        seen=bool((frozen.model_hash or study.evaluation.folds == 0) and final and site in final.seen_at),
         private=False,
         synthetic=bool(final and final.synthetic) or any(member.origin == "synthetic" for member in frozen.roster),
         joining=against_own_model(study, found, labelled),

@@ -39,6 +39,10 @@ class MethodConfig(Table):
     def check(self, study: "Study") -> None:
         """Raise `ValueError` if the method cannot serve the rest of the study."""
 
+    def first_final_round(self, privacy: "Privacy") -> int:
+        """Return the rounds that the final training skips by going on from the folds. With none, it starts afresh."""
+        return 0
+
     def describe(self, privacy: "Privacy", model: Model, max_stays: int) -> str:
         """Return what a training does, in whole sentences for the report."""
         return f"Each training used {self.method} for {self.rounds} rounds."
@@ -74,12 +78,21 @@ class Evaluation(Table):
     thresholds: list[Annotated[float, Field(ge=0.001, le=0.999)]] = Field(
         [0.1, 0.2, 0.5], min_length=1, max_length=8, description="The risks at which a patient would be flagged."
     )
-    folds: int = Field(6, ge=2, le=100, description="With more sites than this, they are held out in so many groups.")
+    folds: int = Field(
+        6, ge=0, le=100, description="With more sites than this, they are held out in so many groups. 0 holds none out."
+    )
     characteristics: bool = Field(True, description="Release noised counts that describe each site's patients.")
     subgroups: bool = Field(False, description="Release results by sex and age too. Training pays for them.")
     ages: list[Annotated[int, Field(ge=1, le=120)]] = Field(
         [65], min_length=1, max_length=5, description="The ages in years at which a new subgroup begins."
     )
+
+    @field_validator("folds")
+    @classmethod
+    def _leaves_sites_to_train(cls, folds: int) -> int:
+        if folds == 1:
+            raise ValueError("one fold would hold every site out. Use 2 or more, or 0 for no held-out validation")
+        return folds
 
     @field_validator("thresholds", "ages")
     @classmethod

@@ -26,6 +26,8 @@ NUDGE = 0.01
 """The standard deviation of the change by which weights are moved on, where sites would refuse to see them again."""
 MOST_FAILURES_IN_A_ROW = 20
 """A stop is final and refunds no privacy, so a site that is restarted a few times must not cause one."""
+_FOLDS = "folds/"
+"""In a checkpoint, it begins the names of what the method keeps of the finished folds."""
 
 
 class StudyStoppedError(ClinmmError):
@@ -69,7 +71,11 @@ class Coordinator:
     ) -> None:
         """A study of a saved model starts with that model in `state`. A seed fixes only starting weights."""
         self.frozen, self.plan, self._host, self._seed = frozen, plan, host, seed
-        self.progress, self.state, self.start = progress or Progress(), state or {}, start
+        self.progress = progress or Progress()
+        self.start = start
+        saved = (state or {}).items()
+        self.state = {name: value for name, value in saved if not name.startswith(_FOLDS)}
+        self._folds = {name.removeprefix(_FOLDS): value for name, value in saved if name.startswith(_FOLDS)}
         self.method = method_of(plan.study, plan.queries)
         self._metrics = metrics_of(plan.study)
 
@@ -95,7 +101,7 @@ class Coordinator:
             progress.training += 1
             progress.open_round = {}
             self._host.save(progress, None)
-        self._evaluate(plan.validators)
+        self._evaluate(plan.validators if plan.study.evaluation.folds else plan.everyone)
 
     def _count(self) -> None:
         def genuine(site: str, count: protocol.SignedCount) -> bool:
@@ -115,9 +121,8 @@ class Coordinator:
 
     def _check_noise(self) -> None:
         """The sites would refuse such a training, but only after earlier ones had spent their privacy."""
-        counts = self.progress.counts
         for training in self.plan.trainings:
-            stays = protocol.total_stays({site: counts[site] for site in training.sites if site in counts})
+            stays = protocol.total_stays(self._counts_at(training))
             if stays and not keeps_noise(self.plan.query_of(0), training, stays, training.noise_sharers):
                 raise StudyStoppedError(
                     f"The study cannot start: with {stays:,.0f} patients, each site's part of the shared noise "
@@ -126,15 +131,17 @@ class Coordinator:
 
     def _train(self, training: Training) -> None:
         progress = self.progress
-        counts = {site: progress.counts[site] for site in training.sites if site in progress.counts}
+        counts = self._counts_at(training)
         if progress.training not in progress.logs:
-            self._begin(training, counts)
+            self._begin(training)
         log = progress.logs[progress.training]
         rounds = Rounds(self._sites, self.frozen, self.plan, progress.training, counts)
+        final = self.plan.trainings[-1]
         failures = 0
         while log.rounds < self.plan.rounds:
             progress.gone |= self._host.gone()
-            if training.held_out and progress.gone.keys() >= set(training.held_out):
+            is_kept = self._keeps_folds and len(set(final.sites) - progress.gone.keys()) >= final.threshold
+            if training.held_out and progress.gone.keys() >= set(training.held_out) and not is_kept:
                 log.given_up = "nobody was left to score it"  # It would spend privacy for nothing.
                 return
             try:
@@ -153,16 +160,47 @@ class Coordinator:
                 raise StudyStoppedError(f"The study stopped after {failures} failed rounds in a row: {cause}.")
         log.details = self.method.details(self.state)
 
-    def _begin(self, training: Training, counts: dict[str, protocol.SignedCount]) -> None:
+    def _begin(self, training: Training) -> None:
+        progress = self.progress
+        if self._keeps_folds and progress.training and not progress.logs[progress.training - 1].given_up:
+            self._folds = self.method.add_fold(
+                self._folds, self.state, *self._start_of(self.plan.trainings[progress.training - 1])
+            )
+        weights, stays = self._start_of(training)
+        log = Log(start=weights_hash(weights), rounds=training.first_round)
+        if not training.first_round:
+            self.state = self.method.start(weights, training, stays)
+        elif self._folds:
+            self.state = self.method.start_from_folds(self._folds, weights, training, stays)
+            self._folds = {}
+        else:
+            self._gather(training.sites, training.threshold)  # Too few sites are the plainer cause.
+            causes = "; ".join(dict.fromkeys(str(each.given_up) for each in progress.logs.values()))
+            raise StudyStoppedError(f"The final model is made from the folds, and each was given up: {causes}.")
+        if any(earlier.start == log.start for earlier in progress.logs.values()):
+            self._move_on(training, log)
+        progress.logs[progress.training] = log
+        self._save_state()
+
+    @property
+    def _keeps_folds(self) -> bool:
+        """Whether the final model is made from the folds' models."""
+        return self.plan.trainings[-1].first_round > 0
+
+    def _counts_at(self, training: Training) -> dict[str, protocol.SignedCount]:
+        return {site: self.progress.counts[site] for site in training.sites if site in self.progress.counts}
+
+    def _start_of(self, training: Training) -> tuple[Weights, float]:
+        """Return a training's first weights and its number of stays. Neither depends on a site that it holds out."""
+        counts = self._counts_at(training)
         sums = [count.counts + count.tallies for count in counts.values()]
         total = np.reshape(sums, (-1, len(self._metrics.classes) + self._metrics.tallies)).sum(0)
-        weights = starting_weights(self.plan.study, self._metrics.rates(total), self._seed, self.start)
-        log = Log(start=weights_hash(weights))
-        self.state = self.method.start(weights, training, max(1.0, protocol.total_stays(counts)))
-        if any(earlier.start == log.start for earlier in self.progress.logs.values()):
-            self._move_on(training, log)
-        self.progress.logs[self.progress.training] = log
-        self._host.save(self.progress, self.state)
+        seed = self.progress.seed if self._seed is None else self._seed
+        weights = starting_weights(self.plan.study, self._metrics.rates(total), seed, self.start)
+        return weights, max(1.0, protocol.total_stays(counts))
+
+    def _save_state(self) -> None:
+        self._host.save(self.progress, self.state | {_FOLDS + name: value for name, value in self._folds.items()})
 
     def _round(self, rounds: Rounds, training: Training, present: set[str], log: Log) -> bool:
         """Return whether the round gave a sum. One that was asked for and gave none is lost, and stays charged."""
@@ -183,7 +221,7 @@ class Coordinator:
             self.method.advance(self.state, summed)
         else:
             self._move_on(training, log)
-        self._host.save(progress, self.state)
+        self._save_state()
         return summed is not None
 
     def _move_on(self, training: Training, log: Log) -> None:

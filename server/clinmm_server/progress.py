@@ -1,9 +1,10 @@
 """All that the coordinator has learned in a study, and where it has got to. It is the checkpoint's record."""
 
+import secrets
 from collections import Counter
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from clinmm.methods.method import Summed
 from clinmm.planning.plan import Plan
@@ -16,7 +17,7 @@ class Log(BaseModel):
     start: str = ""
     """The hash of its first weights."""
     rounds: int = 0
-    """Those that are over, of all of the method's queries."""
+    """Those that are over or passed over, of all of the method's queries."""
     completed: int = 0
     skipped: int = 0
     saturated: int = 0
@@ -42,6 +43,8 @@ class Progress(BaseModel):
     model_config = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")
 
     counts: dict[str, SignedCount] = {}
+    seed: int = Field(default_factory=lambda: secrets.randbits(32))
+    """Of the random weights with which every training begins. It is public, as they are."""
     training: int = 0
     """The index of the training under way."""
     logs: dict[int, Log] = {}
@@ -55,11 +58,11 @@ class Progress(BaseModel):
     gone: dict[str, str] = {}
     """Why each site that has left for good did so."""
 
-    def heard_from(self) -> set[str]:
-        """Return the sites that have released something."""
-        return {*self.counts, *self.summaries}
-
     def rounds_done(self, plan: Plan) -> tuple[int, int]:
         """Return the rounds behind the study, and the rounds in all."""
-        each, current = plan.study.training.rounds, self.logs.get(self.training, Log())
-        return self.training * each + min(current.rounds, each), len(plan.trainings) * each
+        each = plan.study.training.rounds
+        total = sum(each - training.first_round for training in plan.trainings)
+        if self.training not in self.logs:
+            return min(self.training * each, total), total
+        within = min(self.logs[self.training].rounds, each) - plan.trainings[self.training].first_round
+        return self.training * each + within, total

@@ -90,6 +90,8 @@ def _validation(plan: Plan, progress: Progress, query: str, index: int = 0) -> V
     cap = plan.study.task.max_stays
 
     def at(site: str) -> Estimates:
+        if query not in plan.evaluations_at(site):
+            return metrics.unestimated("no training site was held out (evaluation.folds = 0)")
         if site not in progress.summaries:
             return metrics.unestimated(progress.unevaluated.get(site, "the study stopped before its turn"))
         releases = progress.summaries[site].releases

@@ -67,7 +67,7 @@ def test_a_site_sends_nothing_but_masked_noised_or_public_values(tmp_path, model
             exact = OpenSite(sites.plan, site.inputs, site.labels).exact(release, sites.scored[name], Randomness())
             noise[release] += list((counts - exact) / sites.plan.queries[release].noise)
     assert seen == {"count", "advertise", "upload", "evaluate"}
-    assert len(masked) == 4 * 4 * (2 + 3)
+    assert len(masked) == 4 * (3 * 2 + 4 * 3)
     calibrations = np.concatenate([words for words in masked if len(words) == 7])
     assert all(stats.kstest(words / 2**32, "uniform").pvalue > 1e-10 for words in [*masked, calibrations])
     for draws in noise.values():

@@ -81,12 +81,14 @@ def test_no_stay_adds_more_than_its_bound_whatever_the_weights(task, damage):
 
 def test_a_study_whose_clip_is_far_too_small_still_gives_calibrated_risks(tmp_path):
     chosen = study(*ONE_FEATURE, "privacy.clip=0.2", "training.rounds=20", "training.server_learning_rate=0.1")
-    outcome = federation(tmp_path, chosen, (3000, 3000)).run()
+    sites = federation(tmp_path, chosen, (3000, 3000))
+    outcome = sites.run()
     network, (inputs, labels) = Network(chosen), random_inputs(chosen, 20_000, 9)
 
     def oe_ratio(weights):
         network.set_weights(torch.tensor(weights))
         return labels.sum() / torch.tensor(score(network, inputs)).sigmoid().sum()
 
-    assert oe_ratio(outcome.state["average"]) > 1.15
+    assert outcome.progress.logs[0].details["calibration"]["intercepts"][0] > 0.15
+    assert oe_ratio(sites.scored["a"]) == pytest.approx(1, abs=0.08)
     assert oe_ratio(outcome.model) == pytest.approx(1, abs=0.04)

@@ -136,7 +136,7 @@ def test_when_one_of_three_withdraws_the_report_explains_the_folds_that_are_miss
     until(lambda: deployment.state(study)["rounds_done"] > 3)
     withdraw(deployment.sites["c"], study)
     results = assert_sound(deployment, study)
-    assert [bool(training["given_up"]) for training in results["trainings"]][1:] == [True, True, False]
+    assert [bool(training["given_up"]) for training in results["trainings"]][1:] == [True, False, False]
     assert "needs 2 of these 2 sites, but c withdrew" in (deployment.folder / "run/report.html").read_text()
     assert (deployment.folder / "run/model").is_dir()
 

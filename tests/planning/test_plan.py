@@ -15,6 +15,8 @@ from tests.support import TASKS, study
     [
         (8, 4, []),
         (0.1, 2, []),
+        (3, 7, ["training.final_rounds=5"]),
+        (3, 4, ["evaluation.folds=0"]),
         (1, 20, ["training.sampling_rate=0.01"]),
         (3, 3, ["training.sampling_rate=1", "training.strategy=fedprox"]),
         (50, 4, ["privacy.delta=1e-7", "evaluation.subgroups=true", "task.max_stays=8"]),
@@ -23,7 +25,8 @@ from tests.support import TASKS, study
 def test_every_release_together_uses_the_budget_and_no_more(epsilon, sites, settings):
     plan = make_plan(study(f"privacy.epsilon={epsilon}", *settings), [f"site {n}" for n in range(sites)])
     joined = sum("site 0" in training.sites for training in plan.trainings)
-    runs = dict.fromkeys(plan.queries, 1) | {"training": joined * plan.study.training.rounds, "calibration": joined * 3}
+    updates = joined * plan.study.training.rounds - plan.trainings[-1].first_round
+    runs = dict.fromkeys(plan.queries, 1) | {"training": updates, "calibration": joined * 3}
     assert runs == {name: query.runs for name, query in plan.queries.items()}
     assert 0.99 * epsilon <= plan.spent("site 0", runs) <= epsilon
 
@@ -46,6 +49,24 @@ def test_the_evaluation_gets_a_fifth_of_the_precision():
     assert {name: own / sum(precisions.values()) for name, own in precisions.items()} == pytest.approx(
         expected, abs=1e-3
     )
+
+
+@pytest.mark.parametrize(
+    ("settings", "rounds"),
+    [([], 0), (["training.final_rounds=7"], 7), (["training.final_rounds=99"], 40), (["privacy.enabled=false"], 40)],
+)
+def test_only_a_private_final_training_goes_on_from_the_folds(settings, rounds):
+    plan = make_plan(study(*settings), "abc")
+    assert [training.rounds_of(plan.query_of(0)) for training in plan.trainings] == [40, 40, 40, rounds]
+
+
+def test_with_no_folds_one_training_gets_all_but_the_counts_share():
+    plan = make_plan(study("evaluation.folds=0", "evaluation.subgroups=true", "task.max_stays=2"), "abc")
+    assert [(training.sites, training.first_round) for training in plan.trainings] == [(tuple("abc"), 0)]
+    assert plan.queries.keys() == {"count", "training", "calibration", "characteristics", "approval"}
+    assert plan.queries["training"].share + plan.queries["calibration"].share >= 0.95
+    with pytest.raises(ClinmmError, match="2 or more, or 0"):
+        study("evaluation.folds=1")
 
 
 def test_every_sensitivity_includes_the_cap_on_stays():
@@ -97,7 +118,7 @@ def test_the_least_number_of_sites_in_a_sum(sites, settings, threshold):
 @pytest.mark.parametrize(
     ("sites", "settings", "message"),
     [
-        ("a", [], "one can be held out"),
+        ("a", [], "needs from 2 to 100 training sites"),
         ("ab", ["privacy.epsilon=0.001"], "cannot be met.*raise privacy.epsilon"),
         ("ab", ["training.rounds=10000", "training.local_steps=1000"], "Lower training.rounds"),
     ],

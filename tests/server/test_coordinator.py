@@ -21,9 +21,11 @@ from clinmm.transport.protocol import total_stays
 from clinmm_server.coordinator import Coordinator, Host
 from clinmm_server.progress import Progress
 from clinmm_server.results import write_results
-from tests.support import OpenSite, federation, random_inputs, study
+from tests.support import TASKS, OpenSite, federation, random_inputs, study
 
 SMALL = ("model.name=logistic", "training.rounds=4")
+AFRESH = (*SMALL, "training.final_rounds=99")
+"""The final training runs all of its rounds, so that they can be made to fail."""
 
 
 def failing(sites, step, *, training=4, rounds=(1,)):
@@ -124,11 +126,14 @@ def test_fedadam_is_adam_and_the_model_is_the_mean_of_the_last_rounds():
     assert ours["average"] == pytest.approx(np.mean(path[6:], 0), abs=1e-6)
 
 
-def test_the_held_out_site_has_no_part_in_the_model_that_it_scores(tmp_path):
+@pytest.mark.parametrize("task", ["binary", "multilabel", "next-visit"])
+def test_the_held_out_site_has_no_part_in_the_model_that_it_scores(tmp_path, task):
+    """Neither through its counts, which set where a training starts, nor through the folds that went before."""
+
     def scored(size):
-        sites = federation(tmp_path / str(size), study(*SMALL), (size, 80, 100))
+        sites = federation(tmp_path / str(size), study(*SMALL, *TASKS[task]), (80, 100, size))
         sites.run()
-        return sites.scored["a"], sites.scored["b"]
+        return sites.scored["c"], sites.scored["b"]
 
     (a, b), (other_a, other_b) = scored(40), scored(90)
     assert np.array_equal(a, other_a)
@@ -148,34 +153,34 @@ def test_a_reply_that_is_lost_is_asked_for_again_and_the_round_is_whole(tmp_path
         return handle
 
     whole, again = (
-        federation(tmp_path / "whole", study(*SMALL)).run(),
-        federation(tmp_path, study(*SMALL)).run(lose_once),
+        federation(tmp_path / "whole", study(*AFRESH)).run(),
+        federation(tmp_path, study(*AFRESH)).run(lose_once),
     )
     assert np.array_equal(again.model, whole.model)
     assert again.progress.asked == whole.progress.asked
 
 
 def test_an_unmasked_sum_does_without_a_site_that_does_not_upload(tmp_path):
-    log = federation(tmp_path, study(*SMALL, "aggregation.secure=false")).run(failing("b", "upload")).progress.logs[4]
+    log = federation(tmp_path, study(*AFRESH, "aggregation.secure=false")).run(failing("b", "upload")).progress.logs[4]
     assert (log.completed, log.summed["b"]) == (4, 3)
 
 
 @pytest.mark.parametrize("private", ["true", "false"])
 def test_a_round_that_lacks_an_upload_is_lost_and_the_next_list_leaves_the_site_out(tmp_path, private):
     """Without DP the others would refuse the same weights under a shorter list, so those must have moved on."""
-    sites = federation(tmp_path, study(*SMALL, f"privacy.enabled={private}"))
+    sites = federation(tmp_path, study(*AFRESH, f"privacy.enabled={private}"))
     log = sites.run(failing("b", "upload")).progress.logs[4]
     assert (log.completed, log.skipped, log.summed) == (3, 1, {"a": 3, "b": 2, "c": 3, "d": 3})
 
 
 def test_a_site_that_stays_in_touch_and_never_uploads_costs_two_rounds(tmp_path):
-    sites = federation(tmp_path, study(*SMALL, "training.rounds=30"))
+    sites = federation(tmp_path, study(*AFRESH, "training.rounds=30"))
     log = sites.run(failing("b", "upload", rounds=range(33))).progress.logs[4]
     assert (log.completed, log.skipped, log.summed["b"]) == (28, 2, 0)
 
 
 def test_a_fold_that_loses_its_only_round_is_given_up_and_the_study_goes_on(tmp_path):
-    sites = federation(tmp_path, study(*SMALL, "training.rounds=1"))
+    sites = federation(tmp_path, study(*AFRESH, "training.rounds=1"))
     progress = sites.run(failing("b", "upload", training=0, rounds=(0,))).progress
     assert progress.unevaluated == {"a": "it lost every round, as b did not answer"}
     assert progress.logs[4].completed == 1
@@ -192,7 +197,7 @@ def test_without_dp_folds_whose_counts_give_the_same_start_begin_from_different_
 )
 def test_a_site_that_restarts_between_rounds(tmp_path, monkeypatch, restart_seconds, expected):
     monkeypatch.setattr("clinmm_server.rounds.RESTART_SECONDS", restart_seconds)
-    sites = federation(tmp_path, study(*SMALL))
+    sites = federation(tmp_path, study(*AFRESH))
     site = sites.sites["b"]
 
     class Restarting(Host):
@@ -207,7 +212,7 @@ def test_a_site_that_restarts_between_rounds(tmp_path, monkeypatch, restart_seco
 
 
 def test_a_round_that_fails_after_an_upload_is_skipped_charged_and_reported(tmp_path):
-    sites = federation(tmp_path, study(*SMALL))
+    sites = federation(tmp_path, study(*AFRESH))
     outcome = sites.run(failing("ab", "upload"))
     results = write_results(tmp_path, outcome, seeded=True)
     assert (outcome.progress.logs[4].completed, outcome.progress.logs[4].skipped) == (3, 1)
@@ -243,12 +248,12 @@ def test_a_corrupt_upload_is_never_taken_for_a_sum(tmp_path):
 
         return handle
 
-    assert federation(tmp_path, study(*SMALL)).run(wrap).progress.logs[4].skipped == 1
+    assert federation(tmp_path, study(*AFRESH)).run(wrap).progress.logs[4].skipped == 1
 
 
 def test_a_study_that_cannot_go_on_stops_and_names_the_sites(tmp_path):
     with pytest.raises(ClinmmError, match="a did not answer; b did not answer"):
-        federation(tmp_path, study(*SMALL)).run(failing("ab", "upload", rounds=range(4)))
+        federation(tmp_path, study(*AFRESH)).run(failing("ab", "upload", rounds=range(4)))
 
 
 def test_a_site_that_does_not_evaluate_stays_in_the_report(tmp_path):
@@ -275,10 +280,10 @@ class Leaving(Host):
         return set(sites) - self.left.keys()
 
 
-def test_when_one_of_three_withdraws_its_folds_are_given_up_and_the_final_model_is_trained(tmp_path):
+def test_when_one_of_three_withdraws_the_folds_that_need_it_are_given_up_and_the_others_make_the_model(tmp_path):
     sites = federation(tmp_path, study(*SMALL), (200, 200, 200))
     results = write_results(tmp_path, sites.run(host=Leaving(sites.plan, "c", after=6)), seeded=True)
-    assert [training["rounds_completed"] for training in results["trainings"]] == [4, 2, 0, 4]
+    assert [training["rounds_completed"] for training in results["trainings"]] == [4, 2, 4, 0]
     assert [bool(metrics["auroc"]) for metrics in results["held_out"].values()] == [True, False, False]
     assert "evaluation" not in sites.ledgers["b"].releases(sites.frozen.hash)
     said = "The fold without b was given up: its training needs 2 of these 2 sites, but c withdrew."
@@ -306,7 +311,7 @@ def test_beyond_the_folds_sites_are_held_out_in_groups(tmp_path):
     assert np.array_equal(sites.scored["a"], sites.scored["g"])
     assert results["pooled"]["auroc"]["sites"] == 7
     for site, ledger in sites.ledgers.items():
-        assert len(ledger.releases(sites.frozen.hash)) == 2 + 3 * (4 + 3) + 2
+        assert len(ledger.releases(sites.frozen.hash)) == 2 + 2 * 4 + 3 * 3 + 2
         assert 7.9 < ledger.spent(sites.frozen.hash) == results["privacy"]["spent"][site] <= 8
 
 
@@ -324,7 +329,7 @@ def test_a_secure_round_takes_one_exchange(tmp_path, monkeypatch):
     federation(tmp_path, study(*SMALL)).run(
         lambda name, app: lambda message, context: messages.append(name) or app(message, context)
     )
-    assert messages.count("a") == 1 + 4 * (1 + 4 + 3) + 1  # Each training begins by asking for keys.
+    assert messages.count("a") == 1 + 3 * 4 + 4 * (1 + 3) + 1  # Each training begins by asking for keys.
 
 
 class Crash(Exception):
@@ -373,7 +378,8 @@ def test_a_validator_scores_the_final_model_with_its_whole_budget_and_never_trai
 @pytest.mark.parametrize(("noise", "variances"), [("local", 4), ("shared", 4 / 3)])
 def test_the_noise_in_a_sum_of_four_empty_sites(tmp_path, noise, variances):
     """Shared among four with one colluder, each site adds a third."""
-    chosen = study("training.rounds=1", "training.strategy=fedavg", "training.local_steps=1", f"privacy.noise={noise}")
+    settings = ("training.rounds=1", "training.strategy=fedavg", "training.local_steps=1", "evaluation.folds=0")
+    chosen = study(*settings, f"privacy.noise={noise}")
     sites = federation(tmp_path, chosen, (0, 0, 0, 0))
     coordinator = sites.run()
     divisor = sites.plan.queries["training"].divisor(total_stays(coordinator.progress.counts))

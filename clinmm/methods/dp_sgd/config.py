@@ -15,6 +15,9 @@ class Config(MethodConfig):
     local_steps: Annotated[int, Field(ge=1, le=1000)] | None = Field(
         None, description="Gradient steps at a site in a round: by default 1 for fedadam, and 3 otherwise."
     )
+    final_rounds: int = Field(
+        0, ge=0, le=10_000, description="Under DP, rounds at all sites after the folds' models are averaged."
+    )
     sampling_rate: float = Field(0.25, ge=1e-4, le=1, description="Each patient's chance of being in a step.")
     learning_rate: float = Field(0.2, ge=1e-6, le=100, description="The step size at a site.")
     server_learning_rate: float = Field(0.025, gt=0, le=10, description="fedadam's step size at the coordinator.")
@@ -30,6 +33,9 @@ class Config(MethodConfig):
         sound = study.aggregation.secure and self.local_steps == 1 and study.model.graph != "patients"
         if study.privacy.enabled and study.privacy.noise == "shared" and not sound:
             raise ValueError('privacy.noise = "shared" needs secure aggregation, one local step, and no patients graph')
+
+    def first_final_round(self, privacy: Privacy) -> int:
+        return max(0, self.rounds - self.final_rounds) if privacy.enabled else 0
 
     def describe(self, privacy: Privacy, model: Model, max_stays: int) -> str:
         stays = "one stay" if max_stays == 1 else f"up to {max_stays} stays"

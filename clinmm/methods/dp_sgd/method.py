@@ -43,6 +43,15 @@ class Method(method.Method):
         lasso = {"centre": weights[self._sparse], "strength": np.array([self._config.sparsity * strength])}
         return {"weights": weights, **lasso}
 
+    def add_fold(self, folds: State, state: State, start: Weights, stays: float) -> State:
+        """Folds begin alike, but for what their own counts set. So it is their changes that are averaged, by size."""
+        total = folds.get("stays", np.zeros(1)) + stays
+        mean = folds.get("change", np.zeros_like(start))
+        return {"stays": total, "change": mean + np.float32(stays / total[0]) * (self.model(state) - start - mean)}
+
+    def start_from_folds(self, folds: State, weights: Weights, training: Training, stays: float) -> State:
+        return self.start(weights, training, stays) | {"weights": weights + folds["change"]}
+
     def gradient_noise(self, training: Training, stays: float) -> float:
         """Return the standard deviation of the noise in a gradient's entry, averaged over a whole training."""
         query = self.queries["training"]
