@@ -27,7 +27,7 @@ ENV PATH=/opt/clinmm/bin:$PATH \
     MPLCONFIGDIR=/tmp/matplotlib
 USER 10001
 WORKDIR /state
-CMD ["clinmm-client", "run"]
+CMD ["clinmm-client", "run", "--idle-if-revoked"]
 
 FROM base AS cuda
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -17,8 +17,9 @@ x-confined: &confined
 
 x-site: &site
   <<: *confined
-  command: [clinmm-client, run]
-  environment: [HTTPS_PROXY, NO_PROXY]
+  # Docker would start a revoked client again for ever, whatever its exit status.
+  command: [clinmm-client, run, --idle-if-revoked]
+  environment: [HTTPS_PROXY, https_proxy, HTTP_PROXY, http_proxy, NO_PROXY, no_proxy]
   volumes:
     - site:/state # The ledger lives here. `down --volumes` would delete it.
     - ${SITE_DATA:-./data}:/data:ro

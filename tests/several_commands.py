@@ -18,7 +18,8 @@ def output_of(arguments):
         try:
             import_module(f"{arguments[0].replace('-', '_')}.cli").main()
         except SystemExit as ending:
-            if ending.code:
+            # `status` also exits with 1 when it has read everything, and finds that nothing is running.
+            if ending.code and not ("status" in arguments and printed.getvalue()):
                 sys.exit(f"{printed.getvalue()}\nFailed: {' '.join(arguments)}")
     return printed.getvalue()
 

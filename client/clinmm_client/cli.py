@@ -9,7 +9,17 @@ import typer
 
 from clinmm.cli.check import Accept, Unmapped, show_check
 from clinmm.runtime.memory import importing
-from clinmm.runtime.terminal import AsJson, Overwrite, command_line, plain, run_command, run_service, say
+from clinmm.runtime.terminal import (
+    AsJson,
+    MetricsAddress,
+    Overwrite,
+    command_line,
+    end_with,
+    plain,
+    run_command,
+    run_service,
+    say,
+)
 from clinmm_client import display
 
 if TYPE_CHECKING:
@@ -59,29 +69,38 @@ def enrol(
 
 
 @app.command()
-def run(home: HomePath = DEFAULT_HOME) -> None:
+def run(
+    metrics: MetricsAddress = None,
+    idle_if_revoked: Annotated[
+        bool, typer.Option("--idle-if-revoked", help="Wait to be enrolled again, instead of exiting with status 77.")
+    ] = False,
+    home: HomePath = DEFAULT_HOME,
+) -> None:
     """Stay connected, and take part in the studies that this site has approved."""
     opened = _open(home)
     with importing():
         from clinmm_client.serve import serve
 
-    run_service(lambda: serve(opened))
+    run_service(lambda: serve(opened, metrics_address=metrics, idle_if_revoked=idle_if_revoked))
 
 
 @app.command()
 def status(as_json: AsJson = False, home: HomePath = DEFAULT_HOME) -> None:
-    """Show the connection, the budget and the open studies."""
+    """Show the connection, the budget and the open studies. Exit with 1 if something is wrong."""
     from clinmm_client.status import status
 
     found = status(_open(home))
     if as_json:
-        return say(json.dumps(found, indent=2))
+        say(json.dumps(found, indent=2))
+        raise typer.Exit(bool(found["problems"]))
     say(
         f"Site {found['site']}: the client is {'running' if found['running'] else 'not running'}. Data: {found['data']}"
     )
-    say(found["trouble"] or f"The coordinator at {found['coordinator']} answers.")
+    if not found["trouble"]:
+        say(f"The coordinator at {found['coordinator']} answers.")
     say(f"The certificate is good until {found['certificate_expires'][:10]}. Epsilon left: {found['epsilon_left']:g}.")
     say("\n".join(f"Study {study}: {stance}" for study, stance in found["studies"].items()) or "No study is open.")
+    end_with(found["problems"])
 
 
 @app.command()

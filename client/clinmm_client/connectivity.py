@@ -4,14 +4,13 @@ import http.client
 import socket
 import ssl
 import tempfile
-from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
-from clinmm.transport.connection import proxy_for
+from clinmm.runtime.errors import ClinmmError
+from clinmm.transport.proxy import proxy_for
 from clinmm.transport.tls import Credentials, split_address
 
 _SECONDS = 10
@@ -33,13 +32,13 @@ def first_failure(address: str, credentials: Credentials, proxy: str | None) -> 
 def trace(address: str, credentials: Credentials, proxy: str | None) -> Iterator[Finding]:
     """Name lookup, port, proxy and certificate. It stops at the first that fails."""
     host, port = split_address(address)
-    via = urlsplit(proxy_for(address, proxy) or "")
     try:
-        first = (via.hostname, via.port or 443) if via.hostname else (host, port)
-    except ValueError:
-        yield Finding("proxy", False, "The proxy's port is not a number. Write it as http://HOST:PORT.")
+        via = proxy_for(address, proxy)
+    except ClinmmError as error:
+        yield Finding("proxy", False, str(error))
         return
-    whom = f"the proxy {first[0]}" if via.hostname else host
+    first = (via.host, via.port) if via else (host, port)
+    whom = f"the proxy {via.host}" if via else host
     with ExitStack() as stack:
         check = "name lookup"
         remedy = f"Cannot look up {whom}. Check the name and this machine's DNS. Behind a proxy, enrol with --proxy."
@@ -52,9 +51,9 @@ def trace(address: str, credentials: Credentials, proxy: str | None) -> Iterator
             yield Finding(check, True, f"Port {first[1]} is open.")
             check = "proxy"
             remedy = f"The proxy does not open a tunnel to {address}. Allow CONNECT to it, and check the password."
-            if via.hostname:
-                _tunnel(link, address, via.username and f"{unquote(via.username)}:{unquote(via.password or '')}")
-            yield Finding(check, True, f"A tunnel through {first[0]} works." if via.hostname else "None is used.")
+            if via:
+                _tunnel(link, address, via.authorisation)
+            yield Finding(check, True, f"A tunnel through {via.host} works." if via else "None is used.")
             check = "certificate"
             remedy = (
                 f"The TLS handshake with {address} failed. Exempt it from TLS inspection, check this machine's clock, "
@@ -65,9 +64,9 @@ def trace(address: str, credentials: Credentials, proxy: str | None) -> Iterator
             yield Finding(check, False, f"{remedy} ({error})")
 
 
-def _tunnel(link: socket.socket, address: str, login: str | None) -> None:
-    authorisation = f"Proxy-Authorization: Basic {b64encode(login.encode()).decode()}\r\n" if login else ""
-    link.sendall(f"CONNECT {address} HTTP/1.1\r\nHost: {address}\r\n{authorisation}\r\n".encode())
+def _tunnel(link: socket.socket, address: str, authorisation: str | None) -> None:
+    header = f"Proxy-Authorization: {authorisation}\r\n" if authorisation else ""
+    link.sendall(f"CONNECT {address} HTTP/1.1\r\nHost: {address}\r\n{header}\r\n".encode())
     response = http.client.HTTPResponse(link, method="CONNECT")
     response.begin()
     if response.status != 200:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from random import SystemRandom
 from threading import Thread
@@ -16,27 +17,47 @@ from clinmm.runtime.service import log, running
 from clinmm.transport.connection import Connection
 from clinmm.transport.control import Stage
 from clinmm.transport.fleet_node import FleetNode
+from clinmm.transport.monitoring import monitored
+from clinmm.transport.proxy import proxy_for
 from clinmm_client.app import client_app
 from clinmm_client.export import keep_model
+from clinmm_client.health import Health
 from clinmm_client.home import Home
+from clinmm_client.metrics import is_healthy, metrics
 from clinmm_client.offers import Offers
 from clinmm_client.workload import Workload
 
-_FINAL = (Code.REVOKED, Code.VERSION)
 _LONGEST_PAUSE = 30.0
 _LEAST_HEARTBEAT = 0.5
 _MODEL_RETRY = 600.0
+_STUCK_SECONDS = 120.0
 
 
-def serve(home: Home, seed: int | None = None, *, simulated: bool = False) -> None:
+class RevokedError(ClinmmError):
+    """Its exit status tells a service manager not to start the client again."""
+
+    exit_status = 77
+
+
+def serve(
+    home: Home,
+    seed: int | None = None,
+    *,
+    simulated: bool = False,
+    metrics_address: str | None = None,
+    idle_if_revoked: bool = False,
+) -> None:
     """Run until interrupted or shut out. Only a simulation's own clients are given a seed, and keep no deadlines."""
-    with running(home.path, "client.log"):
-        client = _Client(home, seed, None if simulated else Clock())
+    proxy_for(home.enrolment.address, home.enrolment.proxy)
+    client = _Client(home, seed, None if simulated else Clock())
+    watched = (client.offers, client.health)
+    monitoring = monitored(metrics_address, partial(metrics, *watched), partial(is_healthy, *watched))
+    with running(home.path, "client.log"), monitoring:
         log.info("Site %s is dialling %s", home.site, home.enrolment.address)
         for work in (client.answer_requests, client.prepare_studies, client.keep_models):
             Thread(target=client.guarded, args=(work,), daemon=True).start()
         try:
-            client.keep_in_touch()
+            client.keep_in_touch(idle_if_revoked)
         finally:
             with suppress(ClinmmError, OSError), closing(home.enrolment.connect()) as connection:
                 client.offers.check_in(connection, running=False, timeout=2)
@@ -45,13 +66,14 @@ def serve(home: Home, seed: int | None = None, *, simulated: bool = False) -> No
 class _Client:
     def __init__(self, home: Home, seed: int | None, clock: Clock | None) -> None:
         self.home, self.offers = home, Offers(home)
+        self.health = Health(home)
         self._workload = Workload(self.offers, seed, clock)
         self._app = client_app(self._workload.participant, home.ledger, self._workload.on_fault, home.signing_key)
         self._node: FleetNode | None = None
         self._stages: dict[str, Stage] = {}
         self._wake: SimpleQueue[BaseException | None] = SimpleQueue()
 
-    def keep_in_touch(self) -> None:
+    def keep_in_touch(self, idle_if_revoked: bool) -> None:
         """Check in at the coordinator's pace. After any failure start a new connection, which ends hung calls.
 
         A busy process checks in a little later than one that waits for its deadline. Pauses of random length hide that.
@@ -59,8 +81,13 @@ class _Client:
         connection: Connection | None = None
         pause = heartbeat = 1.0
         trouble, dialled = "", self.home.enrolment
+        is_revoked = False
+        self.health.report("The client has not yet reached the coordinator.", (), _STUCK_SECONDS)
         while True:
             try:
+                if is_revoked and dialled == self.home.enrolment:
+                    raise ClinmmError(trouble)
+                is_revoked = False
                 if connection is None:
                     dialled = self.home.enrolment
                     connection = dialled.connect()
@@ -70,20 +97,31 @@ class _Client:
                     log.info("Connected")
                 heartbeat, trouble = news.heartbeat, ""
                 pause = SystemRandom().uniform(0.5, 1) * max(heartbeat, _LEAST_HEARTBEAT)
+                self._log_stages(news.studies)
                 self._stages = news.studies
             except (ClinmmError, OSError) as error:
-                if isinstance(error, RefusalError) and error.code in _FINAL:
+                code = error.code if isinstance(error, RefusalError) else None
+                is_revoked = is_revoked or code == Code.REVOKED
+                if code == Code.VERSION:
                     raise
+                if is_revoked and not idle_if_revoked:
+                    raise RevokedError(str(error)) from None
                 if str(error) != trouble:
-                    log.warning("%s Trying again.", trouble := str(error))
+                    log.warning("%s %s", trouble := str(error), "Idle until then." if is_revoked else "Trying again.")
                 pause = min(1.5 * pause, _LONGEST_PAUSE, 6 * heartbeat)
             if connection and (trouble or dialled != self.home.enrolment):
                 self._node = None
                 connection.close()
                 connection, pause = None, pause if trouble else 0
+            self.health.report(trouble, self._workload.faulty(), _STUCK_SECONDS + 5 * heartbeat)
             with suppress(Empty):
                 if fault := self._wake.get(timeout=pause):
                     raise fault
+
+    def _log_stages(self, stages: dict[str, Stage]) -> None:
+        for study, before in self._stages.items():
+            if stages.get(study, before) != before:
+                log.info("Study %s: %s at the coordinator", study[:8], stages[study])
 
     def guarded(self, work: Callable[[], None]) -> None:
         """A fault in a thread ends the process."""
@@ -96,6 +134,7 @@ class _Client:
         while True:
             with suppress(ClinmmError):  # A ledger that cannot be read fails each check-in, which says so.
                 self._workload.prepare()
+                self._workload.log_progress()
             time.sleep(0.5)
 
     def keep_models(self) -> None:

@@ -6,6 +6,7 @@ from cryptography import x509
 
 from clinmm.runtime.service import is_running
 from clinmm.transport.control import ACTIVE, stance_text
+from clinmm_client.health import reported_problems, study_problems
 from clinmm_client.home import Home
 from clinmm_client.offers import Offers
 
@@ -14,15 +15,19 @@ def status(home: Home) -> dict[str, Any]:
     offers = Offers(home)
     trouble, enrolment = offers.refresh(), home.enrolment
     expires = x509.load_pem_x509_certificate(enrolment.certificate.encode()).not_valid_after_utc
+    running = is_running(home.path)
+    of_client = reported_problems(home) if running else ["The client is not running. Start `clinmm-client run`."]
+    problems = [*([trouble] if trouble else []), *of_client, *study_problems(offers)]
     return {
         "site": home.site,
         "coordinator": enrolment.address,
         "data": enrolment.data,
-        "running": is_running(home.path),
+        "running": running,
         "trouble": trouble,
         "certificate_expires": expires.isoformat(),
         "epsilon_left": home.account().left.epsilon,
         "studies": {
             study[:8]: stance_text(offers.stance(study)) for study, stage in offers.stages().items() if stage in ACTIVE
         },
+        "problems": list(dict.fromkeys(problems)),
     }

@@ -43,6 +43,7 @@ class Workload:
         self._clock = clock
         self._loaded: dict[str, tuple[Participant, frozenset[int]]] = {}
         self._faults: dict[str, float] = {}
+        self._tenths: dict[str, int] = {}
         self.busy = RLock()
         """Hold it while a participant answers."""
         self.served: set[str] = set()
@@ -75,6 +76,16 @@ class Workload:
                 pass  # The next check-in says why.
             except Exception as fault:
                 self.on_fault(study, fault)
+
+    def log_progress(self) -> None:
+        """Log each tenth of a study's releases."""
+        for study, (participant, _) in self._loaded.copy().items():
+            made = self._home.ledger.count_of_releases(study)
+            planned = sum(query.runs for query in participant.plan.queries_at(self._home.site).values())
+            tenths = 10 * made // planned
+            if tenths > self._tenths.get(study, 0):
+                self._tenths[study] = tenths
+                log.info("Study %s: %d of up to %d releases made", study[:8], made, planned)
 
     def on_fault(self, study: str, fault: Exception) -> None:
         if study not in self._faults:

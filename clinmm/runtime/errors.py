@@ -9,6 +9,8 @@ CHECK_HINT = "`clinmm check STUDY --data SITES` lists every problem in the data 
 class ClinmmError(Exception):
     """An error whose message names the file, the cause and the remedy. Commands print it without a traceback."""
 
+    exit_status = 1
+
 
 def raise_problems(problems: Sequence[str], hint: str | None = None) -> None:
     """Report every problem at once, if there is any."""

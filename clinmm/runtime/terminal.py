@@ -19,6 +19,10 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 StartFrom = Annotated[
     Path | None, typer.Option(metavar="MODEL", help="Begin each training from this model, as from `clinmm pretrain`.")
 ]
+MetricsAddress = Annotated[
+    str | None,
+    typer.Option(metavar="[HOST:]PORT", help="Serve /metrics and /health, on loopback unless HOST is given."),
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output of this command.")]
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override the study: --set privacy.epsilon=3.")
@@ -62,7 +66,7 @@ def run_command(command: Callable[[], object]) -> None:
     try:
         command()
     except ClinmmError as error:
-        _fail(str(error))
+        _fail(str(error), error.exit_status)
     except OSError as error:
         _fail(file_problem(error))
     except MemoryError:
@@ -87,12 +91,20 @@ def run_service(serve: Callable[[], object]) -> None:
         status = 1
     with suppress(OSError):
         sys.stdout.flush()
-    os._exit(1 if status else 0)
+    os._exit(status if isinstance(status, int) else 1)
 
 
-def _fail(message: str) -> None:
+def _fail(message: str, status: int = 1) -> None:
     say(f"Error: {message}", error=True)
-    sys.exit(1)
+    sys.exit(status)
+
+
+def end_with(problems: Sequence[str]) -> None:
+    """Print each problem to standard error, and exit with status 1 if there is any."""
+    for problem in problems:
+        say(f"Problem: {problem}", error=True)
+    if problems:
+        raise typer.Exit(1)
 
 
 def say(text: str = "", *, error: bool = False) -> None:

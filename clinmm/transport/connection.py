@@ -1,6 +1,7 @@
 """A site's outbound connection to its coordinator."""
 
-import urllib.request
+import re
+from importlib.metadata import version
 from typing import Any, TypeVar
 
 import grpc
@@ -9,6 +10,7 @@ from pydantic import ValidationError
 from clinmm.runtime.codes import Code, RefusalError
 from clinmm.runtime.errors import ClinmmError
 from clinmm.transport.control import MOST_MESSAGE_BYTES, SERVICE
+from clinmm.transport.proxy import proxy_for
 from clinmm.transport.tls import Credentials
 from clinmm.transport.wire import Wire
 
@@ -19,19 +21,13 @@ _REMEDIES = {
     Code.REVOKED: f"this site has been revoked. {_AGAIN}",
     Code.INVITATION_USED: f"the invitation has been used or replaced. If you did not use it, say so. {_AGAIN}",
     Code.INVITATION_EXPIRED: f"the invitation has expired. {_AGAIN}",
-    Code.VERSION: "it runs a version of clinmm that cannot work with this one. Install the same version.",
 }
+VERSION_HEADER = "clinmm-version"
+"""Comes with each of the coordinator's refusals."""
 
 
 class UnreachableError(ClinmmError):
     pass
-
-
-def proxy_for(address: str, chosen: str | None) -> str | None:
-    """The proxy that was chosen, where "" is none; or else the one that the environment names for HTTPS."""
-    if chosen is None and not urllib.request.proxy_bypass(address):
-        chosen = urllib.request.getproxies().get("https")
-    return (chosen if "://" in chosen else f"http://{chosen}") if chosen else None
 
 
 class Connection:
@@ -40,11 +36,17 @@ class Connection:
         options: dict[str, Any] = {
             "grpc.max_receive_message_length": MOST_MESSAGE_BYTES,
             "grpc.use_local_subchannel_pool": 1,
+            "grpc.enable_http_proxy": 0,
+            "grpc.address_http_proxy_enabled_addresses": "",
         }
-        options |= {"grpc.http_proxy": via} if (via := proxy_for(address, proxy)) else {"grpc.enable_http_proxy": 0}
+        if via := proxy_for(address, proxy):
+            # The proxy is the target, so no mistake here can lead past it. TLS still checks the coordinator's name.
+            options |= {"grpc.http_connect_server": address, "grpc.default_authority": address}
+            if via.authorisation:
+                options["grpc.http_connect_headers"] = f"Proxy-Authorization:{via.authorisation}"
         parts = (credentials.authority, credentials.key, credentials.certificate)
         tls = grpc.ssl_channel_credentials(*(part.encode() for part in parts))
-        self.channel = grpc.secure_channel(f"dns:///{address}", tls, list(options.items()))
+        self.channel = grpc.secure_channel(f"dns:///{via.address if via else address}", tls, list(options.items()))
 
     def close(self) -> None:
         self.channel.close()
@@ -56,17 +58,31 @@ class Connection:
         except grpc.RpcError as error:
             raise self.explain(error) from None
         except ValidationError:
-            raise RefusalError(
-                Code.VERSION, f"The coordinator's answer is malformed: {_REMEDIES[Code.VERSION]}"
-            ) from None
+            raise RefusalError(Code.VERSION, f"The coordinator's answer is malformed: {_version_remedy('')}") from None
 
     def explain(self, error: Any) -> ClinmmError:
         if error.code() == grpc.StatusCode.PERMISSION_DENIED and error.details() in Code.__members__:
             code = Code[error.details()]
-            return RefusalError(code, f"The coordinator refused ({code.name}): {_REMEDIES.get(code, 'try again.')}")
+            theirs = dict(error.trailing_metadata() or ()).get(VERSION_HEADER, "")
+            remedy = _version_remedy(theirs) if code == Code.VERSION else _REMEDIES.get(code, "try again.")
+            return RefusalError(code, f"The coordinator refused ({code.name}): {remedy}")
         if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in error.details():
             return RefusalError(Code.MALFORMED, f"A message was over the limit of {MOST_MESSAGE_BYTES >> 20} MB.")
         return UnreachableError(
             f"Cannot reach the coordinator at {self.address} ({(error.details() or error.code().name)[-160:]}). "
             "`clinmm-client check` tests each step of the way."
         )
+
+
+def _version_remedy(theirs: str) -> str:
+    ours = version("clinmm")
+    if not re.fullmatch(r"[0-9][\w.+-]{0,39}", theirs, re.ASCII):
+        return (
+            f"it runs a version of clinmm that cannot work with {ours}, and does not say which. Ask the coordinator to "
+            f"install clinmm {ours}, or install the version that `clinmm-server --version` shows there."
+        )
+    if theirs == ours:
+        return f"it runs another build of clinmm {ours}. Install clinmm {theirs} from the same source as it did."
+    return (
+        f"it runs clinmm {theirs}, which cannot work with {ours}. Install clinmm {theirs}, and start the client again."
+    )

@@ -1,11 +1,13 @@
 """The coordinator's one port: mutual TLS, two of Flower's Fleet calls, and the control calls."""
 
+import json
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from threading import Lock, Thread
 from typing import Any
 
@@ -14,9 +16,10 @@ from flwr.proto.fleet_pb2 import PullMessagesRequest, PushMessagesRequest
 from google.protobuf.message import DecodeError
 from pydantic import ValidationError
 
-from clinmm.runtime.codes import Code, RefusalError
+from clinmm.runtime.codes import PROTOCOL_VERSION, Code, RefusalError
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.service import log
+from clinmm.transport.connection import VERSION_HEADER
 from clinmm.transport.control import MOST_CONTROL_BYTES, MOST_MESSAGE_BYTES, SERVICE
 from clinmm.transport.fleet_grid import FleetGrid
 from clinmm.transport.tls import Credentials
@@ -24,6 +27,7 @@ from clinmm.transport.wire import Wire
 
 MOST_CALLS = 512
 MOST_CALLS_PER_CERTIFICATE = 16
+_VERSION = version("clinmm")
 
 Authenticate = Callable[[bytes], str]
 """Turns a certificate, in PEM, into who holds it, or raises `RefusalError`."""
@@ -35,13 +39,13 @@ class Listener:
     def __init__(
         self,
         address: str,
-        credentials: Callable[[], Credentials],
+        credentials: Credentials,
         grid: FleetGrid,
         site_of: Authenticate,
         control: Mapping[str, Call],
         on_fault: Callable[[Exception], None],
     ) -> None:
-        """`credentials` is asked at each handshake, so that a renewed certificate needs no restart."""
+        """To renew the certificate, stop it and make another. gRPC can crash if one is replaced during a handshake."""
         self._calls: Counter[bytes] = Counter()
         self._lock, self._on_fault = Lock(), on_fault
         options = {
@@ -68,21 +72,9 @@ class Listener:
             ]
         )
 
-        served: Credentials | None = None
-
-        def configuration() -> Any:
-            """None keeps the present one. gRPC can crash if it is replaced during another client's handshake."""
-            nonlocal served
-            if (own := credentials()) == served:
-                return None
-            served = own
-            pair = (own.key.encode(), own.certificate.encode())
-            return grpc.ssl_server_certificate_configuration([pair], own.authority.encode())
-
+        pair = (credentials.key.encode(), credentials.certificate.encode())
+        tls = grpc.ssl_server_credentials([pair], credentials.authority.encode(), require_client_auth=True)
         try:
-            tls = grpc.dynamic_ssl_server_credentials(
-                configuration(), configuration, require_client_authentication=True
-            )
             self._server.add_secure_port(address, tls)
         except RuntimeError:
             raise ClinmmError(
@@ -117,6 +109,7 @@ class Listener:
             log.warning(
                 "Refused %s with %s%s", who, refusal.code.name, f": {refusal}" * (str(refusal) != refusal.code.name)
             )
+            context.set_trailing_metadata([(VERSION_HEADER, _VERSION)])
             return context.abort(grpc.StatusCode.PERMISSION_DENIED, refusal.code.name)
 
         return grpc.stream_unary_rpc_method_handler(serve)
@@ -144,9 +137,21 @@ def _control(call: Call) -> Callable[[str, bytes, Any], bytes]:
     def serve(who: str, body: bytes, context: Any) -> bytes:
         if len(body) > MOST_CONTROL_BYTES:
             raise RefusalError(Code.BAD_REQUEST, f"over {MOST_CONTROL_BYTES >> 20} MB")
-        return handle(who, kind.model_validate_json(body), _certificate(context)).model_dump_json().encode()
+        try:
+            request = kind.model_validate_json(body)
+        except ValidationError:
+            _require_protocol(body)
+            raise
+        return handle(who, request, _certificate(context)).model_dump_json().encode()
 
     return serve
+
+
+def _require_protocol(body: bytes) -> None:
+    """Another version's request may have other keys. It must still be told that its version is the cause."""
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
+        if json.loads(body)["protocol"] != PROTOCOL_VERSION:
+            raise RefusalError(Code.VERSION)
 
 
 @contextmanager

@@ -10,10 +10,12 @@ import typer
 from clinmm.runtime.memory import importing
 from clinmm.runtime.terminal import (
     AsJson,
+    MetricsAddress,
     Overwrite,
     Settings,
     StartFrom,
     command_line,
+    end_with,
     print_table,
     run_command,
     run_service,
@@ -87,6 +89,7 @@ def run(
         float, typer.Option(min=0.5, max=3600, help="Seconds after which a silent site is offline.")
     ] = 30,
     patience: Annotated[float, typer.Option(min=0, help="Seconds to wait for a site that a round can spare.")] = 600,
+    metrics: MetricsAddress = None,
     home: HomePath = DEFAULT_HOME,
 ) -> None:
     """Serve the sites and run the studies, resuming any that were under way."""
@@ -95,7 +98,7 @@ def run(
     with importing():
         from clinmm_server.serve import serve
 
-    run_service(lambda: serve(opened, listen, silence, patience))
+    run_service(lambda: serve(opened, listen, silence, patience, metrics_address=metrics))
 
 
 @app.command()
@@ -155,12 +158,13 @@ def cancel(study: StudyId, home: HomePath = DEFAULT_HOME) -> None:
 
 @app.command()
 def status(as_json: AsJson = False, home: HomePath = DEFAULT_HOME) -> None:
-    """Show each site, and each study's approvals and progress."""
+    """Show each site, and each study's approvals and progress. Exit with 1 if something is wrong."""
     from clinmm_server import status
 
     found = status.status(_open(home))
     if as_json:
-        return say(json.dumps(found, indent=2))
+        say(json.dumps(found, indent=2))
+        raise typer.Exit(bool(found["problems"]))
     say(f"The coordinator at {found['address']} is {'running' if found['running'] else 'not running'}.\n")
     rows = [
         [name, site["state"], site["last_seen"] or "never", site["version"] or ""]
@@ -171,6 +175,7 @@ def status(as_json: AsJson = False, home: HomePath = DEFAULT_HOME) -> None:
         rounds = f", round {study['rounds_done']} of {study['rounds']}" if study["rounds"] else ""
         say(f"\n{study['id']}  {study['name']}: {study['stage']}{rounds}{': ' * bool(study['note'])}{study['note']}")
         say("\n".join(f"  {site}: {stance}" for site, stance in study["sites"].items()))
+    end_with(found["problems"])
 
 
 def main() -> None:

@@ -1,11 +1,20 @@
 """What `clinmm-server status` shows, and cancelling a study."""
 
+from collections.abc import Iterator
 from datetime import UTC, datetime
+from importlib.metadata import version
 from typing import Any
 
+from clinmm.runtime.codes import Code
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.service import is_running
+from clinmm.transport.control import ACTIVE, stance_text
 from clinmm_server.home import Home
+
+_REMEDIES = {
+    stance_text(Code.APPROVE_AGAIN): "It no longer has the data that it approved, and must run `clinmm-client approve "
+    "HASH --anyway` again. That costs no more budget."
+}
 
 
 def status(home: Home) -> dict[str, Any]:
@@ -30,7 +39,32 @@ def status(home: Home) -> dict[str, Any]:
         }
         for row in database.rows(query)
     ]
-    return {"address": home.address, "running": running, "sites": dict(sorted(sites.items())), "studies": studies}
+    found = {"address": home.address, "running": running, "sites": dict(sorted(sites.items())), "studies": studies}
+    return found | {"problems": list(_problems(running, sites, studies))}
+
+
+def _problems(running: bool, sites: dict[str, Any], studies: list[dict[str, Any]]) -> Iterator[str]:
+    """Yield what needs someone's hand. Waiting for an approval does not, nor does a site that no study needs."""
+    if not running:
+        yield "The coordinator is not running. Start `clinmm-server run`."
+    ours = version("clinmm")
+    away = {name for name, site in sites.items() if running and site["state"] == "not connected"}
+    for name in sorted(away):
+        if sites[name]["version"] not in (None, ours):
+            yield f"{name} runs clinmm {sites[name]['version']}, and is not connected. It should install clinmm {ours}."
+    for study in studies:
+        title = f"Study {study['id']}"
+        if study["note"].startswith("paused: "):
+            yield f"{title} is {study['note']}"
+        # An earlier stop has been seen to, since a study was submitted after it.
+        if study["stage"] == "stopped" and study is studies[-1]:
+            yield f"{title} has stopped. {study['note']}"
+        for name, stance in study["sites"].items() if study["stage"] in ACTIVE else ():
+            if stance.startswith("refused") and sites[name]["state"] != "revoked":
+                remedy = _REMEDIES.get(stance, "Its `clinmm-client studies` and `check` say why.")
+                yield f"{title}: {name} {stance}. {remedy}"
+            elif name in away and stance in ("pending", "approved"):
+                yield f"{title} needs {name}, which is not connected. Ask it to run `clinmm-client status`."
 
 
 _STANCES = "SELECT site, stance FROM members WHERE study = ? ORDER BY site"

@@ -79,9 +79,9 @@ class Deployment:
             process.kill()
             print(f"--- {name}\n" + "".join(process.lines[-30:]))
 
-    def start(self, name, die_at=""):
+    def start(self, name, die_at="", options=()):
         side = "server" if name == "server" else "client"
-        arguments = ["run", "--home", self.folder / name, *(self.options if name == "server" else [])]
+        arguments = ["run", "--home", self.folder / name, *(self.options if name == "server" else []), *options]
         watcher = [sys.executable, "-m", "tests.network.watched", side, str(self.folder), name, die_at]
         full = [*watcher, *map(str, arguments)] if self.watched else command(f"clinmm-{side}", *arguments)
         process = self.processes[name] = Process(full)
@@ -107,9 +107,12 @@ class Deployment:
     def submit(self, *settings, out="run", sites=(), validators=(), approvers=None):
         frozen = submit(self.home, study("model.name=logistic", *settings), self.folder / out, sites, validators)
         for name in frozen.sites + frozen.validators if approvers is None else approvers:
-            assert self.sites[name].refresh() is None
-            approve(self.sites[name], frozen.hash)
+            self.approve(name, frozen.hash)
         return frozen.hash
+
+    def approve(self, name, study_hash):
+        assert self.sites[name].refresh() is None
+        approve(self.sites[name], study_hash)
 
     def state(self, study_hash):
         return next(each for each in status(self.home)["studies"] if each["hash"] == study_hash)

@@ -121,7 +121,7 @@ def test_the_rest_go_on_when_a_site_leaves(deploy, how):
         withdraw(site, study)
     else:
         revoke(deployment.home, "d")
-        assert deployment.processes["d"].ended() == 1
+        assert deployment.processes["d"].ended() == 77
     released = site.home.ledger.releases(study)
     results = assert_sound(deployment, study)
     assert site.home.ledger.releases(study) == released

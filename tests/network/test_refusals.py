@@ -149,7 +149,7 @@ class TestASite:
                 ControlService(made.home, made.grid, 6),
                 made.home.authority.credentials("coordinator", "localhost", timedelta(1)),
             )
-            listener = Listener(made.home.listen, lambda: own, made.grid, desk.site_of, desk.calls, print)
+            listener = Listener(made.home.listen, own, made.grid, desk.site_of, desk.calls, print)
             for name in "abc":
                 made.enrol(name)
                 made.start(name)
