@@ -40,6 +40,7 @@ from clinmm_server.control_service import ControlService
 from clinmm_server.enrolment import revoke
 from clinmm_server.exchange import Sites
 from tests.network.deployment import SITES, Deployment, until
+from tests.support import study
 
 HELLO = control.CheckIn(protocol=PROTOCOL_VERSION, version="0", running=None, stances={})
 
