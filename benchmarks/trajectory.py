@@ -45,7 +45,7 @@ from clinmm.tasks.trajectory.forecast import FollowUp, Forecast
 
 STUDY = Path(__file__).with_name("pbcseq.toml")
 NO_DP = "privacy.enabled=false"
-RUNS = {"mskt, DP off": [NO_DP], "mskt, epsilon 8": []}
+RUNS = {"mskt, DP off": [NO_DP], "mskt, epsilon 8": ["privacy.epsilon=8"]}
 INDUCING = 48
 RIVALS = [*product([("latest", True)], [1, 3, 8]), *product([("latest", False), ("summaries", False)], [3])]
 """The GP's inputs, whether each has its own length scale, and how many independent rows a patient is worth."""

@@ -88,7 +88,8 @@ START = datetime(2020, 1, 1)
 
 
 def study(*settings):
-    return load_study("demo", settings)
+    """The demo, with little enough noise for the tests' small sites."""
+    return load_study("demo", ["privacy.epsilon=8", *settings])
 
 
 def command(name, *arguments):

@@ -33,7 +33,8 @@ def client_app(
     def answer(study: str, step: Step, weights: Weights | None) -> tuple[Reply, NDArray[np.uint32] | None]:
         try:
             given, vector = find_study(study).answer(step, weights)
-            return Reply(answer=given, charge=signing_key and own_charge(ledger, signing_key, study)), vector
+            charge = own_charge(ledger, signing_key, study) if signing_key else None
+            return Reply(answer=given, charge=charge), vector
         except RefusalError as refusal:
             return Reply(answer=Refused(code=refusal.code)), None
         except Exception as fault:

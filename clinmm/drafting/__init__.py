@@ -20,6 +20,7 @@ from clinmm.drafting.task import check_follow_up, choose_task, with_window
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.features import built_in_dictionary
 from clinmm.study.file import commented_tables, load_study, parse_study
+from clinmm.study.schema import Privacy
 from clinmm.study.words import listed
 
 _TOP = """\
@@ -69,7 +70,7 @@ def draft_study(
                 [f"{sites}: nothing that is known at the prediction time can be a feature. Import more.", *reasons]
             )
         )
-    given: dict[str, Any] = {"task": task, "privacy": {"epsilon": 8.0, "delta": 1e-5}}
+    given: dict[str, Any] = {"task": task, "privacy": Privacy().model_dump(include={"epsilon", "delta"})}
     is_series = any(keys["modality"] in ("vitals", "labs") for each in used for keys in each.features.values())
     given["model"] = {"name": "kstamm", "steps": 6} if is_series else {"name": "logistic", "steps": 1}
     top = _TOP + tomli_w.dumps({"name": name[:100] or "study", "drafted": "from-data"})

@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from clinmm.evaluation.queries import COUNT_SHARE, count_query, evaluation_queries
-from clinmm.planning.approval import APPROVAL, approval_query
+from clinmm.planning.approval import approval_query
 from clinmm.planning.trainings import trainings_of
 from clinmm.privacy.accounting import ERROR, epsilon_of, fit_precision, sigma_for
+from clinmm.privacy.ledger import APPROVAL
 from clinmm.privacy.query import Query, Training
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.registry import METHODS

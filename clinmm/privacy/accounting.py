@@ -122,4 +122,4 @@ def _gaussian_delta(mu: float, epsilon: float) -> float:
 
 def _root(rising: Callable[[float], float], most: int) -> float:
     """Return where a rising function crosses zero, between 1e-12 and `most`. SciPy would slow `status` down."""
-    return bisect_left(range(most * 10**12), 0, lo=1, key=lambda point: rising(point / 1e12)) / 1e12
+    return bisect_left(range(most * 10**12), True, lo=1, key=lambda point: rising(point / 1e12) >= 0) / 1e12

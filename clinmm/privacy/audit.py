@@ -31,9 +31,9 @@ def verified(database: Database) -> Iterator[dict[str, Any]]:
         written = database.row("SELECT seq FROM sqlite_sequence WHERE name = 'audit'")
         unlogged = {tuple(row) for row in database.rows("SELECT study, name, sigma, steps FROM releases")}
         charged = {tuple(row) for row in database.rows("SELECT hash, epsilon, delta FROM studies WHERE charged")}
-        reservations = {reservation_digest(*row) for row in database.rows("SELECT * FROM reservations")}
+        reservations = {row[0]: reservation_digest(*row) for row in database.rows("SELECT * FROM reservations")}
         states = database.pairs("SELECT hash, state FROM studies")
-    logged_states = {}
+    logged_states, logged_reservations = {}, {}
     previous, number, total, costs = "", 0, written[0] if written else 0, {}
     while rows := database.rows("SELECT * FROM audit WHERE number > ? AND number <= ? LIMIT ?", number, total, _PAGE):
         for row in rows:
@@ -45,8 +45,8 @@ def verified(database: Database) -> Iterator[dict[str, Any]]:
                 costs[entry["study"]] = (entry["study"], entry["epsilon"], entry["delta"])
             if entry["event"] in ("reserved", "approved", "withdrawn", "ended", "carried over"):
                 logged_states[entry["study"]] = entry["event"]
-            if entry["event"] == "reservation" and entry["sha256"] not in reservations:
-                raise broken(f"the ledger does not hold the reservation of entry {number}")
+            if entry["event"] == "reservation":
+                logged_reservations[entry["study"]] = entry["sha256"]
             if entry["event"] == "release":
                 release = (entry["study"], entry["name"], entry["sigma"], entry["steps"])
                 if release not in unlogged or costs.get(entry["study"]) not in charged:
@@ -55,8 +55,8 @@ def verified(database: Database) -> Iterator[dict[str, Any]]:
             yield {"number": number, **entry, "hash": previous}
     if number != total or unlogged:
         raise broken(f"the audit log stops early, after entry {number}")
-    if states != logged_states:
-        raise broken("the ledger's studies are not in the states that the audit log gives them")
+    if (states, reservations) != (logged_states, logged_reservations):
+        raise broken("the ledger's studies have other states or reservations than the audit log gives them")
 
 
 def reservation_digest(study: str, mechanisms: str | None, patients: bytes | None) -> str:

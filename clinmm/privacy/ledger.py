@@ -116,7 +116,7 @@ class Ledger:
         """Set a study's whole cost aside, and store the queries and trainings that it pays for.
 
         `cohort` gives `room_of` its ids, where each patient has an account. Those who cannot afford the study are left
-        out of `patients`, and nothing is refused on their account.
+        out of `patients`, and nothing is refused on their account. Until the study is approved, more can be added.
         """
         queries = [part for part in plan if isinstance(part, Query)]
         mechanisms = [query.repeated() for query in queries]
@@ -125,27 +125,33 @@ class Ledger:
         ):
             raise RefusalError(Code.BUDGET, "The study's queries cost more than it states. Please report this fault.")
         with self.database.transaction():
-            if (state := self.state(study)) in OPEN:
-                return
-            if state:
+            if (state := self.state(study)) not in (None, *OPEN):
                 raise RefusalError(Code.NOT_APPROVED, f"The study is {state} here, which is final. Ask for a new one.")
-            cost: Cost | None = mechanisms
-            patients = None
-            if stated and lifetime:
-                account = self.account(lifetime, by_patient=cohort is not None)
-                cost = account.cost_within(stated, mechanisms)
-                # Subtracting is sound only if the filter has counted nothing against any patient.
-                if cost is stated:
-                    cost = self.account(lifetime).cost_within(stated, mechanisms)
-                if cost is None:
-                    raise too_dear(stated, account)
-                if cohort is not None and cost is mechanisms:
-                    patients = cohort[0][self.room_of(*cohort, account) >= account.divergence(mechanisms)]
-            self._add(study, name, stated, "reserved")
-            self._add_reservation(study, mechanisms if stated and cost is mechanisms else None, patients)
-            for part in plan:
-                runs = part.runs if isinstance(part, Query) else 0
-                self.database.change("INSERT OR IGNORE INTO plans VALUES (?, ?, ?)", study, _terms(part), runs)
+            if state is None:
+                is_filtered = self._is_filtered(stated, mechanisms, lifetime, by_patient=cohort is not None)
+                nobody = np.empty(0, np.int64) if is_filtered and cohort else None
+                self._add(study, name, stated, "reserved")
+                self._set_reservation(study, mechanisms if is_filtered else None, nobody)
+                for part in plan:
+                    runs = part.runs if isinstance(part, Query) else 0
+                    self.database.change("INSERT OR IGNORE INTO plans VALUES (?, ?, ?)", study, _terms(part), runs)
+            if state != "approved" and lifetime and cohort and (charged := self.patients(study)) is not None:
+                account = self.account(lifetime, by_patient=True)
+                can_afford = self.room_of(*cohort, account) >= account.divergence(mechanisms)
+                self._set_reservation(study, mechanisms, np.union1d(charged, cohort[0][can_afford]))
+
+    def _is_filtered(
+        self, stated: Budget | None, mechanisms: list[Mechanism], lifetime: Budget | None, *, by_patient: bool
+    ) -> bool:
+        """Return whether the filter counts a new study, or its epsilon is subtracted. Refuse one that is too dear."""
+        if not (stated and lifetime):
+            return bool(stated)
+        account = self.account(lifetime, by_patient=by_patient)
+        if account.cost_within(stated, mechanisms) is mechanisms:
+            return True
+        if self.account(lifetime).cost_within(stated, mechanisms) is None:  # What is subtracted, every patient pays.
+            raise too_dear(stated, account)
+        return False
 
     def approve(self, study: str, **details: Any) -> None:
         """Allow all that was reserved. `details` go into the audit log."""
@@ -166,7 +172,7 @@ class Ledger:
             self.database.change("DELETE FROM studies WHERE hash = ?", study)
             self._add(study, name, stated, "carried over")
             if not (own and own["has_reservation"]):
-                self._add_reservation(study, mechanisms, None)
+                self._set_reservation(study, mechanisms, None)
         self._upload_path(study).unlink(missing_ok=True)
 
     def distrust(self) -> None:
@@ -190,10 +196,10 @@ class Ledger:
         if self.database.change("INSERT OR IGNORE INTO studies VALUES (?, ?, ?, ?, ?, ?)", *row):
             audit.append(self.database, state, study=study, name=name, epsilon=epsilon, delta=delta)
 
-    def _add_reservation(self, study: str, mechanisms: Sequence[Mechanism] | None, patients: Ids | None) -> None:
+    def _set_reservation(self, study: str, mechanisms: Sequence[Mechanism] | None, patients: Ids | None) -> None:
         text = None if mechanisms is None else json.dumps([astuple(each) for each in mechanisms])
         row = (study, text, None if patients is None else patients.astype("<i8").tobytes())
-        self.database.change("INSERT INTO reservations VALUES (?, ?, ?)", *row)
+        self.database.change("REPLACE INTO reservations VALUES (?, ?, ?)", *row)
         audit.append(self.database, "reservation", study=study, sha256=audit.reservation_digest(*row))
 
     def note(self, event: str, **details: Any) -> None:

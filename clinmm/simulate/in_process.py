@@ -20,9 +20,8 @@ from clinmm.methods.method import State, Weights
 from clinmm.models.inputs import Inputs
 from clinmm.models.network import Network
 from clinmm.models.saved import SavedModel, load_model
-from clinmm.planning.approval import APPROVAL
 from clinmm.planning.plan import Plan
-from clinmm.privacy.ledger import Ledger
+from clinmm.privacy.ledger import APPROVAL, Ledger
 from clinmm.privacy.query import Training
 from clinmm.runtime.compute import cores, device
 from clinmm.simulate.stages import Report, report_round

@@ -50,7 +50,7 @@ class MethodConfig(Table):
 
 class Privacy(Table):
     enabled: bool = Field(True, description="Patient-level differential privacy for all that leaves a site.")
-    epsilon: float = Field(8.0, gt=0, le=100, description="The total for each site: every fold and release.")
+    epsilon: float = Field(3.0, gt=0, le=100, description="The total for each site: every fold and release.")
     delta: float = Field(1e-5, ge=1e-10, le=1e-2, description="Keep it well below 1 / patients at a site.")
     clip: float = Field(
         4.0, ge=1e-3, le=1e3, description="The largest norm of one stay's gradient. More features raise the default."

@@ -136,6 +136,21 @@ def test_a_patient_who_cannot_afford_a_study_is_left_out_and_nothing_is_refused(
     assert list(verified(empty.database))
 
 
+def test_patients_can_be_added_only_until_the_study_is_approved(empty):
+    def cohort_after(*patients):
+        empty.reserve("one", "", Budget(8, 1e-5), LIFETIME, [ROUND], (np.array(patients), np.empty((0, 2), np.int64)))
+        return empty.patients("one").tolist()
+
+    run(empty, "first", 8, patients=[9])
+    run(empty, "second", 3, patients=[9])
+    run(empty, "third", 3, patients=[9])
+    assert cohort_after(1) == [1]
+    assert cohort_after(2, 9) == [1, 2]
+    empty.approve("one")
+    assert cohort_after(3) == [1, 2]
+    assert list(verified(empty.database))
+
+
 def test_what_was_charged_to_the_site_counts_against_every_patient(empty):
     run(empty, "first", 8)
     empty.carry_over("lost", "", Budget(0.5, 1e-5), None)

@@ -125,8 +125,8 @@ def test_the_hash_covers_every_value_and_key_but_not_the_spelling(load):
         return FrozenStudy.parse(frozen.model_dump_json()).hash
 
     original = hashed(load(TASK))
-    assert hashed(load(TASK + "[privacy] # why not\nepsilon = 8"), "b2", "a1") == original
-    assert hashed(load(TASK, "privacy.epsilon=8.01")) != original
+    assert hashed(load(TASK + "[privacy] # why not\nepsilon = 3"), "b2", "a1") == original
+    assert hashed(load(TASK, "privacy.epsilon=3.01")) != original
     assert hashed(load(TASK), "a1", "b3") != original
 
 
