@@ -19,6 +19,7 @@ from clinmm.tasks.next_visit.record_graphs import record_graphs
 
 STUDY = Path(__file__).with_name("diabetes.toml")
 NO_DP = "privacy.enabled=false"
+EPSILON_8 = ("--set", "privacy.epsilon=8")
 COLUMNS = "encounter_id patient_nbr gender age time_in_hospital num_procedures num_medications number_diagnoses"
 COLUMNS += " number_inpatient insulin metformin diag_1 diag_2 diag_3"
 KEYS = [f"{part}recall_at_{rank}" for part in ("", "new_", "recurring_") for rank in (10, 20)]
@@ -55,11 +56,15 @@ def table(title: str, study: object, cases: dict[str, list[object]], scratch: Pa
 
 def diabetes(scratch: Path) -> None:
     data: list[object] = ["--data", diabetes_sites(scratch)]
-    table("Diabetes", STUDY, {"DP off": [*data, "--set", NO_DP], "epsilon 8": data}, scratch)
+    table("Diabetes", STUDY, {"DP off": [*data, "--set", NO_DP], "epsilon 8": [*data, *EPSILON_8]}, scratch)
 
 
 def synthetic(scratch: Path) -> None:
-    cases: dict[str, list[object]] = {"DP off": ["--set", NO_DP], "epsilon 8": [], "--network": ["--network"]}
+    cases: dict[str, list[object]] = {
+        "DP off": ["--set", NO_DP],
+        "epsilon 8": [*EPSILON_8],
+        "--network": [*EPSILON_8, "--network"],
+    }
     table("next-visit (synthetic)", "next-visit", cases, scratch)
 
 

@@ -26,7 +26,7 @@ def part(name: str, private: bool, scratch: Path) -> None:
     sites, run = scratch / source, scratch / "run"
     if not sites.exists():
         clinmm("import", form, real_data() / source, "--out", sites, *options)
-    settings = ["--set", "model.name=timegraph", "--set", f"privacy.enabled={private}"]
+    settings = ["--set", "model.name=timegraph", "--set", f"privacy.enabled={private}", "--set", "privacy.epsilon=8"]
     cost = clinmm("simulate", study, "--data", sites, "--out", run, "--overwrite", "--seed", 0, *settings)
     released = json.loads((run / "results.json").read_text())["held_out"]
     exact = {site: json.loads((run / "sites" / site / "metrics.json").read_text()) for site in released}
