@@ -22,7 +22,7 @@ from clinmm.data.synthetic import write_synthetic_sites
 from clinmm.models.network import Network
 from clinmm.study.file import load_study
 from clinmm.study.schema import Synthetic
-from clinmm_client.decisions import approve
+from clinmm_client.approval import approve
 from clinmm_client.enrol import enrol
 from clinmm_client.offers import Offers
 from clinmm_server.enrolment import invite
@@ -82,7 +82,7 @@ def federation(scratch: Path, settings: list[str], stand_in: int = 0) -> Iterato
         study = submit(home, load_study("demo", settings), folder / "run").hash
         for offers in sites:
             offers.refresh()
-            approve(offers, study)
+            approve(offers, study, anyway=True)
             start("client", offers.home.path)
 
         def done() -> int:

@@ -142,15 +142,25 @@ def check(
 
 
 @app.command()
-def approve(study: Annotated[str, typer.Argument(metavar="HASH")], home: HomePath = DEFAULT_HOME) -> None:
-    """Let a study run here, and reserve its cost."""
+def approve(
+    study: Annotated[str, typer.Argument(metavar="HASH")],
+    anyway: Annotated[bool, typer.Option("--anyway", help="Approve the data as they are, despite doubts.")] = False,
+    by: Annotated[str | None, typer.Option(metavar="NAME", help="Who approves. By default, this account.")] = None,
+    reference: Annotated[str, typer.Option(metavar="TEXT", help="Such as a committee's number for it.")] = "",
+    home: HomePath = DEFAULT_HOME,
+) -> None:
+    """Reserve a study's cost, and let it run on the data as they are now."""
     from clinmm_client.budget import outlook_text
-    from clinmm_client.decisions import about_ids, approve
     from clinmm_client.offers import cost_of
 
     offers = _offers(home)
-    say(approve(offers, study).summary())
-    say(plain(about_ids(offers.home)))
+    from clinmm_client.approval import DoubtError, approve
+
+    try:
+        display.show_review(approve(offers, study, anyway=anyway, by=by, reference=reference))
+    except DoubtError as error:
+        display.show_review(error.review)
+        raise
     offers.refresh()
     say(f"Approved. {outlook_text(offers.home, cost_of(offers.study(offers.find(study.strip()))))}")
 
@@ -210,7 +220,9 @@ def export(
     offers = _offers(home)
     from clinmm_client.export import export
 
-    if export(offers, offers.find(study), out, overwrite=overwrite):
+    for note in export(offers, offers.find(study), out, overwrite=overwrite):
+        say(plain(note))
+    if (out / "report.html").exists():
         say(f"Report: {out / 'report.html'} (exact, so it stays at this site)")
     say(f"Model:  {out / 'model'}")
 

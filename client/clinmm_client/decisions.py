@@ -1,4 +1,4 @@
-"""Approving a study, withdrawing from one, and telling a person what either would mean."""
+"""Telling a person what a study would mean, withdrawing from one, and the cohort of one that was approved."""
 
 import math
 from dataclasses import replace
@@ -9,43 +9,23 @@ from clinmm.evaluation.metrics import describe_task
 from clinmm.planning.plan import plan_of, training_queries, validation_queries
 from clinmm.planning.trainings import colluders_of, trainings_of
 from clinmm.privacy.accounting import quick_epsilon_of
+from clinmm.privacy.ledger import APPROVAL
+from clinmm.privacy.lifetime import Budget
 from clinmm.privacy.query import Training
 from clinmm.runtime.codes import RefusalError
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.roster import FORMAT, FrozenStudy
 from clinmm.study.schema import Study
+from clinmm.study.words import duration_in_words
 from clinmm.transport.control import ACTIVE, stance_text
-from clinmm_client.budget import outlook_text, reserve
+from clinmm_client import snapshot
+from clinmm_client.budget import outlook_text
 from clinmm_client.enrol import one_site
 from clinmm_client.home import Home
 from clinmm_client.offers import Offers, cost_of, require_package
 
 if TYPE_CHECKING:
     from clinmm.data.site import Cohort
-
-
-def approve(offers: Offers, study: str) -> "Cohort":
-    """Check the policy, the budget and the data, and then reserve the study's whole cost."""
-    from clinmm.data.site import outcome_problem
-
-    home, study = offers.home, study.strip().lower()
-    if len(study) != 64:
-        raise ClinmmError(
-            "Approve a study by its whole hash of 64 characters, after comparing it with the other sites."
-        )
-    if offers.stages().get(study) not in ACTIVE:
-        raise ClinmmError(f"No study with the hash {study} is on offer. `clinmm-client studies` lists those that are.")
-    try:
-        frozen = offers.require_allowed(study)
-        cohort = own_cohort(home, frozen).labelled()
-        if problem := outcome_problem(cohort, frozen.study):
-            raise ClinmmError(problem)
-        reserve(offers, study, cohort.stays["subject_id"])
-        home.ledger.approve(study)
-    except RefusalError as refusal:
-        home.ledger.note("refused", study=study, code=refusal.code.name)
-        raise
-    return cohort
 
 
 def withdraw(offers: Offers, study: str) -> None:
@@ -55,16 +35,16 @@ def withdraw(offers: Offers, study: str) -> None:
     except RefusalError:
         name = ""
     offers.home.ledger.end(study, name, "withdrawn")
+    snapshot.delete(offers.home, study)
 
 
 def own_cohort(home: Home, frozen: FrozenStudy) -> "Cohort":
-    """The site's stays for a study, without the patients who have opted out. An own encoder is tested first."""
-    from clinmm.data.site import load_cohort
+    """The stays that were approved, without the patients who have opted out. An own encoder is tested first."""
     from clinmm.models.self_test import require_self_test
 
     require_package(home, frozen)
     require_self_test(frozen.study)
-    return load_cohort(one_site(Path(home.enrolment.data)), frozen.study, home.opt_outs)
+    return snapshot.load(home, frozen)
 
 
 def describe(offers: Offers, study: str) -> dict[str, Any]:
@@ -80,18 +60,22 @@ def describe(offers: Offers, study: str) -> dict[str, Any]:
     try:
         if stage in ACTIVE:
             offers.require_allowed(study)
+            if state == "approved":
+                found["approved_data"] = {key: snapshot.about(home, study)[key] for key in ("time", "digest")}
     except RefusalError as refusal:
         found["objection"] = str(refusal)
     cost = cost_of(frozen)
     return found | {
         "name": frozen.study.name,
         "task": describe_task(frozen.study),
+        "cohort": _who_is_in(frozen.study),
         "package": frozen.study.model.package,
         "reads": _what_is_read(frozen.study),
         "patient_ids": about_ids(home),
         "leaves": leaves,
         "sites": {member.name: "trains" if member.trains else "validates" for member in frozen.roster},
         "cost": cost and vars(cost),
+        "price": _price(cost, state),
         "left": vars(home.account(without=study).left),
         "outlook": outlook_text(home, cost, without=study),
     }
@@ -103,6 +87,32 @@ def about_ids(home: Home) -> str:
         return one_site(Path(home.enrolment.data)).about_ids()
     except ClinmmError as problem:
         return str(problem)
+
+
+def _who_is_in(study: Study) -> list[str]:
+    task = study.task
+    if task.labels:
+        who = f"Every patient in this site's label files for {task.labels}, at the times that those give."
+    elif task.visit_history:
+        who = f"Every patient with a visit that ended in {task.index} and has one of the study's codes."
+    else:
+        who = (
+            f"Every patient with a stay that began with {task.index}. A stay is left out if it had ended in "
+            f"{'discharge, ' * (task.horizon == 'discharge')}death or the outcome {duration_in_words(task.observe)} "
+            "later, or if its outcome is unknown."
+        )
+    return [who, "The data count as they are at approval. Patients on the opt-out list are left out, then or later."]
+
+
+def _price(cost: Budget | None, state: str | None) -> str:
+    if cost is None:
+        return "UNBOUNDED, since it has no differential privacy."
+    when = {
+        None: "Approval sets all of it aside, and what the study does not use comes back when it ends.",
+        "reserved": "It is set aside, though the study is not yet approved. A withdrawal frees nearly all of it.",
+        "approved": "It is set aside, and what the study does not use comes back when it ends.",
+    }
+    return f"Epsilon {cost.epsilon:g} and delta {cost.delta:g}. {when.get(state, '')}".strip()
 
 
 def _what_is_read(study: Study) -> dict[str, list[str]]:
@@ -131,6 +141,7 @@ def _what_leaves(frozen: FrozenStudy, site: str) -> list[str]:
     lines = [
         f"{query.text.capitalize()}, {noise}, {hidden}." if query.rounds else f"Once, {noise}: {query.text}."
         for query in (training_queries(study, joined) if joined else validation_queries(study))
+        if query.name != APPROVAL
     ]
     if (cap := study.task.max_stays) > 1:
         lines.append(f"Counts and results take up to {cap} stays of each patient, and any noise covers them all.")

@@ -2,30 +2,42 @@
 
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from clinmm.cli.check import count_findings, show_findings
 from clinmm.runtime.terminal import plain, print_table, say
+
+if TYPE_CHECKING:
+    from clinmm_client.approval import Review
 
 
 def show_study(study: Mapping[str, Any]) -> None:
     say(plain(f"{study['id']}  {study['name']}: {study['stage']} at the coordinator, and {study['stance']} here"))
     _field("Hash", [study["hash"]])
     if "task" in study:
-        cost = study["cost"]
         _field("Aim", [study["task"]])
         if study["package"]:
             _field("Runs", [f"CODE THAT IS NOT CLINMM'S: the encoder from this site's own copy of {study['package']}."])
         _field("Reads", [f"The codes of these features, up to the prediction time: {', '.join(study['reads'])}."])
-        _field("Patients", [study["patient_ids"]])
+        _field("Patients", [*study["cohort"], study["patient_ids"]])
         _field("Leaves", [*study["leaves"], "No record, identifier or text."])
         _field("Sites", [", ".join(f"{site} ({role})" for site, role in study["sites"].items())])
-        price = f"Epsilon {cost['epsilon']:g} and delta {cost['delta']:g}" if cost else "UNBOUNDED, since it has no DP"
-        _field("Cost", [f"{price}. Before this study, {study['outlook']}"])
+        _field("Cost", [study["price"], f"Before this study, {study['outlook']}"])
+    if data := study.get("approved_data"):
+        _field("Data", [f"As approved at {data['time']}, with the digest {data['digest']}."])
     if study["objection"]:
         _field("Refused", [study["objection"]])
     elif study["stance"] == "pending":
         _field("Next", ["Compare the hash with the other sites directly, and give it to `clinmm-client approve`."])
     say()
+
+
+def show_review(review: "Review") -> None:
+    if review.check:
+        show_findings(review.check)
+        say(f"\n{count_findings(review.check)} in the data. Such findings are exact, so keep them on site.")
+    for note in review.notes:
+        say(plain(note))
 
 
 def _field(title: str, paragraphs: Sequence[str]) -> None:

@@ -1,5 +1,6 @@
 """What a site takes from a finished study: the final model, and its own exact report."""
 
+import shutil
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 import safetensors.numpy
 import torch
 
-from clinmm.evaluation.exact import SiteResults
+from clinmm.data.site import load_cohort
 from clinmm.methods.method import Weights
 from clinmm.models.network import Network
 from clinmm.models.saved import FILES, STUDY, load_model, model_from_files
+from clinmm.runtime.codes import Code, RefusalError
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.files import new_folder
 from clinmm.runtime.service import log
@@ -20,12 +22,16 @@ from clinmm.study.roster import FrozenStudy
 from clinmm.study.task import COUNTING_KEYS
 from clinmm.transport import control
 from clinmm.transport.connection import Connection
+from clinmm_client import snapshot
 from clinmm_client.decisions import own_cohort
+from clinmm_client.enrol import one_site
 from clinmm_client.home import Home
 from clinmm_client.offers import Offers, require_package
 
 SCORED = "scored.safetensors"
 """The model that this site scored: one that never saw it."""
+RESULTS = "results"
+"""The folder of the site's own results, once they were exported."""
 
 
 def scored_weights(home: Home, study: str) -> Weights:
@@ -59,8 +65,8 @@ def _is_model_of(frozen: FrozenStudy, files: dict[str, bytes]) -> bool:
     return frozen.model_hash in (None, saved.hash)
 
 
-def export(offers: Offers, study: str, out: Path, *, overwrite: bool = False) -> SiteResults | None:
-    """Write model/, and the site's own results, which are exact and not private. Returns their metrics."""
+def export(offers: Offers, study: str, out: Path, *, overwrite: bool = False) -> list[str]:
+    """Write model/, and the site's own results, which are exact and not private. Returns any notes on them."""
     home, frozen, stage = offers.home, offers.study(study), offers.stages().get(study, "no longer offered")
     if stage != "finished":
         raise ClinmmError(
@@ -76,11 +82,33 @@ def export(offers: Offers, study: str, out: Path, *, overwrite: bool = False) ->
         (draft / "model").mkdir()
         for name in FILES:
             (draft / "model" / name).write_bytes((kept / name).read_bytes())
+        try:
+            notes = _keep_results(home, frozen, kept)
+        except ClinmmError as problem:
+            return [f"This site's own results cannot be made. {problem}"]
+        shutil.copytree(home.folder(study) / RESULTS, draft, dirs_exist_ok=True)
+        return notes
+
+
+def _keep_results(home: Home, frozen: FrozenStudy, model: Path) -> list[str]:
+    """Make the site's own results once, and then delete the snapshot, which nothing else needs."""
+    folder, notes = home.folder(frozen.hash), []
+    if not (folder / RESULTS).exists():
+        try:
+            cohort = own_cohort(home, frozen)
+        except RefusalError as refusal:
+            if refusal.code != Code.APPROVE_AGAIN:
+                raise
+            cohort = load_cohort(one_site(Path(home.enrolment.data)), frozen.study, home.opt_outs)
+            notes.append("The approved data are no longer kept, so the results are of the data as they are now.")
         unseen = None
-        if (home.folder(study) / SCORED).exists():
-            unseen = Network(load_model(kept).study)
-            unseen.set_weights(torch.tensor(scored_weights(home, study)))
-        return write_site_results(draft, home.site, frozen, own_cohort(home, frozen), unseen, load_model(kept))
+        if (folder / SCORED).exists():
+            unseen = Network(load_model(model).study)
+            unseen.set_weights(torch.tensor(scored_weights(home, frozen.hash)))
+        with new_folder(folder / RESULTS, overwrite=True, is_ours=lambda folder: True) as draft:
+            write_site_results(draft, home.site, frozen, cohort, unseen, load_model(model))
+    snapshot.delete(home, frozen.hash)
+    return notes
 
 
 def _is_export(folder: Path) -> bool:

@@ -21,6 +21,7 @@ from clinmm.transport import control
 from clinmm.transport.connection import Connection
 from clinmm.transport.control import ACTIVE
 from clinmm.transport.tls import load_key, public_pem
+from clinmm_client import snapshot
 from clinmm_client.charges import newer_charges, take_charges
 from clinmm_client.home import POLICY, Home
 
@@ -104,6 +105,8 @@ class Offers:
             return "withdrawn"
         try:
             self.require_allowed(study)
+            if state == "approved":
+                snapshot.about(self.home, study)
         except RefusalError as refusal:
             return refusal.code
         return "approved" if state == "approved" else "pending"

@@ -19,12 +19,14 @@ from clinmm.transport.control import Stage
 from clinmm.transport.fleet_node import FleetNode
 from clinmm.transport.monitoring import monitored
 from clinmm.transport.proxy import proxy_for
+from clinmm_client import snapshot
 from clinmm_client.app import client_app
 from clinmm_client.export import keep_model
 from clinmm_client.health import Health
 from clinmm_client.home import Home
 from clinmm_client.metrics import is_healthy, metrics
 from clinmm_client.offers import Offers
+from clinmm_client.policy_log import note_policy
 from clinmm_client.workload import Workload
 
 _LONGEST_PAUSE = 30.0
@@ -54,7 +56,7 @@ def serve(
     monitoring = monitored(metrics_address, partial(metrics, *watched), partial(is_healthy, *watched))
     with running(home.path, "client.log"), monitoring:
         log.info("Site %s is dialling %s", home.site, home.enrolment.address)
-        for work in (client.answer_requests, client.prepare_studies, client.keep_models):
+        for work in (client.answer_requests, client.prepare_studies, client.keep_models, client.keep_house):
             Thread(target=client.guarded, args=(work,), daemon=True).start()
         try:
             client.keep_in_touch(idle_if_revoked)
@@ -150,6 +152,21 @@ class _Client:
                     except (ClinmmError, OSError, ValueError) as error:
                         log.warning("Study %s: its model could not be fetched. %s", study[:8], error)
                         retry_at[study] = time.monotonic() + _MODEL_RETRY
+
+    def keep_house(self) -> None:
+        """Log each change of policy, and delete the patient data that may no longer be kept."""
+        noted, trouble = None, ""
+        while True:
+            try:
+                if (policy := self.home.policy) is not noted:
+                    note_policy(self.home)
+                    noted = policy
+                snapshot.tidy(self.offers)
+                trouble = ""
+            except (ClinmmError, OSError) as error:
+                if str(error) != trouble:
+                    log.warning("%s", trouble := str(error))
+            time.sleep(1)
 
     def answer_requests(self) -> None:
         reply: Message | None = None

@@ -22,6 +22,7 @@ from clinmm.runtime.codes import Code, RefusalError
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.service import log, write_private
 from clinmm.study.roster import FrozenStudy
+from clinmm_client import snapshot
 from clinmm_client.decisions import own_cohort
 from clinmm_client.export import SCORED
 from clinmm_client.offers import Offers
@@ -41,7 +42,7 @@ class Workload:
         self._home = offers.home
         self._seed = seed
         self._clock = clock
-        self._loaded: dict[str, tuple[Participant, frozenset[int]]] = {}
+        self._loaded: dict[str, tuple[Participant, object]] = {}
         self._faults: dict[str, float] = {}
         self._tenths: dict[str, int] = {}
         self.busy = RLock()
@@ -99,9 +100,13 @@ class Workload:
 
     def _is_current(self, study: str) -> bool:
         try:
-            return self._loaded[study][1] is self._home.opt_outs
+            return self._loaded[study][1] == self._basis(study)
         except (ClinmmError, OSError):
             return False
+
+    def _basis(self, study: str) -> object:
+        """What a study's cohort follows from. Raises `RefusalError` if the study must be approved again."""
+        return self._home.opt_outs, snapshot.about(self._home, study)["version"]
 
     def _ready(self, study: str) -> Participant:
         home = self._home
@@ -109,11 +114,11 @@ class Workload:
             if home.ledger.state(study) != "approved":
                 raise RefusalError(Code.NOT_APPROVED)
             frozen = self._offers.require_allowed(study)
-            opt_outs = home.opt_outs
-            participant, left_out = self._loaded.get(study, (None, None))
-            if participant is None or left_out is not opt_outs:
+            basis = self._basis(study)
+            participant, loaded_on = self._loaded.get(study, (None, None))
+            if participant is None or loaded_on != basis:
                 participant = self._load(frozen, participant)
-                self._loaded[study] = participant, opt_outs
+                self._loaded[study] = participant, basis
             return participant
 
     def _load(self, frozen: FrozenStudy, participant: Participant | None) -> Participant:

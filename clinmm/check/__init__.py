@@ -7,6 +7,7 @@ from typing import Any
 
 import polars as pl
 
+from clinmm.check.faults import FaultFinder
 from clinmm.check.findings import findings_between, site_findings
 from clinmm.check.summary import summarise
 from clinmm.check.survey import Survey
@@ -14,11 +15,11 @@ from clinmm.check.visits import unknown_kinds
 from clinmm.data.mapping.draft import accept_pending, add_draft
 from clinmm.data.mapping.file import NAME, entry_line
 from clinmm.data.mapping.findings import Finding
-from clinmm.data.mapping.suggest import suggestions
-from clinmm.data.site import cohort_findings, load_cohort, outcome_problem, reading_findings
+from clinmm.data.mapping.suggest import Suggestion, suggestions
+from clinmm.data.site import Cohort, cohort_findings, load_cohort, outcome_problem, reading_findings
 from clinmm.data.store import SiteFolder
 from clinmm.models.self_test import require_self_test
-from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.errors import MOST_PROBLEMS_SHOWN, ClinmmError
 from clinmm.study.schema import Study
 
 
@@ -37,6 +38,31 @@ def check_sites(
     # Sites may share one file through links, and what one's check adds to it has not yet been read.
     first = {(folder.path / NAME).resolve(): folder for folder in reversed(folders)}.values()
     checked = {folder.name: _check(study, folder, opted_out, accept and folder in first) for folder in folders}
+    return _report(study, checked)
+
+
+def check_for_approval(
+    study: Study, folder: SiteFolder, opted_out: Collection[int]
+) -> tuple[Cohort, pl.DataFrame, dict[str, Any]]:
+    """Return a site's cohort, its patients' faults as a `FaultFinder` has them, and the report of its check.
+
+    It raises only for what is wrong with whole files or with the study. What it cannot read of a patient is left out.
+    """
+    problems: list[str] = []
+    finder = FaultFinder(folder.path, study)
+    cohort = load_cohort(replace(folder, on_fault=problems.append), study, opted_out, finder)
+    try:
+        checked = _checked(study, cohort.labelled(), finder, suggestions(finder))
+    except (Exception, pl.exceptions.PanicException) as failure:  # Which records make it fail must decide nothing.
+        checked = _Checked(findings=[Finding("check", f"It failed ({failure!r:.200}).", "Please report this fault.")])
+    checked.findings += [
+        Finding("files", text, "The study leaves out what it cannot read.", is_error=True)
+        for text in list(dict.fromkeys(problems))[:MOST_PROBLEMS_SHOWN]
+    ]
+    return cohort, finder.faults, _report(study, {folder.name: checked})
+
+
+def _report(study: Study, checked: dict[str, _Checked]) -> dict[str, Any]:
     read = {name: site for name, site in checked.items() if site.summary}
     records = {name: site.records for name, site in read.items() if site.records is not None}
     for name, found in findings_between({name: site.summary for name, site in read.items()}, records).items():
@@ -66,14 +92,15 @@ def _check(study: Study, folder: SiteFolder, opted_out: Collection[int], accept:
         cohort = load_cohort(folder, study, opted_out, survey).labelled()
     except ClinmmError as error:
         return _Checked(findings=[Finding("files", line, "", is_error=True) for line in str(error).split("\n")])
-    summary, suggested, findings = summarise(cohort, survey, study), suggestions(survey), reading_findings(survey)
-    findings += site_findings(survey, summary, suggested, findings)
-    findings += [*unknown_kinds(survey), *cohort_findings(cohort)]
-    has_no_index = any(each.is_error and each.topic == "task" for each in findings)
-    unreported = replace(cohort, mapper=None, records=cohort.records.clear(), suspect=Counter())
-    if not has_no_index and (problem := outcome_problem(unreported, study)):
-        text = problem.removeprefix(f"{folder.path}: ")
-        findings.append(Finding("cohort", text[0].upper() + text[1:], "", is_error=True))
+    suggested = suggestions(survey)
+    checked = _checked(study, cohort, survey, suggested)
+    checked.summary["mapping"]["accepted"] = accepted
+    checked.findings += _draft(survey, suggested)
+    return checked
+
+
+def _draft(survey: Survey, suggested: list[Suggestion]) -> list[Finding]:
+    """Add the suggestions to the site's mapping.toml, or return why they cannot be."""
     try:
         add_draft(survey, suggested)
     except (OSError, ClinmmError) as error:
@@ -82,11 +109,24 @@ def _check(study: Study, folder: SiteFolder, opted_out: Collection[int], accept:
         remedy = "Check as a user who may write there" + (
             ", or add those of these lines that are right:" if lines else "."
         )
-        findings.append(Finding("mapping", f"The draft of {NAME} could not be saved ({cause}).", remedy, lines))
+        return [Finding("mapping", f"The draft of {NAME} could not be saved ({cause}).", remedy, lines)]
+    return []
+
+
+def _checked(study: Study, cohort: Cohort, survey: Survey, suggested: list[Suggestion]) -> _Checked:
+    folder = cohort.folder
+    summary, findings = summarise(cohort, survey, study), reading_findings(survey)
+    findings += site_findings(survey, summary, suggested, findings)
+    findings += [*unknown_kinds(survey), *cohort_findings(cohort)]
+    has_no_index = any(each.is_error and each.topic == "task" for each in findings)
+    unreported = replace(cohort, mapper=None, records=cohort.records.clear(), suspect=Counter())
+    if not has_no_index and (problem := outcome_problem(unreported, study)):
+        text = problem.removeprefix(f"{folder.path}: ")
+        findings.append(Finding("cohort", text[0].upper() + text[1:], "", is_error=True))
     summary["mapping"] = {
         "path": str(folder.path / NAME),
         "entries": len(survey.router.mapping.entries),
-        "accepted": accepted,
+        "accepted": 0,
         "suggestions": [{"code": each.code, "to": each.target, "about": each.evidence} for each in suggested],
     }
     return _Checked(summary, findings, cohort.records)

@@ -12,7 +12,7 @@ from clinmm.check.survey import Survey
 from clinmm.data.codes import canonical
 from clinmm.data.mapping.file import IGNORE, NAME, PENDING, MappingFile, quoted
 from clinmm.data.mapping.findings import Finding
-from clinmm.data.mapping.mismatch import LEAST_VALUES, outlying_sites
+from clinmm.data.mapping.mismatch import LEAST_VALUES, is_zero_unusual, outlying_sites
 from clinmm.data.mapping.suggest import Suggestion
 from clinmm.study.words import listed
 
@@ -21,8 +21,6 @@ MOST_REPEATED = 0.05
 LEAST_OUTCOMES = 10
 _ICD = ("ICD9CM/", "ICD10CM/")
 _CHANCE = 1e-4
-_FAR = 1.5
-"""A number's 0 is unusual where it is so many scales from the centre."""
 _Summary = Mapping[str, Any]
 
 
@@ -67,7 +65,7 @@ def _suggestions(mapping: MappingFile, suggested: list[Suggestion]) -> Iterator[
     if targets := [each.target for each in suggested if mapping.awaits(each.code)]:
         text = f"{len(targets):,} unmapped code{'s' * (len(targets) > 1)} may be {listed(dict.fromkeys(targets))}."
         remedy = (
-            f"Read the lines that begin with {PENDING.strip()} in {mapping.path}, and delete the wrong ones. "
+            f"A check adds them to {mapping.path}, as lines that begin with {PENDING.strip()}. Delete the wrong ones. "
             f"To accept the rest, remove each {PENDING.strip()}, or check again with --accept."
         )
         yield Finding("suggestions", text, remedy)
@@ -152,7 +150,7 @@ def _zero_findings(survey: Survey, summary: _Summary) -> Iterator[Finding]:
     for name, found in summary["features"].items():
         feature = survey.router.study.features[name]
         is_all_zero = feature.range and not feature.elapsed and found["zeros"] == found["numbers"] >= LEAST_VALUES
-        if is_all_zero and (feature.log or abs(feature.scaled(0)) > _FAR):
+        if is_all_zero and is_zero_unusual(feature):
             yield _all_zero(name, found, f"the study expects about {feature.centre:g}")
 
 

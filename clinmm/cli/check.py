@@ -53,7 +53,9 @@ def show_check(report: _Report, all_unmapped: bool) -> None:
         _show_features(sites)
         for name, site in sites.items():
             _show_codes(name, site, None if all_unmapped else _UNMAPPED_SHOWN)
-    _show_findings(report)
+    show_findings(report)
+    verdict = "The study can run." if report["passed"] else "Fix each error before the study runs."
+    say(f"\n{count_findings(report)}. {verdict}")
 
 
 def _show_flow(sites: Mapping[str, _Report]) -> None:
@@ -137,18 +139,20 @@ def _show_codes(name: str, site: _Report, most: int | None) -> None:
         say(f"    {each['code']}  ({each['about']})")
 
 
-def _show_findings(report: _Report) -> None:
-    """Print the findings and the verdict. Errors come last, where they stay on the screen."""
+def show_findings(report: _Report) -> None:
+    """Print the findings. Errors come last, where they stay on the screen."""
     for finding in report["findings"]:
         say(f"\n{finding['level'].capitalize()} at {finding['site']}: {finding['topic']}")
         for text in filter(None, (finding["text"], finding["remedy"])):
             _paragraph(text, "  ", hanging="")
         if finding["line"]:
             say(textwrap.indent(finding["line"], "    "))
+
+
+def count_findings(report: _Report) -> str:
     levels = [finding["level"] for finding in report["findings"]]
     counts = [f"{n} {level}{'s' * (n > 1)}" for level in ("error", "warning") if (n := levels.count(level))]
-    verdict = "The study can run." if report["passed"] else "Fix each error before the study runs."
-    say(f"\n{' and '.join(counts) or 'No problems'}. {verdict}")
+    return " and ".join(counts) or "No problems"
 
 
 def _paragraph(text: str, indent: str = "", hanging: str = "  ") -> None:

@@ -38,7 +38,8 @@ def embedded(
     if table is None:
         return sums, Counter()
     counts, distinct = np.zeros((*sums.shape[:-1], 1), np.float32), rows["value"].unique(maintain_order=True).to_list()
-    vectors = dict(zip(distinct, embed(table, distinct, folder), strict=True))
+    owners = dict(rows.group_by("value").agg(pl.col("subject_id").unique()).iter_rows())
+    vectors = dict(zip(distinct, embed(table, distinct, folder, owners), strict=True))
     unreadable: Counter[str] = Counter()
     for stay, step, column, value in rows.select("stay", "step", "column", "value").iter_rows():
         if (vector := vectors[value]) is None:

@@ -40,7 +40,7 @@ def read_labels(site: SiteFolder, name: str) -> pl.DataFrame:
     labelled = _files(folder, name)
     if labelled and not site.wrote(labelled[0]):
         unlabelled = []
-    labels = pl.concat([_WRITTEN.to_frame(), *map(_read, labelled + unlabelled)])
+    labels = pl.concat([_WRITTEN.to_frame(), *(_read(path, site) for path in labelled + unlabelled)])
     return labels.with_columns(subject_id=_subjects(labels["subject_id"], site))
 
 
@@ -75,10 +75,10 @@ def _files(folder: Path, name: str) -> list[Path]:
     return [single] * single.is_file() + sorted((folder / name).rglob("[!.]*.parquet"))
 
 
-def _read(path: Path) -> pl.DataFrame:
-    labels = read_parquet(path, _WRITTEN, ("subject_id", "prediction_time"), "a MEDS label file")
+def _read(path: Path, site: SiteFolder) -> pl.DataFrame:
+    labels = read_parquet(path, _WRITTEN, ("subject_id", "prediction_time"), "a MEDS label file", site.on_fault)
     if labels["subject_id"].has_nulls() or labels["prediction_time"].has_nulls():
-        raise ClinmmError(
+        site.on_fault(
             f"{path}: some labels have no subject_id or no prediction_time. In ACES, give a window an index_timestamp."
         )
-    return labels
+    return labels.drop_nulls(["subject_id", "prediction_time"])

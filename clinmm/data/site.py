@@ -1,8 +1,9 @@
 """A site's cohort for one study, ready for a model, and the checks that run before anything leaves."""
 
+import hashlib
 from collections import Counter
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import polars as pl
@@ -20,13 +21,14 @@ from clinmm.data.store import EVENTS, SiteFolder
 from clinmm.data.task_labels import TaskLabels
 from clinmm.data.tensors import build_inputs
 from clinmm.models.inputs import Inputs
-from clinmm.runtime.errors import MOST_PROBLEMS_SHOWN
+from clinmm.runtime.errors import MOST_PROBLEMS_SHOWN, ClinmmError
 from clinmm.study.features import EMBEDDED, names
 from clinmm.study.schema import Study
 from clinmm.study.words import counted
 
 MOST_LOST = 0.1
 """The share of stays whose follow-up may end early. Leaving out more would bias the rest."""
+OPTED_OUT = "opted out"
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Cohort:
     """As `record_hashes` gives them."""
     suspect: Counter[str] = field(default_factory=Counter)
     """As `TaskLabels.suspect_events` counts them."""
+    warnings: tuple[str, ...] = ()
+    """The doubts about the mapping, in a cohort that was stored without its mapper."""
 
     @property
     def labels(self) -> torch.Tensor:
@@ -60,10 +64,11 @@ class Cohort:
     @property
     def flow(self) -> dict[str, Any]:
         """The stays left out, by reason; the values outside their feature's range; and doubts about the mapping."""
+        warnings = [finding.text for finding in mapping_findings(self.mapper)] if self.mapper else [*self.warnings]
         return {
             "excluded": dict(sorted(self.excluded.items())),
             "impossible_values": dict(sorted(self.impossible.items())),
-            "warnings": [finding.text for finding in mapping_findings(self.mapper)] if self.mapper else [],
+            "warnings": warnings,
         }
 
     def summary(self) -> str:
@@ -74,12 +79,44 @@ class Cohort:
 
     def labelled(self) -> Self:
         """Return the cohort without the stays whose outcome is not yet known."""
-        known = self.stays["label"].is_not_null()
-        if known.all():
+        return self._without_stays(self.stays["label"].is_null(), self.target.unknown)
+
+    def without(self, patients: Collection[int], why: str) -> Self:
+        """Return the cohort without these patients. `why` follows "left out as they"."""
+        gone = pl.col("subject_id").is_in(_ids(patients))
+        smaller = self._without_stays(self.stays.select(gone).to_series(), why)
+        return replace(smaller, records=self.records.filter(~gone))
+
+    def without_repeats(self, more: pl.DataFrame) -> Self:
+        """Return the cohort with one id for each person who is there twice. `more` has further rows on patients.
+
+        Only a patient who is like another in every way goes, so one patient more adds one contribution or none.
+        """
+        suspects = self.records.filter(pl.col("record").is_duplicated()).sort("subject_id")
+        rows_of = self.stays.select("subject_id").with_row_index().join(suspects, "subject_id", maintain_order="left")
+        more = more.join(suspects, "subject_id", "semi").sort(pl.all())
+        further = more.partition_by("subject_id", as_dict=True, include_key=False)
+        seen, repeats = set(), []
+        for (patient, record), own in rows_of.group_by("subject_id", "record", maintain_order=True):
+            rows = own["index"].to_list()
+            inputs = self.inputs[torch.tensor(rows)]
+            parts = [getattr(inputs, each.name).numpy().tobytes() for each in fields(inputs) if each.name != "patient"]
+            tables = self.stays[rows].drop("subject_id").rows(), further.get((patient,), more.clear()).rows()
+            key = record, repr(tables), hashlib.sha256(b"".join(parts)).digest()
+            repeats += [patient] * (key in seen)
+            seen.add(key)
+        return self.without(repeats, "repeat another patient's whole record")
+
+    def _without_stays(self, gone: pl.Series, why: str) -> Self:
+        if not gone.any():
             return self
-        excluded = self.excluded + Counter({self.target.unknown: int((~known).sum())})
-        inputs = self.inputs[torch.tensor(known.to_numpy())]
-        return replace(self, stays=self.stays.filter(known), inputs=inputs, excluded=excluded)
+        excluded = self.excluded + Counter({why: int(gone.sum())})
+        inputs = self.inputs[torch.tensor((~gone).to_numpy())]
+        return replace(self, stays=self.stays.filter(~gone), inputs=inputs, excluded=excluded)
+
+
+def _ids(patients: Collection[int]) -> pl.Series:
+    return pl.Series([patient for patient in patients if abs(patient) < 2**63], dtype=pl.Int64).implode()
 
 
 def load_cohort(
@@ -87,7 +124,7 @@ def load_cohort(
 ) -> Cohort:
     """Read a site's stays and inputs for a study, through its mapping and without the patients who opted out.
 
-    What patients' records hold never makes this raise, since it also runs after approval.
+    A record that cannot be read is given to `folder.on_fault`, and is left out if that returns.
     """
     mapper = mapper or Mapper(folder.path, study)
     tables, parts, records, total = [], [], [RECORDS.to_frame()], 0
@@ -96,31 +133,32 @@ def load_cohort(
     lost: Counter[str] = Counter()
     suspect: Counter[str] = Counter()
 
-    unwanted = pl.Series([patient for patient in opted_out if abs(patient) < 2**63], dtype=pl.Int64).implode()
-
     finder = Stays(folder, study)
+    gone = pl.col("subject_id").is_in(_ids(opted_out))
 
-    def add(events: pl.DataFrame) -> None:
-        stays = finder.of(events)
-        excluded.update(stays["excluded"].drop_nulls())
-        stays = stays.filter(pl.col("excluded").is_null())
-        lost.update(stays["lost"].drop_nulls() if "lost" in stays else ())
+    def add(recorded: pl.DataFrame) -> None:
+        events = mapper.apply(recorded)
+        found = finder.of(events)
+        stays = found.filter(pl.col("excluded").is_null())
         inputs, left_out = build_inputs(events, stays, study, folder.path)
+        nearly = finder.target.suspect_events(events)
+        mapper.note_stays(stays, events, inputs)
+        records.append(record_hashes(recorded))
+        excluded.update(found["excluded"].drop_nulls())
+        lost.update(stays["lost"].drop_nulls() if "lost" in stays else ())
         tables.append(stays.select("subject_id", "prediction_time", *finder.target.columns))
         parts.append(inputs)
         impossible.update(left_out)
-        suspect.update(finder.target.suspect_events(events))
+        suspect.update(nearly)
 
+    def count_opted_out(recorded: pl.DataFrame) -> None:
+        excluded[OPTED_OUT] += len(finder.of(mapper.apply(recorded, count=False)))
+
+    add(EVENTS.to_frame())  # What fails with no patient at all, such as a missing encoder, is nobody's fault.
     for events in folder.shards():
-        gone = pl.col("subject_id").is_in(unwanted)
-        if opted_out:
-            excluded["opted out"] += len(finder.of(mapper.apply(events.filter(gone), count=False)))
-        kept = events.filter(~gone)
-        records.append(record_hashes(kept))
-        add(mapper.apply(kept))
+        _without_failures(count_opted_out, events.filter(gone), folder)
+        _without_failures(add, events.filter(~gone), folder)
         total += len(events)
-    if not parts:
-        add(EVENTS.to_frame())
     excluded["have a label but no events"] += finder.without_events()
     stays = pl.concat(tables).with_row_index().sort("subject_id", "prediction_time")
     inputs = Inputs.join(parts)
@@ -129,6 +167,27 @@ def load_cohort(
         inputs = inputs[torch.tensor(stays["index"].to_numpy(), dtype=torch.int64)]
     stays, hashes = stays.drop("index"), pl.concat(records)
     return Cohort(folder, finder.target, stays, inputs, total, +excluded, impossible, mapper, lost, hashes, suspect)
+
+
+def _without_failures(work: Callable[[pl.DataFrame], None], events: pl.DataFrame, folder: SiteFolder) -> None:
+    """Do the work on all of these events but those of the patients whose own record makes it fail."""
+    if events.is_empty():
+        return
+    try:
+        work(events)
+    except (ClinmmError, OSError, MemoryError):
+        raise
+    except (Exception, pl.exceptions.PanicException) as failure:
+        patients = events["subject_id"].unique().sort()
+        if len(patients) == 1:
+            return folder.on_fault(
+                f"{folder.path}: the record of patient {patients[0]} cannot be read ({failure!r:.200}). "
+                "Correct its times and values, and import the data again."
+            )
+        for half in events.with_columns(half=pl.col("subject_id") < patients[len(patients) // 2]).partition_by(
+            "half", include_key=False
+        ):
+            _without_failures(work, half, folder)
 
 
 def reading_findings(mapper: Mapper) -> list[Finding]:

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from clinmm.data.labels import read_labels
+from clinmm.data.labels import LABELS, read_labels
 from clinmm.data.store import SiteFolder
 from clinmm.data.task_labels import TaskLabels, labels_of
 from clinmm.study.schema import Study
@@ -15,26 +15,30 @@ class Stays:
     def __init__(self, site: SiteFolder, study: Study) -> None:
         self.target = labels_of(study)
         self._listed = None if study.task.labels is None else _listed_stays(site, self.target)
-        self._found = 0
+        self._seen = [pl.Series(dtype=pl.Int64)]
 
     def of(self, events: pl.DataFrame) -> pl.DataFrame:
         """Return a shard's stays, as `find_stays` does. With a column `since`, a stay sees nothing before that time."""
         if self._listed is None:
             stays = self.target.found(events)
         else:
-            stays = self._listed.filter(pl.col("subject_id").is_in(events["subject_id"].unique().implode()))
-            self._found += len(stays)
+            self._seen.append(events["subject_id"].unique())
+            stays = self._listed.filter(pl.col("subject_id").is_in(self._seen[-1].implode()))
         return self.target.completed(stays, events)
 
     def without_events(self) -> int:
         """How many labels were for patients in none of the shards so far."""
-        return 0 if self._listed is None else len(self._listed) - self._found
+        if self._listed is None:
+            return 0
+        return int((~self._listed["subject_id"].is_in(pl.concat(self._seen).implode())).sum())
 
 
 def _listed_stays(site: SiteFolder, target: TaskLabels) -> pl.DataFrame:
     task = target.task
     labels, now = read_labels(site, str(task.labels)), pl.col("prediction_time")
-    labels = labels.with_columns(label=target.listed(labels, site.path))
+    labels = labels.with_columns(label=target.listed())
+    if not labels["label"].count() and any(labels[name].count() for name in LABELS.names()[2:]) and target.wants:
+        site.on_fault(f"{site.path}: the labels {task.labels} are not {target.wants}")
     label, moment = pl.col("label"), ("subject_id", "prediction_time")
     excluded = (
         pl.when(label.drop_nulls().n_unique().over(moment) > 1)

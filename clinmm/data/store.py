@@ -1,11 +1,13 @@
 """A site's data on disk: one MEDS 0.4 folder."""
 
+import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NoReturn, get_args
 
 import meds
 import polars as pl
@@ -44,6 +46,12 @@ _OURS = Path("metadata", "clinmm.json")
 _FORMAT = 2
 """The second has `patient_ids`."""
 _REMEDY = "Import or copy the site's data again."
+_REQUIRED = ("subject_id", "time", "code")
+OnFault = Callable[[str], None]
+
+
+def refuse(text: str) -> NoReturn:
+    raise ClinmmError(text)
 
 
 @dataclass(frozen=True)
@@ -53,20 +61,45 @@ class SiteFolder:
     name: str
     path: Path
     origin: Origin
+    on_fault: OnFault = refuse
+    """Is told of each fault in some patient's records. If it returns, that value, event or patient is left out."""
 
     def shards(self) -> Iterator[pl.DataFrame]:
         """Yield the events a file at a time. MEDS keeps all of a patient's events in one file."""
-        seen: set[int] = set()
-        for path in self._files():
-            events = _read_shard(path)
-            subjects = set(events["subject_id"].unique().to_list())
+        paths = self._files()
+        split = self._in_several(paths)
+        for path in paths:
+            events = read_parquet(path, EVENTS, _REQUIRED, "MEDS data", self.on_fault)
+            if events["subject_id"].has_nulls() or events["code"].has_nulls():
+                self.on_fault(f"{path}: some events have no subject_id or no code. {_REMEDY}")
+                events = events.drop_nulls(["subject_id", "code"])
+            yield events.filter(~pl.col("subject_id").is_in(split.implode())) if len(split) else events
+
+    def _in_several(self, paths: list[Path]) -> pl.Series:
+        """Return the patients who are in more than one of these files."""
+        only_ids, seen, split = pl.Schema({"subject_id": pl.Int64()}), set[int](), set[int]()
+        for path in paths if len(paths) > 1 else ():
+            ids = read_parquet(path, only_ids, _REQUIRED, "MEDS data", self.on_fault)["subject_id"]
+            subjects = set(ids.drop_nulls().unique().to_list())
             if twice := seen & subjects:
-                raise ClinmmError(
+                self.on_fault(
                     f"{path}: patient {min(twice)} is also in another file of this site, which MEDS forbids. "
                     "Remove the copy, or put all of a patient's events in one file."
                 )
+            split |= twice
             seen |= subjects
-            yield events
+        return pl.Series(list(split), dtype=pl.Int64)
+
+    def digest(self) -> str:
+        """Return the SHA-256 of what `sha256sum` prints for the site's Parquet files and its mapping, in order."""
+        paths = [*self.path.glob("mapping.toml")]
+        for part in (meds.data_subdirectory, LABELS_FOLDER, "metadata"):
+            paths += (self.path / part).rglob("[!.]*.parquet")
+        whole = hashlib.sha256()
+        for name in sorted(path.relative_to(self.path).as_posix() for path in paths if path.is_file()):
+            with (self.path / name).open("rb") as file:
+                whole.update(os.fsencode(f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {name}\n"))
+        return whole.hexdigest()
 
     def source_ids(self, name: Path = SOURCE_IDS) -> pl.DataFrame:
         """Each `subject_id` that stands for a `source_id` which is text."""
@@ -154,14 +187,10 @@ def _open(path: Path) -> SiteFolder:
     return SiteFolder(path.resolve().name if path.name in ("", "..") else path.name, path, origin)  # type: ignore[arg-type]
 
 
-def _read_shard(path: Path) -> pl.DataFrame:
-    events = read_parquet(path, EVENTS, ("subject_id", "time", "code"), "MEDS data")
-    if events["subject_id"].has_nulls() or events["code"].has_nulls():
-        raise ClinmmError(f"{path}: some events have no subject_id or no code. {_REMEDY}")
-    return events
-
-
-def read_parquet(path: Path, schema: pl.Schema, required: Sequence[str], what: str) -> pl.DataFrame:
+def read_parquet(
+    path: Path, schema: pl.Schema, required: Sequence[str], what: str, on_fault: OnFault = refuse
+) -> pl.DataFrame:
+    """Raises if the file as a whole is not `what`. A value of the wrong type goes to `on_fault`, and is null."""
     try:
         found = pl.scan_parquet(path, glob=False).collect_schema()
         if missing := [column for column in required if column not in found]:
@@ -170,34 +199,42 @@ def read_parquet(path: Path, schema: pl.Schema, required: Sequence[str], what: s
             raise ClinmmError(
                 f"{path}: not {what}: it has value for numeric_value. Read it with `clinmm import table`."
             )
-        table = pl.read_parquet(path, columns=[name for name in schema if name in found], glob=False)
-        for column in table:
-            if not _is_like(column, kind := schema[column.name]):
-                raise ClinmmError(
+        columns = []
+        for column in pl.read_parquet(path, columns=[name for name in schema if name in found], glob=False):
+            kind = schema[column.name]
+            columns.append(_converted(column, kind))
+            # pandas stores a column with no value as floats, so only another type is wrong whatever it holds.
+            is_never = not (_may_be(column.dtype, kind) or column.dtype.is_float()) and column.name in required
+            if is_never or columns[-1].count() < column.count():
+                (refuse if is_never else on_fault)(
                     f"{path}: not {what}: {column.name} must be {_KINDS[kind.base_type()]}, but is {column.dtype}. "
                     "Write the file again with that type."
                 )
-        return conform(
-            table.select(column.name for column in table if column.count() or column.name in required), schema
-        )
+        return conform(pl.DataFrame(columns), schema)
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException):
         raise ClinmmError(f"{path}: not a readable Parquet file; it may be cut short. {_REMEDY}") from None
 
 
-def _is_like(column: pl.Series, wanted: pl.DataType) -> bool:
-    """Whether a cast keeps what the values mean. pandas stores whole numbers with gaps as floats."""
-    found = column.dtype
-    if found == wanted or not column.count():
+def _may_be(found: pl.DataType, wanted: pl.DataType) -> bool:
+    if found in (wanted, pl.Null):
         return True
     if isinstance(found, pl.Datetime):
         return wanted == pl.Datetime and found.time_zone in (None, "UTC")
-    if wanted == pl.Boolean:
-        return found.is_numeric() and bool(((column == 0) | (column == 1)).all())
-    if wanted.is_integer() and found.is_float():
-        return bool(((column == column.round()) & (column.abs() < 2 ** (53 if found == pl.Float64 else 24))).all())
-    if wanted.is_numeric():
+    if wanted == pl.Boolean or wanted.is_numeric():
         return found.is_numeric()
     return found.is_nested() == wanted.is_nested() and wanted != pl.Datetime
+
+
+def _converted(column: pl.Series, wanted: pl.DataType) -> pl.Series:
+    """Null wherever a cast would change what a value means. pandas stores whole numbers with gaps as floats."""
+    found, value = column.dtype, pl.col(column.name)
+    if not (column.count() and _may_be(found, wanted)):
+        return pl.Series(column.name, dtype=wanted).extend_constant(None, len(column))
+    if wanted == pl.Boolean and found != wanted:
+        value = pl.when((value == 0) | (value == 1)).then(value)
+    elif wanted.is_integer() and found.is_float():
+        value = pl.when(value == value.round(), value.abs() < 2 ** (53 if found == pl.Float64 else 24)).then(value)
+    return column.to_frame().select(value.cast(wanted, strict=False)).to_series()
 
 
 def conform(table: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:

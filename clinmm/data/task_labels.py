@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -32,6 +31,14 @@ class TaskLabels:
     """What a cohort keeps of each stay, beside its patient and time."""
     is_number = False
     """Whether the label is a number, so that `contrast` only says on which side of its centre a stay is."""
+    wants: str | None = None
+    """What label files must hold, and the remedy if none of their values is that. It follows "are not"."""
+    may_all_contrast = False
+    """Whether a model can still learn where `contrast` is true of every stay."""
+    most_doubtful = 0.5
+    """If a larger share of patients is `doubtful`, a site's labels are wrong."""
+    doubts_outcomes = False
+    """Whether that is a share of only the patients with the outcome."""
 
     def __init__(self, study: Study) -> None:
         self.study = study
@@ -41,8 +48,8 @@ class TaskLabels:
         """Return the stays in these events, with the columns of `find_stays`. It must not fail, whatever they hold."""
         return find_stays(events, self.task)
 
-    def listed(self, labels: pl.DataFrame, site: Path) -> pl.Expr:
-        """Return the label of each row of a site's label files."""
+    def listed(self) -> pl.Expr:
+        """Return the label of each row of a site's label files, or null."""
         raise ClinmmError(f"A {self.task.kind} task reads no label files. Remove task.labels, and give task.index.")
 
     def completed(self, stays: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
@@ -68,6 +75,10 @@ class TaskLabels:
     def problem(self, stays: pl.DataFrame) -> str | None:
         """Return why these labelled stays, at least one, can neither train nor validate a model, and the remedy."""
         return None
+
+    def doubtful(self, stays: pl.DataFrame, events: pl.DataFrame) -> pl.Series:
+        """Return the `subject_id` of each of a shard's labelled stays whose own record casts doubt on its label."""
+        return stays["subject_id"].clear()
 
     def suspect_events(self, events: pl.DataFrame) -> dict[str, int]:
         """Count, by any name, the events of a shard that nearly gave a label. It must not fail, whatever they hold."""

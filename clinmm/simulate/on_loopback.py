@@ -18,7 +18,7 @@ from clinmm.planning.plan import Plan
 from clinmm.runtime.errors import ClinmmError
 from clinmm.simulate.stages import Report, report_round
 from clinmm_client import home as client
-from clinmm_client.decisions import approve
+from clinmm_client.approval import approve
 from clinmm_client.enrol import enrol
 from clinmm_client.export import export, scored_weights
 from clinmm_client.offers import Offers
@@ -88,7 +88,7 @@ def run_on_loopback(
         study = submit(home, plan.study, scratch / "run", start=start).hash
         for offers in sites.values():
             offers.refresh()
-            approve(offers, study)
+            approve(offers, study, anyway=True)  # The simulation has checked the data exactly.
             processes.start("client", offers.home.path)
 
         def has_ended() -> bool:

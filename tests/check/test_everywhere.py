@@ -11,7 +11,8 @@ from clinmm.data.store import find_sites
 from clinmm.predict import evaluate, predict
 from clinmm.runtime.errors import ClinmmError
 from clinmm.simulate import simulate
-from clinmm_client.decisions import approve
+from clinmm_client.approval import approve
+from clinmm_client.decisions import own_cohort
 from tests.network.deployment import SITES, Deployment, run
 from tests.support import study
 
@@ -58,13 +59,13 @@ def test_a_client_drafts_accepts_and_uses_the_mapping(sites, local, tmp_path):
         offers, *_ = map(deployment.enrol, "abc")
         study_hash = deployment.submit(approvers=())
         assert offers.refresh() is None
-        with pytest.raises(ClinmmError, match="ICU_ADMISSION"):
-            approve(offers, study_hash)
         check = ("clinmm-client", "check", "--home", tmp_path / "a")
         assert "--accept" in run(*check, status=1)
         report = json.loads(run(*check, "--accept", "--json"))[-1]["report"]
         assert (report["findings"], report["sites"][SITES["a"]]["mapping"]["accepted"]) == ([], len(LOCAL))
-        cohort, standard = approve(offers, study_hash), load_cohort(*find_sites(sites / SITES["a"]), STUDY)
+        assert approve(offers, study_hash, anyway=True).check["findings"] == []
+        cohort = own_cohort(offers.home, offers.study(study_hash))
+        standard = load_cohort(*find_sites(sites / SITES["a"]), STUDY)
         assert cohort.stays.equals(standard.stays)
         assert cohort.inputs.values.equal(standard.inputs.values)
     finally:

@@ -89,6 +89,7 @@ class Site:
             return found
 
         monkeypatch.setattr(workload, "own_cohort", own_cohort)
+        monkeypatch.setattr(workload.snapshot, "about", lambda home, study: {"version": 1})
         monkeypatch.setattr(Inputs, "_picked", picked)
         self.home = SimpleNamespace(site="a", ledger=self.ledger, opt_outs=frozenset(), folder=lambda study: folder)
         self.home.signing_key = self.sites.sites["a"]._signing_key

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from threading import Event, Thread
 
-from clinmm_client.decisions import approve
+from clinmm_client.approval import approve
 from clinmm_client.enrol import enrol
 from clinmm_client.offers import Offers
 from clinmm_server.enrolment import invite
@@ -112,7 +112,7 @@ class Deployment:
 
     def approve(self, name, study_hash):
         assert self.sites[name].refresh() is None
-        approve(self.sites[name], study_hash)
+        approve(self.sites[name], study_hash, anyway=True)
 
     def state(self, study_hash):
         return next(each for each in status(self.home)["studies"] if each["hash"] == study_hash)

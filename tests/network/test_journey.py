@@ -65,7 +65,7 @@ def test_from_init_to_export_and_a_follow_up_at_a_new_hospital(tmp_path, sites, 
     for name in "ab":
         assert "Patients are told apart by" in client(name, "approve", study_hash)
     assert all(part in server("status") for part in ("connected", "b: approved", "c: pending", "waiting for c"))
-    assert json.loads(client("a", "ledger", "--json"))["studies"][0]["releases"] == 0
+    assert json.loads(client("a", "ledger", "--json"))["studies"][0]["releases"] == 1
     client("c", "approve", study_hash)
     results = finish("run")
 
@@ -73,7 +73,7 @@ def test_from_init_to_export_and_a_follow_up_at_a_new_hospital(tmp_path, sites, 
     assert (ledger["left"]["epsilon"], ledger["studies"][0]["spent"]) == (2, results["privacy"]["spent"]["a"])
     assert "is whole" in client("a", "audit")
     assert (
-        sum(entry["event"] == "release" for entry in json.loads(client("a", "audit", "--json"))) == 1 + 3 * (5 + 3) + 2
+        sum(entry["event"] == "release" for entry in json.loads(client("a", "audit", "--json"))) == 2 + 3 * (5 + 3) + 2
     )
     client("a", "export", study_hash[:8], "--out", "ours")
     assert json.loads((tmp_path / "ours/metrics.json").read_text())["patients"] == 270 - 20

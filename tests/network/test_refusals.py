@@ -32,7 +32,7 @@ from clinmm.transport.listener import Listener
 from clinmm.transport.records import MESSAGE_TYPE
 from clinmm.transport.tls import Credentials
 from clinmm_client import check
-from clinmm_client.decisions import approve
+from clinmm_client.approval import approve
 from clinmm_client.enrol import enrol
 from clinmm_client.offers import Offers
 from clinmm_server.authority import Authority

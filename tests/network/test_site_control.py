@@ -17,8 +17,9 @@ from clinmm.transport.connection import UnreachableError
 from clinmm.transport.control import Charge
 from clinmm.transport.fleet_grid import FleetGrid
 from clinmm.transport.records import MESSAGE_TYPE, pack
+from clinmm_client.approval import approve
 from clinmm_client.charges import own_charge, take_charges
-from clinmm_client.decisions import approve, withdraw
+from clinmm_client.decisions import withdraw
 from clinmm_client.home import Home
 from clinmm_client.offers import MOST_UNDECIDED, Offers
 from clinmm_client.serve import _Client
@@ -60,7 +61,7 @@ def test_a_restored_ledger_does_not_refill_the_budget(rig, tmp_path, backed_up):
     study = rig.submit("privacy.epsilon=3", out=backed_up, approvers=name * (backed_up == "after approval"))
     restored = Offers(Home(shutil.copytree(site.home.path, tmp_path / "backup")))
     site.refresh()
-    approve(site, study)
+    approve(site, study, anyway=True)
     site.home.ledger.record(study, plan_of(site.study(study)).queries["count"], "count")
     assert site.refresh() is site.refresh() is None  # The second tells the coordinator what it lacked.
     reserved = site.home.account().room
@@ -105,7 +106,7 @@ def test_a_reply_that_a_dead_link_held_back_is_not_sent_after_a_withdrawal(rig):
     client._node = SimpleNamespace(node=7, context=grid.context, pull=lambda: grid.identified(request, "1"), push=cut)
     reply = client._step(client._step(None))
     assert reply
-    assert list(site.home.ledger.releases(study)) == ["count"]
+    assert list(site.home.ledger.releases(study)) == ["approval", "count"]
     withdraw(site, study)
     client._node.push = sent.append
     assert client._step(reply) is None

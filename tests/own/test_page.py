@@ -15,7 +15,7 @@ import pytest
 from clinmm.predict import Predictor
 from clinmm.runtime.codes import Code, RefusalError
 from clinmm.runtime.errors import ClinmmError
-from clinmm_client.decisions import approve
+from clinmm_client.approval import approve
 from clinmm_client.export import export
 from tests.network.deployment import Deployment, run, until
 from tests.support import succeed
@@ -80,7 +80,7 @@ def test_a_site_runs_it_only_once_allowed_installed_and_tested(tmp_path, sites, 
 
         monkeypatch.syspath_prepend(tmp_path / "right/packages")
         for each in network.sites.values():
-            approve(each, study)
+            approve(each, study, anyway=True)
         assert network.end_of(study)["stage"] == "finished"
         assert clients <= {path.name for path in importers.iterdir()}
         offers.refresh()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from clinmm.pretrained import embedding
-from clinmm.pretrained.embedding import embed
+from clinmm.pretrained.embedding import embed, forget
 from clinmm.pretrained.store import install
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.pretrained import Images, Notes
@@ -39,6 +39,20 @@ def test_an_embedding_is_the_same_bits_whatever_else_is_there(bert, tmp_path, mo
     monkeypatch.setenv("CLINMM_CACHE", str(tmp_path / "another"))
     table = install(str(bert))
     assert np.array_equal(together, [embed(table, [note], tmp_path)[0] for note in notes])
+
+
+def test_an_opt_out_erases_the_patients_embeddings_and_those_of_no_known_patient(bert, tmp_path, cache, encoded):
+    table, notes = install(str(bert)), ["no fever", "cough", "well"]
+    embed(table, notes, tmp_path)
+    embed(table, notes[:2], tmp_path, {"no fever": [1], "cough": [2]})
+    (path,) = cache.glob("embeddings/*.sqlite")
+    with closing(sqlite3.connect(path)) as database:
+        stored = dict(database.execute("SELECT content, vector FROM embeddings"))
+    forget([1, 2**63])
+    on_disk = b"".join(each.read_bytes() for each in path.parent.iterdir())
+    assert [stored[hashlib.sha256(note.encode()).digest()] in on_disk for note in notes] == [False, True, False]
+    embed(table, notes, tmp_path)
+    assert sorted(encoded[3:]) == [b"no fever", b"well"]
 
 
 def test_a_note_is_embedded_once_for_each_encoder_and_its_text_is_not_kept(bert, tmp_path, cache, encoded, capsys):

@@ -6,14 +6,20 @@ The gate clips whatever it is given. What it cannot see, and this checks, is tha
 from dataclasses import replace
 
 import numpy as np
+import polars as pl
 import pytest
 import torch
 
+from clinmm.check import check_for_approval
+from clinmm.check.count import approval_rows
+from clinmm.data.store import find_sites
+from clinmm.data.synthetic import write_synthetic_sites
 from clinmm.models.encoder import Mode
 from clinmm.models.probes import DAMAGE
 from clinmm.privacy.clipping import Clipper, clipped
 from clinmm.privacy.sampling import Patients, by_width, stays_in
 from clinmm.study import registry
+from clinmm.study.file import load_study
 from tests.privacy.test_sensitivity import BY_SEX_AND_AGE, AllLinked, setting
 from tests.support import MODELS, TASKS, OpenSite, study
 
@@ -65,7 +71,7 @@ def assert_every_query_is_bounded(plan, inputs, labels, weights, *, is_tight):
         return site.exact(name, weights, Fixed())
 
     for name, query in plan.queries.items():
-        if name == "approval":
+        if name == "approval":  # It reads records, and not inputs, so it has a test of its own below.
             continue
         whole = sum_of(name, everyone)
         shifts = [np.linalg.norm(whole - sum_of(name, everyone[inputs.patient != gone])) for gone in range(5)]
@@ -83,6 +89,39 @@ def assert_every_query_is_bounded(plan, inputs, labels, weights, *, is_tight):
             alone = np.asarray(rows(counted[owners == patient]))
             assert np.array_equal(alone, together[owners == patient], equal_nan=True), name
             assert not np.linalg.norm(alone.sum(0)) > query.bound * (1 + 1e-12), name
+
+
+APPROVED = ("demo", "rehabilitation", "length-of-stay", "phenotypes", "next-visit", "hematoma")
+
+
+@pytest.mark.parametrize("name", [*APPROVED, pytest.param("pneumonia", marks=pytest.mark.slow)])
+def test_a_patient_adds_to_the_approval_query_what_they_would_add_alone(tmp_path, name):
+    chosen = load_study(name)
+    made_up = chosen.synthetic.model_copy(update={"sites": 2, "patients": 50})
+    write_synthetic_sites(tmp_path, made_up)
+    folder = find_sites(tmp_path)[0]
+    (path,) = folder.path.glob("data/*.parquet")
+    kind, value = pl.col("subject_id") % 5, pl.col("numeric_value")
+    events = pl.read_parquet(path).with_columns(
+        numeric_value=pl.when(kind == 0).then(value * 9).when(kind == 1).then(0).otherwise(value),
+        unit=pl.when(kind == 2).then(pl.lit("blobs")).otherwise("unit"),
+    )
+
+    def rows(patients):
+        events.filter(pl.col("subject_id").is_in(patients)).write_parquet(path)
+        cohort, faults, report = check_for_approval(chosen, folder, ())
+        assert report["sites"]
+        return dict(zip(*approval_rows(chosen, cohort, faults), strict=True))
+
+    everyone = events["subject_id"].unique().sort().to_list()
+    together = rows(everyone)
+    assert 0.99 < max(np.linalg.norm(row.astype(float)) for row in together.values()) <= 1
+    apart = rows(everyone[:1]) | rows(everyone[1:4]) | rows(everyone[4:])
+    assert {who: row.tolist() for who, row in apart.items()} == {who: row.tolist() for who, row in together.items()}
+
+
+def test_every_registered_task_has_its_approval_query_covered():
+    assert {load_study(name).task.kind for name in APPROVED} == set(registry.TASKS)
 
 
 @pytest.mark.parametrize(("model", "task"), [("kstamm", "plan"), ("timegraph", "binary"), ("dhg4dp", "next-visit")])

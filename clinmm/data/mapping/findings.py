@@ -10,9 +10,10 @@ from clinmm.data.mapping.concepts import concepts, name_key
 from clinmm.data.mapping.file import IGNORE, NAME, Rule, entry_line
 from clinmm.data.mapping.mapper import Mapper, RouteUsage
 from clinmm.data.mapping.mismatch import Mismatch, find_mismatches
-from clinmm.data.mapping.routes import ICD_TARGETS, written_unit
+from clinmm.data.mapping.routes import ICD_TARGETS, Route, written_unit
 from clinmm.data.mapping.suggest import likely_unit
 from clinmm.data.mapping.units import Conversion, find_conversion, is_unit
+from clinmm.study.schema import Study
 from clinmm.study.words import listed
 
 MOST_REFUSED = 0.01
@@ -165,12 +166,16 @@ def _rules_for(parts: list[Mismatch], usage: RouteUsage) -> list[Rule]:
     return rules + ([Rule(to=[IGNORE], if_unit=written or "none", if_at_least=min(above))] if above else [])
 
 
+def counts_a_zero(study: Study, route: Route) -> bool:
+    """Whether the mapping sends these events to something that counts whenever it occurs, whatever its value."""
+    flags = [study.features[name].any_value for name in route.features]
+    return route.by == "mapping" and not route.number and (route.in_task or (bool(flags) and all(flags)))
+
+
 def _zeros_as_presence(mapper: Mapper) -> Iterator[Finding]:
     for usage in mapper.usage:
         route, zeros = usage.route, usage.counts[usage.values == 0].sum()
-        flags = [mapper.router.study.features[name].any_value for name in route.features]
-        counts_zeros = route.in_task or (flags and all(flags))
-        if zeros and route.by == "mapping" and counts_zeros and not route.number and set(usage.values) <= {0, 1}:
+        if zeros and counts_a_zero(mapper.router.study, route) and set(usage.values) <= {0, 1}:
             text = (
                 f"{route.code} is mapped to {route.to}, which counts whenever it occurs, but {zeros:,} of them are 0."
             )

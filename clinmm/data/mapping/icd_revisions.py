@@ -1,12 +1,13 @@
 """Finding the diagnoses that a study misses because it lists one revision of ICD, and the site uses the other."""
 
 from collections.abc import Iterable, Iterator
+from itertools import permutations
 
 from clinmm.data.codes import canonical
 from clinmm.data.mapping.file import NAME, quoted
 from clinmm.data.mapping.findings import MOST_WRONG, Finding
 from clinmm.data.mapping.mapper import Mapper, RouteUsage
-from clinmm.data.mapping.routes import DIAGNOSES
+from clinmm.data.mapping.routes import DIAGNOSES, Router
 from clinmm.study.words import listed
 
 MOST_MISLABELLED = 0.1
@@ -19,6 +20,26 @@ def revision_findings(mapper: Mapper) -> list[Finding]:
     coded = [each for each in mapper.usage if str(each.route.to).startswith(DIAGNOSES)]
     found = [each for revision in ("9", "10") for each in _missed(mapper, coded, revision)]
     return found + list(_outside_vocabulary(mapper, coded))
+
+
+def missed_revisions(router: Router) -> tuple[str, ...]:
+    """How the codes begin of each revision in which the study lacks something, and that the mapping does not mend.
+
+    Unlike `revision_findings`, it looks at no event.
+    """
+    study, task = router.study, router.study.task
+    groups = [[code] for code in (task.index, task.outcome) if code] + list(task.hidden_codes.values())
+    features = [feature.codes for feature in study.features.values()]
+    if study.drafted:  # It has a flag for each common code of either revision.
+        features = [[code for codes in features for code in codes if canonical(code).startswith(DIAGNOSES)]]
+    groups += features
+    groups += [list(task.visit_history.vocabulary.patterns)] if task.visit_history else []
+    mended = _systems(router.mapping.entries)
+    return tuple(
+        f"{own}/"
+        for own, other in permutations(("ICD9CM", "ICD10CM"))
+        if own not in mended and any(_systems(codes) == {other} for codes in groups)
+    )
 
 
 def _systems(codes: Iterable[str]) -> set[str]:

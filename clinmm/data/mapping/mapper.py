@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import meds
 import numpy as np
@@ -15,6 +16,9 @@ from clinmm.data.mapping.routes import Route, Router
 from clinmm.data.missing_codes import SUSPECTS
 from clinmm.data.store import CODES, read_parquet
 from clinmm.study.schema import Study
+
+if TYPE_CHECKING:
+    from clinmm.models.inputs import Inputs
 
 _PAIR = ["code", "unit"]
 _EFFECTS = pl.Schema(
@@ -89,6 +93,9 @@ class Mapper:
             )
         rows = rows.with_columns(code=self._effect("to"), unit=self._effect("to_unit"), numeric_value=converted)
         return rows.drop_nulls("code").drop("route").cast({"numeric_value": pl.Float32})
+
+    def note_stays(self, stays: pl.DataFrame, events: pl.DataFrame, inputs: "Inputs") -> None:
+        """Take the stays and inputs that were made of what `apply` last returned. Only a subclass needs them."""
 
     @cached_property
     def usage(self) -> list[RouteUsage]:

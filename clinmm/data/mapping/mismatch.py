@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from clinmm.data.mapping.concepts import concept_of
 from clinmm.data.mapping.mapper import RouteUsage
+from clinmm.data.mapping.routes import Route
 from clinmm.data.mapping.units import Conversion, find_conversion, spelling
 from clinmm.study.features import Feature
 
@@ -70,6 +71,29 @@ def find_mismatches(usage: RouteUsage, name: str, feature: Feature) -> list[Mism
     if unit or (median and not is_possible(feature, route.convert(median))):
         return [Mismatch(int(counts.sum()), median, unit)]
     return []
+
+
+def are_unlikely(values: NDArray[np.float64], route: Route, feature: Feature) -> NDArray[np.bool_]:
+    """Whether each recorded value, on its own, is impossible, an unexpected 0, or far likelier in another unit."""
+    converted = np.asarray(route.convert(values))
+    unlikely = ~is_possible(feature, converted) | ((values == 0) & is_zero_unusual(feature))
+    if route.stated:
+        return unlikely
+    rest = np.flatnonzero(~unlikely)
+    steps, places = np.unique(feature.scaled(converted[rest], np).round(1), return_inverse=True)
+
+    def is_far(value: float) -> bool:
+        recorded = (value - route.convert.offset) / route.convert.factor
+        is_very_far = distance_from_centre(feature, value) > _VERY_FAR and not feature.long_tail
+        return is_very_far or bool(better_unit(recorded, route.convert, str(route.number), feature))
+
+    unlikely[rest] = np.array([abs(step) > _NEAR and is_far(feature.unscaled(step)) for step in steps], bool)[places]
+    return unlikely
+
+
+def is_zero_unusual(feature: Feature) -> bool:
+    """Whether the study expects a number to be far from 0."""
+    return feature.log or abs(feature.scaled(0)) > _NEAR
 
 
 def outlying_sites(spreads: Mapping[str, Mapping[str, float]]) -> dict[str, float]:

@@ -12,7 +12,10 @@ from clinmm.data.mapping.file import IGNORE, NAME, Rule
 from clinmm.data.mapping.findings import MOST_WRONG, Finding, values_of, with_rules
 from clinmm.data.mapping.mapper import Mapper, RouteUsage
 from clinmm.data.mapping.mismatch import LEAST_VALUES, is_possible
+from clinmm.data.mapping.routes import Route
 from clinmm.data.missing_codes import SUSPECTS, MissingCode, missing_codes
+from clinmm.study.features import Feature
+from clinmm.study.schema import Study
 from clinmm.study.words import counted, listed
 
 MOST_IMPLAUSIBLE = 0.05
@@ -107,22 +110,33 @@ def _implausible(mapper: Mapper) -> Iterator[Finding]:
             yield Finding("implausible values", text, remedy, None, bool(is_error), route.number)
 
 
+def needs_a_time(study: Study, route: Route) -> bool:
+    """Whether the study would misread one of these events if it had no time."""
+    return _is_diagnosis(study, route) or any(_is_timed(study.features[name]) for name in route.features)
+
+
+def _is_diagnosis(study: Study, route: Route) -> bool:
+    modalities = {study.features[name].modality for name in route.features}
+    is_visit_code = study.task.visit_history and route.in_task
+    is_linked = study.knowledge and Patterns((code, code) for code in study.knowledge.codes).find(route.to or "")
+    return bool("codes" in modalities or is_visit_code or is_linked) and "static" not in modalities
+
+
+def _is_timed(feature: Feature) -> bool:
+    return feature.modality not in ("static", "codes") or feature.elapsed
+
+
 def _untimed(mapper: Mapper) -> Iterator[Finding]:
     """Yield the events with no time. Every prediction would see such a diagnosis, and none such a measurement."""
     study, events, untimed = mapper.router.study, Counter[str](), defaultdict[str, Counter[str]](Counter)
-    linked = Patterns((code, code) for code in (study.knowledge.codes if study.knowledge else ()))
     always = Counter[str]()
     for each in mapper.usage:
         route = each.route
-        modalities = {study.features[name].modality for name in route.features}
-        is_visit_code = study.task.visit_history and route.in_task
-        is_diagnosis = "codes" in modalities or is_visit_code or linked.find(route.to or "")
-        if each.untimed and is_diagnosis and "static" not in modalities:
+        if each.untimed and _is_diagnosis(study, route):
             always[route.code] += each.untimed
         for name in route.features:
             events[name] += each.events
-            feature = study.features[name]
-            if each.untimed and (feature.modality not in ("static", "codes") or feature.elapsed):
+            if each.untimed and _is_timed(study.features[name]):
                 untimed[name][route.code] += each.untimed
     remedy = f'Import them with their times, or map them to "{IGNORE}" in {NAME}. '
     remedy += 'If they are true at all times, give the feature modality = "static".'
@@ -137,10 +151,15 @@ def _untimed(mapper: Mapper) -> Iterator[Finding]:
         yield Finding("no time", text, remedy, None, codes.total() > MOST_WRONG * events[name], name)
 
 
+def numbered_columns(study: Study) -> set[str]:
+    """The columns that the study reads as categories, some of which look like numbers."""
+    levels = (code.rpartition("//") for each in study.features.values() for code in each.codes)
+    return {column for column, _, level in levels if column and level.replace(".", "", 1).isdigit()}
+
+
 def _numbered_levels(mapper: Mapper) -> Iterator[Finding]:
     """Yield the categories that were imported as numbers, as when a table has only `3` and `4` of `1/2, 3, 4`."""
-    levels = (code.rpartition("//") for each in mapper.router.study.features.values() for code in each.codes)
-    columns = {column for column, _, level in levels if column and level.replace(".", "", 1).isdigit()}
+    columns = numbered_columns(mapper.router.study)
     read = {each.route.code.rpartition("//")[0] or each.route.code for each in mapper.usage if each.route.features}
     for column, group in mapper.unmapped().items() if columns else ():
         if column in columns - read and any(each.numbers for each in group):

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from datetime import timedelta
-from pathlib import Path
 
 import meds
 import polars as pl
@@ -12,7 +11,6 @@ from clinmm.data.cohort import follow_stays
 from clinmm.data.mapping.file import NAME
 from clinmm.data.mapping.findings import Finding
 from clinmm.data.task_labels import TaskLabels, many_left_out
-from clinmm.runtime.errors import ClinmmError
 
 _DOUBTFUL, _IMPLAUSIBLE = 0.1, 0.25
 """Late outcomes, as shares of those in time. So many patients do not die within a day of leaving hospital."""
@@ -20,13 +18,14 @@ _LEAST_DEATHS = 5
 
 
 class Labels(TaskLabels):
-    def listed(self, labels: pl.DataFrame, site: Path) -> pl.Expr:
-        if not labels["boolean_value"].count() and any(labels[name].count() for name in labels.columns[3:]):
-            raise ClinmmError(
-                f"{site}: the labels {self.task.labels} are not yes or no, as a binary task needs. "
-                "Import the table with --positive, give label files that have boolean_value, or make the task "
-                "multiclass."
-            )
+    wants = (
+        "yes or no, as a binary task needs. "
+        "Import the table with --positive, give label files that have boolean_value, or make the task multiclass."
+    )
+    most_doubtful = _IMPLAUSIBLE
+    doubts_outcomes = True
+
+    def listed(self) -> pl.Expr:
         return pl.col("boolean_value")
 
     def problem(self, stays: pl.DataFrame) -> str | None:
@@ -37,13 +36,23 @@ class Labels(TaskLabels):
             f"{self.task.labels or self.task.outcome!r}. Check the task's outcome, or move the folder out."
         )
 
+    def doubtful(self, stays: pl.DataFrame, events: pl.DataFrame) -> pl.Series:
+        return self._late(events) if self._is_of_deaths else super().doubtful(stays, events)
+
     def suspect_events(self, events: pl.DataFrame) -> dict[str, int]:
-        """Count the stays that would have the outcome if they ended a day later."""
+        return {"late": len(self._late(events))}
+
+    @property
+    def _is_of_deaths(self) -> bool:
+        return (self.task.outcome, self.task.discharge) == (meds.death_code, "HOSPITAL_DISCHARGE")
+
+    def _late(self, events: pl.DataFrame) -> pl.Series:
+        """The `subject_id` of each stay that would have the outcome if it ended a day later."""
         task = self.task
         if task.labels or task.horizon != "discharge" or task.outcome == task.index:
-            return {}
+            return events["subject_id"].clear()
         is_late = pl.col("outcome") <= pl.col("discharge") + timedelta(days=1)
-        return {"late": len(follow_stays(events, task).filter(pl.col("excluded").is_null(), ~pl.col("label"), is_late))}
+        return follow_stays(events, task).filter(pl.col("excluded").is_null(), ~pl.col("label"), is_late)["subject_id"]
 
     def findings(self, stays: pl.DataFrame, excluded: Counter[str], suspect: Counter[str]) -> Iterator[Finding]:
         task = self.task
@@ -55,11 +64,10 @@ class Labels(TaskLabels):
             return
         text = f"{late:,} stays have {task.outcome} just after {task.discharge}, and so lack it."
         remedy = f"If it happened in the stay but is dated up to a day late, map an event with its true time in {NAME}."
-        is_of_deaths = (task.outcome, task.discharge) == (meds.death_code, "HOSPITAL_DISCHARGE")
-        if is_of_deaths:
+        if self._is_of_deaths:
             remedy = (
                 f"If they died in hospital, map their kind of discharge to HOSPITAL_DISCHARGE//DIED in {NAME}. "
                 'Or predict death within a time, such as task.horizon = "30d".'
             )
-        is_error = is_of_deaths and late >= max(_LEAST_DEATHS, _IMPLAUSIBLE * outcomes)
+        is_error = self._is_of_deaths and late >= max(_LEAST_DEATHS, _IMPLAUSIBLE * outcomes)
         yield Finding("outcome", text, remedy, is_error=is_error)

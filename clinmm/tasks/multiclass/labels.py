@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -24,6 +23,7 @@ class Labels(TaskLabels):
     task: Config
     unknown = "have none of the study's classes"
     keys = "task.observe, task.horizon and task.classes"
+    most_doubtful = 0.9
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
@@ -38,7 +38,7 @@ class Labels(TaskLabels):
         classes = classes.sort("time", "name").unique(["subject_id", "time"], keep="last", maintain_order=True)
         return join_next(stays, "prediction_time", classes.rename({"time": "outcome"}), "outcome", strict=True)
 
-    def listed(self, labels: pl.DataFrame, site: Path) -> pl.Expr:
+    def listed(self) -> pl.Expr:
         return one_of(self.task.classes, *map(pl.col, ("categorical_value", "integer_value", "boolean_value")))
 
     def completed(self, stays: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
@@ -65,6 +65,10 @@ class Labels(TaskLabels):
             f"one class only: all of its {len(stays):,} stays are {stays['label'][0]!r}. "
             "Check task.classes against the site's codes, or move the folder out."
         )
+
+    def doubtful(self, stays: pl.DataFrame, events: pl.DataFrame) -> pl.Series:
+        """Those with no action, where the task has plans."""
+        return stays.filter(pl.col("plan").arr.max() == 0 if self.task.plan else False)["subject_id"]
 
     def suspect_events(self, events: pl.DataFrame) -> dict[str, int]:
         """Count the events of the outcome or the plan that are none of the classes or actions."""

@@ -19,6 +19,7 @@ from clinmm.tasks.multilabel.config import Config
 
 class Labels(TaskLabels):
     task: Config
+    may_all_contrast = True
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)

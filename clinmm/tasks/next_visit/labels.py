@@ -21,6 +21,8 @@ class Labels(TaskLabels):
     unknown = "are their patient's last visit"
     keys = "task.index and task.visits.codes against the site's codes, and map its diagnoses in mapping.toml"
     columns = ("label", "earlier", "late")
+    may_all_contrast = True
+    most_doubtful = 2 * _MOST_LATE
 
     def found(self, events: pl.DataFrame) -> pl.DataFrame:
         return find_visits(events, self.study)
@@ -45,6 +47,9 @@ class Labels(TaskLabels):
             f"{len(late):,} of its {len(stays):,} visits have codes that were entered after they ended, and these "
             f'would count as the next visit\'s. Under [task.visits], set coded_within = "{days}d".'
         )
+
+    def doubtful(self, stays: pl.DataFrame, events: pl.DataFrame) -> pl.Series:
+        return stays.drop_nulls("late")["subject_id"]
 
     def described(self, stays: pl.DataFrame) -> dict[str, Any]:
         vocabulary, earlier = self.task.visits.vocabulary, stays["earlier"].to_numpy()

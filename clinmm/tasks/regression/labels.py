@@ -1,13 +1,10 @@
 """A number: the time until an event, or the value in a site's label files."""
 
-from pathlib import Path
-
 import polars as pl
 import torch
 
 from clinmm.data.cohort import STAY, follow_stays
 from clinmm.data.task_labels import TaskLabels
-from clinmm.runtime.errors import ClinmmError
 from clinmm.study.features import HOURS_IN
 from clinmm.study.schema import Study
 from clinmm.tasks.regression.config import Config
@@ -21,6 +18,10 @@ NUMBER = pl.coalesce(
 class Labels(TaskLabels):
     task: Config
     is_number = True
+    wants = (
+        "numbers, as a regression needs. "
+        "Import a column of numbers with --label, or give label files that have float_value."
+    )
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
@@ -36,12 +37,7 @@ class Labels(TaskLabels):
         label = pl.when(pl.col("label").is_not_null() & is_timed).then(time)
         return follow_stays(events, self.task).select(*STAY, label=label)
 
-    def listed(self, labels: pl.DataFrame, site: Path) -> pl.Expr:
-        if not labels.select(NUMBER.count()).item() and any(labels[name].count() for name in labels.columns[2:]):
-            raise ClinmmError(
-                f"{site}: the labels {self.task.labels} are not numbers, as a regression needs. "
-                "Import a column of numbers with --label, or give label files that have float_value."
-            )
+    def listed(self) -> pl.Expr:
         return pl.when(NUMBER.is_finite()).then(NUMBER)
 
     def tensor(self, stays: pl.DataFrame) -> torch.Tensor:
@@ -56,6 +52,10 @@ class Labels(TaskLabels):
             f"counted as {low:g}{unit} though lower": int((stays["label"] < low).sum()),
             f"counted as {high:g}{unit} though higher": int((stays["label"] > high).sum()),
         }
+
+    def doubtful(self, stays: pl.DataFrame, events: pl.DataFrame) -> pl.Series:
+        low, high = self.quantity.range
+        return stays.filter(~pl.col("label").is_between(low, high))["subject_id"]
 
     def problem(self, stays: pl.DataFrame) -> str | None:
         low, high = self.quantity.range

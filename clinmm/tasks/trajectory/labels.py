@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -24,6 +23,7 @@ class Labels(TaskLabels):
     task: Config
     keys = "task.observe, task.horizon and task.trajectory.feature"
     columns = ("label", "course")
+    may_all_contrast = True
 
     def __init__(self, study: Study) -> None:
         super().__init__(study)
@@ -32,7 +32,7 @@ class Labels(TaskLabels):
         self.forecast = Forecast(course, self.task.horizon, self.feature)
         self.unknown = f"have no follow-up of {self.name}"
 
-    def listed(self, labels: pl.DataFrame, site: Path) -> pl.Expr:
+    def listed(self) -> pl.Expr:
         """Label files say only when to predict."""
         return pl.lit(False)
 
