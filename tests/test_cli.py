@@ -31,14 +31,14 @@ def demo(tmp_path_factory):
 def test_the_demo_is_private_and_learns(demo):
     run, printed = demo
     results = json.loads((run / "results.json").read_text())
-    assert (results["format"], results["privacy"]["epsilon"], results["seeded"]) == (2, 8, False)
+    assert (results["format"], results["privacy"]["epsilon"], results["seeded"]) == (2, 3, False)
     assert all(training["masked"] for training in results["trainings"])
     assert len(results["held_out"]) == 4
     for site, metrics in results["held_out"].items():
         assert 0.6 < metrics["auroc"]["estimate"] < metrics["auroc"]["high"] <= 1
         assert f"{metrics['auroc']['estimate']:.3f}" in next(line for line in printed.splitlines() if site in line)
         with closing(Ledger(run / "sites" / site / "ledger.sqlite")) as ledger:
-            assert 7.9 < ledger.spent(results["study"]["hash"]) == results["privacy"]["spent"][site] <= 8
+            assert 2.95 < ledger.spent(results["study"]["hash"]) == results["privacy"]["spent"][site] <= 3
 
 
 def test_a_model_alone_predicts_and_evaluates_and_every_output_says_synthetic(demo, tmp_path):

@@ -43,8 +43,9 @@ def test_a_site_sends_nothing_but_masked_noised_or_public_values(tmp_path, model
         assert not reply.has_error()
         assert set(reply.content) == ({"body", "vector"} if kind == "upload" else {"body"})
         assert list(reply.content["body"]) == ["json"]
-        ((key, answer),) = json.loads(reply.content["body"]["json"]).items()
-        assert key == "answer"
+        body = json.loads(reply.content["body"]["json"])
+        answer = body.pop("answer")
+        assert body == {"charge": None}
         releases = answer.get("releases", {})
         if kind == "count":
             assert list(answer) == ["counts", "tallies", "signature"]

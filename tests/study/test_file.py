@@ -23,7 +23,7 @@ def load(tmp_path):
 
 def test_the_defaults_are_private(load):
     study = load(TASK)
-    assert (study.privacy.enabled, study.privacy.epsilon, study.aggregation.secure) == (True, 8, True)
+    assert (study.privacy.enabled, study.privacy.epsilon, study.aggregation.secure) == (True, 3, True)
 
 
 @pytest.mark.parametrize("name", built_in_studies())
