@@ -179,8 +179,8 @@ class TestASite:
         return protocol.Upload(training=3, round=number, counts=counts, keys=keys)
 
     def test_an_unapproved_study(self, rig):
-        for study in (rig.submit("privacy.epsilon=1", out="pending", approvers=""), "0" * 64):
-            self.assert_refused(rig, self.ask(rig, "a", protocol.Count(), study=study), Code.NOT_APPROVED)
+        for unapproved in (rig.submit("privacy.epsilon=1", out="pending", approvers=""), "0" * 64):
+            self.assert_refused(rig, self.ask(rig, "a", protocol.Count(), study=unapproved), Code.NOT_APPROVED)
 
     def test_an_altered_study(self, rig):
         with rig.home.database.transaction():  # No site sees the study before it is altered.
