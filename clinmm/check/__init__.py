@@ -51,7 +51,9 @@ def check_for_approval(
     problems: list[str] = []
     finder = FaultFinder(folder.path, study)
     cohort = load_cohort(replace(folder, on_fault=problems.append), study, opted_out, finder)
+    warnings = []
     try:
+        warnings = cohort.flow["warnings"]
         checked = _checked(study, cohort.labelled(), finder, suggestions(finder))
     except (Exception, pl.exceptions.PanicException) as failure:  # Which records make it fail must decide nothing.
         checked = _Checked(findings=[Finding("check", f"It failed ({failure!r:.200}).", "Please report this fault.")])
@@ -59,6 +61,7 @@ def check_for_approval(
         Finding("files", text, "The study leaves out what it cannot read.", is_error=True)
         for text in list(dict.fromkeys(problems))[:MOST_PROBLEMS_SHOWN]
     ]
+    cohort = replace(cohort, mapper=None, warnings=tuple(warnings))
     return cohort, finder.faults, _report(study, {folder.name: checked})
 
 

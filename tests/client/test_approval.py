@@ -13,9 +13,11 @@ import polars as pl
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from clinmm.check import check_for_approval
 from clinmm.check.count import doubts
 from clinmm.data import site as site_module
 from clinmm.data.ids import ROWS_AS_PATIENTS, hashed_id
+from clinmm.data.mapping.routes import Router
 from clinmm.data.site import load_cohort
 from clinmm.data.store import SiteWriter, find_sites
 from clinmm.planning.approval import approval_query
@@ -219,6 +221,29 @@ def test_a_record_that_makes_the_reading_fail_is_left_out_and_shown(site, monkey
     assert set(range(PATIENTS)) - set(site.cohort().stays["subject_id"]) == {7}
     with pytest.raises(ClinmmError, match="patient 7 cannot be read"):
         load_cohort(*find_sites(site.data), parse_study(STUDY, "s"))
+
+
+@pytest.mark.usefixtures("no_noise")
+def test_a_unit_that_makes_the_mapping_fail_leaves_the_other_patients_as_they_were(site, monkeypatch):
+    expected, real = load_cohort(*find_sites(site.data), parse_study(STUDY, "s")), Router.routes
+    monkeypatch.setattr(Router, "routes", lambda self, code, unit: 1 / 0 if unit == "?" else real(self, code, unit))
+    site.write(pl.concat([HEALTHY, event_table(*record(-1), (-1, 1, "W", 1.0, "?"))]))
+    site.approve()
+    assert site.cohort().inputs.summaries.equal(expected.inputs.summaries)
+    assert site.cohort().inputs.static.equal(expected.inputs.static)
+
+
+@pytest.mark.usefixtures("no_noise")
+@pytest.mark.parametrize("column", ["subject_id", "prediction_time", "boolean_value"])
+def test_a_label_that_cannot_be_read_is_left_out(site, column):
+    labels = HEALTHY.filter(code="T").select("subject_id", prediction_time="time", boolean_value=(VALUE > 37) * 1.0)
+    wrong = pl.when(subject_id=7).then(2.0 if column == "boolean_value" else None).otherwise(column)
+    (site.data / "labels").mkdir()
+    labels.with_columns(wrong.alias(column)).write_parquet(site.data / "labels/fever.parquet")
+    study = parse_study(STUDY, "s", ['task={labels = "fever", observe = "1h"}'])
+    cohort, _, report = check_for_approval(study, *find_sites(site.data), ())
+    assert set(range(PATIENTS)) - set(cohort.labelled().stays["subject_id"]) == {7}
+    assert "fever.parquet" in report["findings"][-1]["text"]
 
 
 def test_the_count_is_noised_drawn_once_and_charged_to_a_site_that_declines(site):

@@ -111,12 +111,13 @@ def test_a_patient_adds_to_the_approval_query_what_they_would_add_alone(tmp_path
         events.filter(pl.col("subject_id").is_in(patients)).write_parquet(path)
         cohort, faults, report = check_for_approval(chosen, folder, ())
         assert report["sites"]
+        assert cohort.labelled().summary()
         return dict(zip(*approval_rows(chosen, cohort, faults), strict=True))
 
     everyone = events["subject_id"].unique().sort().to_list()
     together = rows(everyone)
     assert 0.99 < max(np.linalg.norm(row.astype(float)) for row in together.values()) <= 1
-    apart = rows(everyone[:1]) | rows(everyone[1:4]) | rows(everyone[4:])
+    apart = rows([]) | rows(everyone[:1]) | rows(everyone[1:4]) | rows(everyone[4:])
     assert {who: row.tolist() for who, row in apart.items()} == {who: row.tolist() for who, row in together.items()}
 
 

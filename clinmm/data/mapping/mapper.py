@@ -127,17 +127,19 @@ class Mapper:
         return pl.lit(self._table[name]).gather(pl.col("route"))
 
     def _add_routes(self, pairs: pl.DataFrame) -> None:
+        """If one route fails, none is added, so that the others keep their numbers."""
         rows = []
-        for route in (route for pair in pairs.iter_rows() for route in self.router.routes(*pair)):
+        routes = [route for pair in pairs.iter_rows() for route in self.router.routes(*pair)]
+        for number, route in enumerate(routes, len(self._routes)):
             low, high = route.band if isinstance(route.band, tuple) else (None, None)
             unit = self.router.study.features[route.number].unit if route.number else None
             factor = None if route.refusal else route.convert.factor
             effects = (route.to, unit or route.unit or route.recorded, low, high, route.band != "any", factor)
             flags = (route.convert.offset, route.is_age, bool(route.features) or route.by == "mapping")
-            rows.append((route.code, route.recorded, len(self._routes), *effects, *flags))
-            self._routes.append(route)
+            rows.append((route.code, route.recorded, number, *effects, *flags))
         if rows:
             self._table = pl.concat([self._table, pl.DataFrame(rows, _TABLE, orient="row")], rechunk=True)
+            self._routes += routes
 
     def _count(self, rows: pl.DataFrame) -> None:
         value = pl.col("numeric_value")
