@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from clinmm.api.run import Run
 
 _FINDING = dict.fromkeys(("site", "level", "topic", "feature", "text", "remedy", "line"), pl.String)
+_WIDTH = {"epsilon": pl.Float64, "site": pl.String, "measure": pl.String, "width": pl.Float64}
 
 
 @dataclass(frozen=True)
@@ -62,12 +64,19 @@ class Plan:
     releases : polars.DataFrame
         Each `release` of a site, with its `steps`, `sampling_rate`, `sensitivity`, noise `sigma` and `share` of the
         budget.
+    forecast : polars.DataFrame
+        The `width` of the 95% interval of each `measure` at each `site` and `epsilon`. A pooled row has no site, one
+        with no noise has no epsilon, and one that would not be estimated has no width. It is empty without sizes.
+    enough : float or None
+        The smallest of those epsilons at which noise at most doubles the median site's interval of the first measure.
     """
 
     epsilon: float | None
     delta: float | None
     trainings: pl.DataFrame
     releases: pl.DataFrame
+    forecast: pl.DataFrame
+    enough: float | None
 
 
 class Study:
@@ -234,13 +243,26 @@ class Study:
         ]
         return Check(report["passed"], pl.DataFrame(findings, _FINDING), report["sites"])
 
-    def plan(self, sites: Sites | PathLike | int | None = None) -> Plan:
-        """Work out the trainings, the noise and where the epsilon goes, as `clinmm plan` does. It reads no patient.
+    def plan(
+        self,
+        sites: Sites | PathLike | int | None = None,
+        *,
+        patients: int | Sequence[int] = (),
+        rate: float | None = None,
+        auroc: float = 0.8,
+    ) -> Plan:
+        """Work out the trainings, the noise and the widths of the intervals, as `clinmm plan` does. It spends nothing.
 
         Parameters
         ----------
         sites : Sites, path or int, optional
             The sites, or their number. A study that makes synthetic hospitals needs neither.
+        patients : int or list of int, optional
+            The patients expected at every site, or at each. Without it, any sites' exact counts are read.
+        rate : float, optional
+            The share of those `patients` expected to have the outcome.
+        auroc : float
+            The AUROC expected of the model.
 
         Returns
         -------
@@ -252,18 +274,27 @@ class Study:
         >>> round(plan.epsilon), len(plan.trainings)
         (8, 4)
         """
-        from clinmm.planning.explain import explain
+        from clinmm.planning.explain import explain, forecast_of
         from clinmm.planning.plan import make_plan
 
         with python_errors():
+            sizes = np.ravel(patients).tolist()
+            if not all(isinstance(each, Real) for each in (*sizes, auroc, rate or 0)):
+                raise ClinmmError("patients, rate and auroc should be numbers.")
+            sites = len(sizes) if sites is None and len(sizes) > 1 else sites
             if sites is None and not self._study.synthetic:
                 raise ClinmmError("A plan depends on the sites. Give them, or their number.")
             sites = self._study.synthetic.sites if sites is None and self._study.synthetic else sites
-            names = numbered_sites(sites) if isinstance(sites, int) else as_sites(sites).names
-            plan = explain(make_plan(self._study, names))
+            given = None if isinstance(sites, int) else as_sites(sites)
+            folders = find_sites(given.path) if given else []
+            names = numbered_sites(sites) if isinstance(sites, int) else [folder.name for folder in folders]
+            planned = make_plan(self._study, names)
+            plan = explain(planned)
+            forecast = forecast_of(planned, folders, sizes, rate, auroc) or {"widths": [], "enough": None}
         privacy = plan["privacy"] or {"total": None, "delta": None, "releases": {}}
         releases = [{"release": name, **release} for name, release in privacy["releases"].items()]
-        return Plan(privacy["total"], privacy["delta"], pl.DataFrame(plan["trainings"]), pl.DataFrame(releases))
+        frames = pl.DataFrame(plan["trainings"]), pl.DataFrame(releases), pl.DataFrame(forecast["widths"], _WIDTH)
+        return Plan(privacy["total"], privacy["delta"], *frames, forecast["enough"])
 
     def simulate(
         self,

@@ -161,6 +161,23 @@ class TaskMetrics(ABC):
         """Return what an untrained head should predict for everyone, given the released counts and then tallies."""
         return None
 
+    def counts_at(self, rate: float | None) -> Floats | None:
+        """Return what a patient adds to the count and the tallies on average, if `rate` of all are in the last class.
+
+        None means that a forecast cannot do without the rate.
+        """
+        others = len(self.classes) - 1
+        last = rate if rate and others else 1 / len(self.classes)
+        return np.array([(1 - last) / max(1, others)] * others + [last] + [0] * self.tallies)
+
+    def typical_text(self, auroc: float) -> str:
+        """Return what `expected` assumes, in words. Empty if the task has no forecast."""
+        return ""
+
+    def expected(self, counts: Floats, auroc: float) -> Floats:
+        """Return the mean summary of a typical model at a site with these counts and then tallies, for a forecast."""
+        raise NotImplementedError
+
     def is_enough(self, scored: Scored) -> bool:
         """Return whether these stays support exact metrics, and a model of their own."""
         return len(scored.labels) >= 2 * FEWEST_PER_CLASS

@@ -5,11 +5,6 @@ from clinmm.evaluation.performance import estimates_of
 from clinmm.evaluation.results import Results
 from clinmm.statistics.estimates import Measure
 
-WIDEST_FORECAST = 0.5
-"""For an AUROC, that is all the way from guessing to perfect."""
-WIDEST_RATIO = 4
-"""The same for an error, which has a unit."""
-
 
 def findings(results: Results) -> list[str]:
     """Return the paragraph on the headline measure, and then the task's own."""
@@ -53,11 +48,10 @@ def _together(results: Results, measure: Measure) -> str:
         return f"There is no average, and no forecast for a new site: {reason}."
     form = _form(results, measure)
     low, high = together.prediction_low, together.prediction_high
-    is_narrow = high < WIDEST_RATIO * low if measure.scale == "log" else high - low < WIDEST_FORECAST
     has_more = together.sites > len(estimates_of(measure, results.held_out))
     over = f" over {together.sites} sites, with those too small for a figure of their own," * has_more
     return f"The average{over} was {together.estimate:{form}}. " + (
         f"At a new site like these, expect between {low:{form}} and {high:{form}}."
-        if is_narrow
+        if measure.is_informative(low, high)
         else "These sites are too few or too unlike to say what to expect at a new one."
     )

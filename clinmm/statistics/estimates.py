@@ -66,6 +66,14 @@ class Measure:
     def label(self) -> str:
         return f"{self.title} {self.where}".strip()
 
+    def is_informative(self, low: float, high: float) -> bool:
+        """Return whether an interval is narrow enough to say anything.
+
+        For an AUROC, a width of 0.5 is all the way from guessing to perfect. An error has a unit, so its ends are
+        compared by their ratio.
+        """
+        return high < 4 * low if self.scale == "log" else high - low < 0.5
+
 
 @dataclass(frozen=True)
 class Statistic:
@@ -96,6 +104,11 @@ class NoisedRatio:
     dispersion: float
     """The sampling variance of top - value * bottom, over the value's `stretch`."""
 
+    def variance(self, scale: Scale) -> Floats:
+        """Return that of top - value * bottom, as the coefficients of a quadratic in the value."""
+        noise = np.array([self.bottom_noise, -2 * self.shared_noise, self.top_noise])
+        return noise + self.dispersion * np.array(_STRETCHES[scale])
+
     def estimate(self, scale: Scale) -> Estimate | None:
         """Return the ratio, with the interval of the values that a score test would not reject.
 
@@ -104,8 +117,7 @@ class NoisedRatio:
         """
         if self.bottom <= Z * self.bottom_noise**0.5:
             return None
-        noise = np.array([self.bottom_noise, -2 * self.shared_noise, self.top_noise])
-        variance = noise + self.dispersion * np.array(_STRETCHES[scale])
+        variance = self.variance(scale)
         a, b, c = np.array([self.bottom**2, -2 * self.top * self.bottom, self.top**2]) - Z**2 * variance
         ends = (-b + np.array([-1, 1]) * max(0, b**2 - 4 * a * c) ** 0.5) / (2 * a)
         value, low, high = np.clip([self.top / self.bottom, *ends], *RANGES[scale]).tolist()
@@ -155,6 +167,11 @@ def interval(value: float, variance: float, scale: Scale, out_of: float | None =
     else:
         ends = (value + sides * se).clip(*RANGES[scale])
     return Estimate(float(value), float(se), float(min(ends[0], value)), float(max(ends[1], value)))
+
+
+def normal_scores(count: int = 500) -> Floats:
+    """Return evenly spaced quantiles of the standard normal distribution, which stand for a sample with no chance."""
+    return ndtri((np.arange(count) + 0.5) / count)
 
 
 def one_hot(places: NDArray[Any], size: int) -> Floats:

@@ -5,7 +5,7 @@ from dataclasses import astuple
 
 import numpy as np
 from scipy.optimize import minimize_scalar
-from scipy.special import expit, logit, stdtrit
+from scipy.special import chdtri, expit, logit, stdtrit
 
 from clinmm.statistics.estimates import (
     Estimate,
@@ -85,7 +85,7 @@ def pool_ratios(ratios: Sequence[NoisedRatio], scale: Scale) -> PooledEstimate |
         return None
     top, bottom, top_noise, shared, bottom_noise, dispersion = np.array([astuple(one) for one in ratios]).T
     with np.errstate(all="ignore"):
-        if not stand_clear(bottom / bottom_noise**0.5):
+        if not _stand_clear(bottom / bottom_noise**0.5):
             return None
         weights = 1 / (bottom_noise + top_noise + dispersion)
         start = (weights * bottom) @ top / ((weights * bottom) @ bottom)
@@ -112,7 +112,30 @@ def pool_ratios(ratios: Sequence[NoisedRatio], scale: Scale) -> PooledEstimate |
     return _random_effects(values, variances, scale, 1 / (1 - min(false, 0.75)))
 
 
-def stand_clear(scores: Floats) -> bool:
+def expected_width(measure: Measure, sites: Collection[Estimates]) -> float | None:
+    """Return the median width of a pooled interval over sites that are alike, given each one's mean release."""
+    scale = measure.scale
+    if ratios := [one for site in sites if (one := site.get("ratios", {}).get(measure.key)) and one.bottom > 0]:
+        bottoms, noises = np.array([(one.bottom, one.bottom_noise) for one in ratios]).T
+        with np.errstate(divide="ignore"):
+            if not _stand_clear((bottoms**2 / noises + 1) ** 0.5):
+                return None
+        values = np.array([one.top / one.bottom for one in ratios])
+        variances = np.array([np.polyval(one.variance(scale), at) for one, at in zip(ratios, values, strict=True)])
+        variances *= (bottoms**2 + noises) / bottoms**4
+    else:
+        estimates = [one for site in sites if (one := site[measure.key])]
+        values, variances = np.reshape([(one.estimate, one.se**2) for one in estimates], (-1, 2)).T
+    if (freedom := len(values) - 1) < FEWEST_SITES - 1 or not variances.min() > 0:
+        return None
+    centre = np.average(values, weights=1 / variances)
+    if not stretch(centre, scale) > 0:
+        return None
+    side = stdtrit(freedom, 0.975) * (chdtri(freedom, 0.5) / freedom / (1 / variances).sum()) ** 0.5
+    return float(np.ptp(_BACK[scale](_FORWARD[scale](centre) + np.array([-side, side]) / stretch(centre, scale))))
+
+
+def _stand_clear(scores: Floats) -> bool:
     """Return whether the sites beyond the two largest hold anyone, given each one's size over its noise."""
     rest = np.sort(scores)[: 1 - FEWEST_SITES].clip(min=0)
     return bool(len(rest) and rest @ rest > len(rest) + 2 * (2 * len(rest)) ** 0.5)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit
+from scipy.special import expit, logit, ndtr, ndtri
 
 from clinmm.evaluation.classifier import Classifier
 from clinmm.evaluation.metrics import Scored
@@ -56,6 +56,19 @@ class Metrics(Classifier):
     def rates(self, counts: Floats) -> float:
         others, events = counts.clip(min=1)
         return float(events / (others + events))
+
+    def counts_at(self, rate: float | None) -> Floats | None:
+        return None if rate is None else np.array([1 - rate, rate])
+
+    def typical_text(self, auroc: float) -> str:
+        return f"a calibrated model with an AUROC of {auroc:g}"
+
+    def expected(self, counts: Floats, auroc: float) -> Floats:
+        """Each outcome's log-odds are normal, with one spread."""
+        gap = 2**0.5 * ndtri(auroc)
+        centres = logit(self.rates(counts)) + gap**2 * np.array([[-0.5], [0.5]])
+        below = ndtr((np.array([-np.inf, *self.bins.edges, np.inf]) - centres) / gap)
+        return (counts[:, None] * np.diff(below) @ self.bins.overlaps).ravel()
 
     def contributions(self, scored: Scored) -> Floats:
         added = self.bins.overlaps[self.bins.of(scored.outputs)]

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import softmax
+from scipy.special import ndtri, softmax
 
 from clinmm.evaluation.classifier import Classifier
 from clinmm.evaluation.metrics import Columns, Scored
@@ -59,6 +59,20 @@ class Metrics(Classifier):
 
     def rates(self, counts: Floats) -> list[float]:
         return (counts.clip(min=1) / counts.clip(min=1).sum()).tolist()
+
+    def typical_text(self, auroc: float) -> str:
+        return f"a model that tells any two classes apart with an AUROC of {auroc:g}"
+
+    def expected(self, counts: Floats, auroc: float) -> Floats:
+        gap = ndtri(auroc)
+        luck = np.random.default_rng(0).normal(size=(1000, len(counts)))
+        valid = np.arange(len(luck)) % 10 > 0
+
+        def of_class(label: int) -> Floats:
+            outputs = np.log(self.rates(counts)) + gap * (luck + gap * (np.arange(len(counts)) == label))
+            return self.contributions(Scored(outputs, np.full(len(luck), label), valid, 0.5 * valid)).mean(0)
+
+        return counts @ np.array([of_class(label) for label in range(len(counts))])
 
     def contributions(self, scored: Scored) -> Floats:
         confusion = one_hot(self._cells(scored), len(self.classes) ** 2)

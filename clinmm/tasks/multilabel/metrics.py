@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit
+from scipy.special import expit, ndtr
 
 from clinmm.evaluation.metrics import Columns, Outcomes, Scored, TaskMetrics
 from clinmm.evaluation.settings import AnyStudy
@@ -81,6 +81,25 @@ class Metrics(TaskMetrics):
     def rates(self, counts: Floats) -> list[float]:
         having = (counts[2:] * self._usual**0.5).clip(min=FEWEST_PER_CLASS)
         return (having / counts[:2].clip(min=1).sum()).clip(max=0.9).tolist()
+
+    def counts_at(self, rate: float | None) -> Floats | None:
+        """Each phenotype has this rate."""
+        if rate is None:
+            return None
+        none = (1 - rate) ** self.tallies
+        return np.array([none, 1 - none, *[rate / self._usual**0.5] * self.tallies])
+
+    def typical_text(self, auroc: float) -> str:
+        return f"{self._binary.typical_text(auroc)} for each phenotype"
+
+    def expected(self, counts: Floats, auroc: float) -> Floats:
+        patients = counts[:2].sum()
+        having = (counts[2:] * self._usual**0.5).clip(max=patients)
+        histograms = np.hstack([self._binary.expected(np.array([patients - own, own]), auroc) for own in having])
+        causes = np.random.default_rng(0).normal(size=(2000, 1 + len(having)))
+        has = ndtr(0.5 * causes[:, :1] + 0.75**0.5 * causes[:, 1:]) < having / max(patients, 1)
+        number = patients * self._number.contributions({"number": has.sum(1)}).mean(0)
+        return np.hstack([self._gains[0] * histograms, self._gains[1] * number])
 
     def is_enough(self, scored: Scored) -> bool:
         return any(map(self._binary.is_enough, _each(scored)))

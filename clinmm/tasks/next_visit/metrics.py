@@ -12,7 +12,15 @@ from scipy.special import expit
 from clinmm.evaluation.metrics import Columns, Outcomes, Scored, TaskMetrics
 from clinmm.evaluation.performance import BySite, estimates_of
 from clinmm.evaluation.settings import AnyStudy
-from clinmm.statistics.estimates import FEWEST_PER_CLASS, Estimates, Floats, Measure, Statistic, whole_numbers
+from clinmm.statistics.estimates import (
+    FEWEST_PER_CLASS,
+    Estimates,
+    Floats,
+    Measure,
+    Statistic,
+    normal_scores,
+    whole_numbers,
+)
 from clinmm.statistics.means import Bounded, Means
 from clinmm.study.table import duration
 from clinmm.study.vocabulary import MOST_NEXT, RANKS
@@ -74,6 +82,14 @@ class Metrics(TaskMetrics):
         noise = np.sqrt(np.square(tallies[tallies < 0]).mean()) if (tallies < 0).any() else 0.0
         shrunk = tallies.clip(min=0) ** 3 / (np.square(tallies) + 4 * noise**2 + 1e-9) + 0.2 + noise / 20
         return (shrunk * root_of_size / patients).clip(1e-6, 0.9).tolist()
+
+    def typical_text(self, auroc: float) -> str:
+        return "recalls of about a half, which vary by 0.3 between visits, and gains that vary by 0.15"
+
+    def expected(self, counts: Floats, auroc: float) -> Floats:
+        scores = normal_scores()
+        values = {m.key: 0.15 * scores if m.scale == "plain" else 0.5 + 0.3 * scores for m in self.measures}
+        return counts[:2].sum() * self._means.contributions(values).mean(0)
 
     def is_enough(self, scored: Scored) -> bool:
         return len(scored.labels) >= FEWEST_PER_CLASS

@@ -20,6 +20,7 @@ from clinmm.statistics.estimates import (
     Measure,
     Statistic,
     interval,
+    normal_scores,
     one_hot,
     ratio,
     too_few,
@@ -85,6 +86,14 @@ class Metrics(TaskMetrics):
         """The median's position, were the values spread as the study says."""
         below, above = counts.clip(min=1)
         return float(np.log(above / below))
+
+    def typical_text(self, auroc: float) -> str:
+        return "values spread as task.quantity says, and a model that explains a quarter of their variance"
+
+    def expected(self, counts: Floats, auroc: float) -> Floats:
+        known, unknown = (GAIN * each.ravel() for each in np.meshgrid(normal_scores(30), normal_scores(60)))
+        real = self.quantity.value(0.5 * known + 0.75**0.5 * unknown)
+        return counts.sum() * self.contributions(Scored(0.5 * known, real)).mean(0)
 
     def own_model(self, features: NDArray[np.float32], scored: Scored, patients: NDArray[np.int64]) -> Scored:
         from clinmm.statistics.ridge import cross_validated, distance

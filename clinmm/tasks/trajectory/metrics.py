@@ -20,6 +20,7 @@ from clinmm.statistics.estimates import (
     Z,
     clustered_variance,
     interval,
+    normal_scores,
     ratio,
     whole_numbers,
 )
@@ -97,6 +98,27 @@ class Metrics(TaskMetrics):
 
     def class_of(self, labels: Outcomes) -> NDArray[Any]:
         return _expanded(labels)
+
+    def counts_at(self, rate: float | None) -> Floats | None:
+        return self.expansion.counts_at(rate)
+
+    def typical_text(self, auroc: float) -> str:
+        return f"forecasts that miss by half of the feature's scale, and {self.expansion.typical_text(auroc)}"
+
+    def expected(self, counts: Floats, auroc: float) -> Floats:
+        spread = 0.5 * (self.feature.scale or 1.0)
+        errors = spread * normal_scores()
+        values = {
+            "mse": errors**2,
+            SAVED.key: 0.5 * spread * errors,
+            MAE.key: abs(errors),
+            COVERAGE.key: abs(errors) < Z * spread,
+            WIDTH.key: np.full(len(errors), 2 * Z * spread),
+            RNH.key: np.zeros(len(errors)),
+        }
+        of_errors = _ERRORS_GAIN * counts.sum() * self.errors.contributions(values).mean(0)
+        course = np.zeros(len(self.course.at) * self.at_a_time.cells)
+        return np.hstack([self.expansion.expected(counts, auroc), of_errors, course])
 
     def own_model(self, features: NDArray[np.float32], scored: Scored, patients: NDArray[np.int64]) -> Scored:
         from clinmm.tasks.trajectory.local_baseline import own_outputs
