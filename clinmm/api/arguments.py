@@ -16,10 +16,12 @@ PathLike = str | os.PathLike[str]
 _OTHERS = ("out", "overwrite", "recipe", "new_recipe", "labels", "data_until", "followed_until", "start_from", "accept")
 _ARGUMENTS = {f"--{name.replace('_', '-')}": name for name in (*Options.model_fields, *_OTHERS)}
 _ARGUMENTS |= {"--site-by": "site", "--class": "classes", "--data": "sites"}
+_ARGUMENTS |= {"--patients": "patients", "--rate": "rate", "--auroc": "auroc"}
 _SWITCHES = ("one_row_per_patient", "overwrite", "new_recipe", "accept")
 _LISTS = ("positive", "unknown", "known", "exclude", "category", "classes")
 _PHRASES = {
     r"`clinmm check STUDY --data SITES`|`clinmm check`": "`study.check(sites)`",
+    r"`clinmm plan`": "`study.plan(sites)`",
     r"`clinmm import( table| --out)?`": "`Sites.from_frame`",
     r"`clinmm new` without --from": "a built-in study, with `Study.load`",
     r"Leave out --from, and edit the file": "Use `Study.load` and `replace`",

@@ -17,7 +17,7 @@ from clinmm.evaluation.queries import evaluation_queries
 from clinmm.planning.plan import Plan, validation_queries
 from clinmm.privacy.accounting import gaussian_precision
 from clinmm.statistics.estimates import FEWEST_PER_CLASS, Estimates, Floats
-from clinmm.statistics.meta_analysis import expected_width
+from clinmm.statistics.meta_analysis import expected_interval
 from clinmm.study.schema import Study
 
 EPSILONS = (0.25, 0.5, 1.0, 2.0, 3.0, 5.0, 8.0)
@@ -54,9 +54,10 @@ def forecast(study: Study, sizes: Mapping[str, SiteSize], auroc: float = USUAL_A
         found = {site: _expected(metrics, size, noise, auroc) for site, size in sizes.items()}
         for measure in metrics.brief:
             own = {site: (one := each[measure.key]) and one.high - one.low for site, each in found.items()}
-            for site, width in (*own.items(), (None, expected_width(measure, found.values()))):
+            pooled = expected_interval(measure, found.values())
+            for site, width in (*own.items(), (None, pooled and pooled[1] - pooled[0])):
                 widths.append({"epsilon": epsilon, "site": site, "measure": measure.key, "width": width})
-            if measure is metrics.headline:
+            if measure == metrics.headline:
                 medians[epsilon] = sorted(width or np.inf for width in own.values())[len(own) // 2]
     enough = [each for each in epsilons if medians[each] <= MOST_WIDENING * medians[None] < np.inf]
     return {
@@ -76,18 +77,16 @@ def too_small(study: Study, size: SiteSize, *, validates: bool = False) -> tuple
     metrics = metrics_of(study)
     if not (study.privacy.enabled and metrics.typical_text(USUAL_AUROC) and (validates or study.evaluation.folds)):
         return None
-    headline = metrics.headline
 
     def is_enough(epsilon: float) -> bool:
-        one = _expected(metrics, size, _noise(study, epsilon, validates=validates), USUAL_AUROC)[headline.key]
-        return bool(one and headline.is_informative(one.low, one.high))
+        return _says_anything(metrics, [size], _noise(study, epsilon, validates=validates))
 
     own = study.privacy.epsilon
     if is_enough(own):
         return None
     text = (
-        f"This site is too small for epsilon {own:g}: its released {headline.title} would be missing, or have an "
-        "interval too wide to say anything. It would spend the whole epsilon, and add little to the study."
+        f"This site is too small for epsilon {own:g}: its released results would be missing, or have "
+        "intervals too wide to say anything. It would spend the whole epsilon, and add little to the study."
     )
     if enough := next((each for each in EPSILONS if each > own and is_enough(each)), None):
         return text, f"It needs more patients, or a privacy.epsilon of {enough:g}. `clinmm plan` shows the widths."
@@ -95,7 +94,7 @@ def too_small(study: Study, size: SiteSize, *, validates: bool = False) -> tuple
 
 
 def hopeless(plan: Plan, counts: Mapping[str, Sequence[float]]) -> str | None:
-    """Return why a study should stop, if by its released counts neither any site nor the pooling would get a result.
+    """Return why a study should stop, if by its released counts it would say nothing even at twice the size.
 
     `counts` holds each site's classes and then its tallies. A study with no privacy has nothing to save. One with
     validators or with no folds goes on too, since its results do not come from the sites that have counted.
@@ -107,14 +106,24 @@ def hopeless(plan: Plan, counts: Mapping[str, Sequence[float]]) -> str | None:
     if plan.validators:
         return None
     sizes = _likely_sizes(np.array([*counts.values()]), len(metrics.classes), plan.queries["count"].noise)
-    found = [_expected(metrics, SiteSize(each), plan.queries["evaluation"].noise, USUAL_AUROC) for each in sizes]
-    if any(each[metrics.headline.key] for each in found) or expected_width(metrics.headline, found):
+    if _says_anything(metrics, [SiteSize(2 * each) for each in sizes], plan.queries["evaluation"].noise):
         return None
     return (
-        f"The study was stopped after its counts: by those, its sites are too small for any {metrics.headline.title} "
-        f"to be estimated at epsilon {study.privacy.epsilon:g}. Each site keeps the rest of its budget. Give it more "
-        "patients or a higher privacy.epsilon; `clinmm plan` with the sites' sizes says which would do."
+        "The study was stopped after its counts, and each site keeps the rest of its budget. By those counts, its "
+        f"sites are far too small for epsilon {study.privacy.epsilon:g}: no result, of a site or pooled, would say "
+        "anything. Give it more patients or a higher privacy.epsilon; `clinmm plan` forecasts which would do."
     )
+
+
+def _says_anything(metrics: TaskMetrics, sizes: Sequence[SiteSize], noise: float) -> bool:
+    """Return whether any main measure of a model's accuracy gets an informative interval, at a site or pooled."""
+    found = [_expected(metrics, size, noise, USUAL_AUROC) for size in sizes]
+    for measure in metrics.brief:
+        if measure.compared and measure.better in ("higher", "lower"):
+            intervals = [(one.low, one.high) for each in found if (one := each[measure.key])]
+            if any(ends and measure.is_informative(*ends) for ends in (*intervals, expected_interval(measure, found))):
+                return True
+    return False
 
 
 def _likely_sizes(counts: Floats, classes: int, noise: float) -> Floats:

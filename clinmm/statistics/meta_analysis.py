@@ -112,8 +112,8 @@ def pool_ratios(ratios: Sequence[NoisedRatio], scale: Scale) -> PooledEstimate |
     return _random_effects(values, variances, scale, 1 / (1 - min(false, 0.75)))
 
 
-def expected_width(measure: Measure, sites: Collection[Estimates]) -> float | None:
-    """Return the median width of a pooled interval over sites that are alike, given each one's mean release."""
+def expected_interval(measure: Measure, sites: Collection[Estimates]) -> tuple[float, float] | None:
+    """Return a pooled interval of the median width, over sites that are alike, given each one's mean release."""
     scale = measure.scale
     if ratios := [one for site in sites if (one := site.get("ratios", {}).get(measure.key)) and one.bottom > 0]:
         bottoms, noises = np.array([(one.bottom, one.bottom_noise) for one in ratios]).T
@@ -132,7 +132,8 @@ def expected_width(measure: Measure, sites: Collection[Estimates]) -> float | No
     if not stretch(centre, scale) > 0:
         return None
     side = stdtrit(freedom, 0.975) * (chdtri(freedom, 0.5) / freedom / (1 / variances).sum()) ** 0.5
-    return float(np.ptp(_BACK[scale](_FORWARD[scale](centre) + np.array([-side, side]) / stretch(centre, scale))))
+    low, high = _BACK[scale](_FORWARD[scale](centre) + np.array([-side, side]) / stretch(centre, scale)).tolist()
+    return low, high
 
 
 def _stand_clear(scores: Floats) -> bool:
