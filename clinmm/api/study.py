@@ -162,7 +162,7 @@ class Study:
         Examples
         --------
         >>> clinmm.Study.load("demo").privacy.epsilon
-        8.0
+        3.0
         """
         with python_errors():
             path = as_path(source, "source")
@@ -272,7 +272,7 @@ class Study:
         --------
         >>> plan = study.plan(sites)
         >>> round(plan.epsilon), len(plan.trainings)
-        (8, 4)
+        (3, 4)
         """
         from clinmm.planning.explain import explain, forecast_of
         from clinmm.planning.plan import make_plan

@@ -145,8 +145,8 @@ def _with_noise(study: Study, queries: list[Query]) -> Queries:
     precision = fit_precision(lambda each: [query.repeated() for query in at(each)], privacy.epsilon, privacy.delta)
     if precision is None:
         remedy = (
-            f"The accountant is exact only to {2 * ERROR}, so raise privacy.epsilon to {10 * ERROR} or more."
-            if privacy.epsilon < 10 * ERROR
+            f"The accountant is exact only to {2 * ERROR}, so raise privacy.epsilon to {5 * ERROR} or more."
+            if privacy.epsilon < 5 * ERROR
             else "Raise privacy.delta or training.sampling_rate, or choose a privacy.epsilon between 1 and 20."
         )
         raise ClinmmError(

@@ -12,6 +12,7 @@ from clinmm.evaluation.metrics import metrics_of
 from clinmm.methods.method import State, Weights, method_of
 from clinmm.models.saved import SavedModel, weights_hash
 from clinmm.models.start import starting_weights
+from clinmm.planning.forecast import hopeless
 from clinmm.planning.plan import Plan
 from clinmm.privacy.fixed_point import keeps_noise
 from clinmm.privacy.query import Training
@@ -91,6 +92,9 @@ class Coordinator:
             self._host.save(progress, None)
         self._count()
         self._check_noise()
+        counts = {site: count.counts + count.tallies for site, count in progress.counts.items()}
+        if not progress.logs and (reason := hopeless(plan, counts)):
+            raise StudyStoppedError(reason)
         while progress.training < len(plan.trainings):
             training = plan.trainings[progress.training]
             self._train(training)

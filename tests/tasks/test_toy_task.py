@@ -12,7 +12,14 @@ from clinmm.simulate import simulate
 from clinmm.study.file import commented_tables, load_study
 from clinmm.study.registry import TASKS
 
-TOY = ["task.kind=toy", "task.per=7d", "model.name=logistic", "training.rounds=20", "evaluation.folds=2"]
+TOY = [
+    "privacy.epsilon=8",
+    "task.kind=toy",
+    "task.per=7d",
+    "model.name=logistic",
+    "training.rounds=20",
+    "evaluation.folds=2",
+]
 
 
 @pytest.fixture(autouse=True)
