@@ -14,7 +14,9 @@ from threading import RLock
 
 import safetensors.numpy
 
+from clinmm.data.tensors import with_measurements_up_to
 from clinmm.methods.method import Weights
+from clinmm.models.inputs import Inputs, Layout
 from clinmm.planning.plan import plan_of
 from clinmm.privacy.deadline import Clock, Deadlines
 from clinmm.privacy.query import Query
@@ -134,7 +136,7 @@ class Workload:
         )
         with deadlines.held("loading", LOADING_SECONDS) if deadlines else nullcontext():
             cohort = own_cohort(home, frozen).labelled()
-            participant.load(cohort.inputs, cohort.labels)
+            participant.load(_capped(frozen, cohort.inputs) if deadlines else cohort.inputs, cohort.labels)
             del cohort  # Freeing it takes time too.
             if clock and deadlines:
                 participant.gate = replace(participant.gate, deadline=_SumDeadline(participant, deadlines, clock))
@@ -169,6 +171,14 @@ class _SumDeadline:
         with self._deadlines.held(query.name, self._seconds[query.name]):
             yield
             wait_for_device()
+
+
+def _capped(frozen: FrozenStudy, inputs: Inputs) -> Inputs:
+    """Return the inputs with no stay that is more work than the deadlines allow for."""
+    most = Layout.of(frozen.study).measurements_in_deadline
+    if over := int((inputs.measurement_counts > most).sum()):
+        log.warning("Study %s: stays with over %d measurements are thinned to that: %d", frozen.hash[:8], most, over)
+    return with_measurements_up_to(inputs, most)
 
 
 def _on_failure(study: str, is_private: bool, failure: Exception) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from clinmm.data.concepts import link_concepts
 from clinmm.data.embedded import embedded, recorded
 from clinmm.data.table_rows import with_rows
 from clinmm.data.windows import TIME, Windows
-from clinmm.models.inputs import SLOTS, SUMMARIES, Inputs, Layout
+from clinmm.models.inputs import MOST_MEASUREMENTS, SLOTS, SUMMARIES, Inputs, Layout
 from clinmm.study.encoders import reads_measurements
 from clinmm.study.features import BOUND, CODED, HOURS_IN, MEASURED, Feature, names
 from clinmm.study.schema import Study
@@ -41,8 +42,7 @@ def build_inputs(events: pl.DataFrame, stays: pl.DataFrame, study: Study, folder
 
     measured = rows.filter(pl.col("modality").is_in(MEASURED))
     values, seen, summaries = _series(measured, size, layout)
-    singly = measured if reads_measurements(study.model.name) else measured.clear()
-    measurements = _one_by_one(singly, size, layout.most_measurements)
+    measurements = _one_by_one(measured if reads_measurements(study.model.name) else measured.clear(), size)
     coded = rows.filter(pl.col("modality").is_in(CODED), value=1)
     codes = np.zeros((size, layout.steps, layout.coded), np.float32)
     codes[coded["stay"], coded["step"], coded["column"]] = 1
@@ -190,21 +190,37 @@ def _series(
     return values, seen, summaries.reshape(size, layout.measured, len(SUMMARIES))
 
 
-def _one_by_one(rows: pl.DataFrame, size: int, most: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+def _one_by_one(rows: pl.DataFrame, size: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
     """`Inputs.measurement_counts` and `Inputs.measurements`. Readings of a feature at one moment are averaged."""
     position = (pl.col("time") - pl.col("start")) / (pl.col("end") - pl.col("start")).clip(1)
     rows = rows.select("stay", "time", "column", "value", position=position.clip(0, 1))
     rows = rows.sort("stay", "time", "column", "value")
     moments = _starts(*(rows[name].to_numpy() for name in ("stay", "time", "column")))
     rows = rows[moments].with_columns(value=_means(rows["value"].to_numpy(), moments))
-    if np.bincount(rows["stay"].to_numpy(), minlength=1).max() > most:
-        # In a stay over the limit each feature gets an equal share, and keeps every k-th reading back from its last.
-        share = most // pl.col("column").n_unique().over("stay")
-        stride = (pl.len().over("stay", "column") - 1) // share + 1
-        later = pl.int_range(pl.len()).reverse().over("stay", "column")
-        rows = rows.filter((pl.len().over("stay") <= most) | (later % stride == 0))
+    rows = _thinned(rows, MOST_MEASUREMENTS)
     table = rows.select(pl.col("position", "column", "value").cast(pl.Float32)).to_numpy(order="c", writable=True)
     return np.bincount(rows["stay"].to_numpy(), minlength=size), table
+
+
+def _thinned(rows: pl.DataFrame, most: int) -> pl.DataFrame:
+    """In a stay over the limit each feature gets an equal share, and keeps every k-th reading back from its last."""
+    if np.bincount(rows["stay"].to_numpy(), minlength=1).max() <= most:
+        return rows
+    share = most // pl.col("column").n_unique().over("stay")
+    stride = (pl.len().over("stay", "column") - 1) // share + 1
+    later = pl.int_range(pl.len()).reverse().over("stay", "column")
+    return rows.filter((pl.len().over("stay") <= most) | (later % stride == 0))
+
+
+def with_measurements_up_to(inputs: Inputs, most: int) -> Inputs:
+    """Return the inputs with each stay's single measurements thinned to this many. Its summaries stay as they are."""
+    if not (inputs.measurement_counts > most).any():
+        return inputs
+    stay = torch.repeat_interleave(inputs.measurement_counts)
+    rows = pl.DataFrame({"stay": stay.numpy(), "column": inputs.measurements[:, 1].numpy()}).with_row_index()
+    kept = torch.tensor(_thinned(rows, most)["index"].to_numpy(), dtype=torch.int64)
+    counts = torch.bincount(stay[kept], minlength=len(inputs))
+    return replace(inputs, measurement_counts=counts, measurements=inputs.measurements[kept])
 
 
 def _static(rows: pl.DataFrame, size: int, layout: Layout) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:

@@ -18,8 +18,8 @@ CHARTING = ("often", "latest", "measured")
 SUMMARIES = ("mean", "first", "last", "lowest", "highest", *CHARTING)
 SLOTS = 48
 """Readings are counted by equal parts of the window, so that a monitor's stream counts like a nurse's chart."""
-MOST_MEASUREMENTS = 2_000
-"""Of one stay, in a study of up to 200 measured features. A real site's deadline allows this many for every stay."""
+MOST_MEASUREMENTS = 50_000
+"""Of one stay, for an encoder that reads them one by one. Past this its most frequent features are thinned."""
 
 
 @dataclass(frozen=True)
@@ -70,9 +70,9 @@ class Layout:
         return self.codes + self.medication
 
     @property
-    def most_measurements(self) -> int:
-        """Of one stay, for an encoder that reads them one by one. Past this its most frequent features are thinned."""
-        return max(MOST_MEASUREMENTS, 10 * self.measured)
+    def measurements_in_deadline(self) -> int:
+        """The lower limit on a stay's measurements at a site that keeps deadlines, which allow as many for each."""
+        return max(2_000, 10 * self.measured)
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def random_inputs_for(study: Study, count: int, random: torch.Generator) -> Inpu
 
 
 def fullest_inputs_for(study: Study, count: int, random: torch.Generator) -> Inputs:
-    """Return random stays that are as much work as any can be.
+    """Return random stays that are as much work as any can be at a site that keeps deadlines.
 
     Only the single measurements have no fixed shape. Each stay gets the most that it may have, all at different times.
     """
@@ -48,7 +48,7 @@ def fullest_inputs_for(study: Study, count: int, random: torch.Generator) -> Inp
     layout = Layout.of(study)
     if not (layout.measured and reads_measurements(study.model.name)):
         return inputs
-    most = layout.most_measurements
+    most = layout.measurements_in_deadline
     time = torch.linspace(0, 1, most).repeat(count)
     column = torch.randint(layout.measured, time.shape, generator=random)
     measurements = torch.stack([time, column.float(), torch.randn(time.shape, generator=random)], 1)

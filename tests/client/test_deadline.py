@@ -67,6 +67,13 @@ def test_work_that_fails_is_held_too(tmp_path):
     assert time.now == 4
 
 
+def monitored(stay, readings=6000):
+    """The stay with so many readings of two features, in turns."""
+    order = torch.arange(readings)
+    measurements = torch.stack([order / readings, order % 2, order.sin()], 1)
+    return replace(stay, measurement_counts=torch.tensor([readings]), measurements=measurements)
+
+
 class Site:
     """A real `Workload`, on a machine that takes a millisecond for each stay and each measurement that it picks."""
 
@@ -76,11 +83,11 @@ class Site:
         self.hash, self.ledger, self.slowness, self.loads = self.sites.frozen.hash, self.sites.ledgers["a"], 1, 0
         inputs, labels = random_inputs(self.study, 24)
         if heavy:
-            inputs = Inputs.join([fullest_inputs_for(self.study, 1, torch.Generator()), inputs[1:]])
+            inputs = Inputs.join([monitored(inputs[:1]), inputs[1:]])
 
         def own_cohort(*_):
             self.loads += 1
-            self.time.add(len(inputs.measurements) / 2000)
+            self.time.add(len(inputs.measurements) / 4000)
             return SimpleNamespace(labelled=lambda: SimpleNamespace(inputs=inputs, labels=labels))
 
         def picked(inputs, *rows, pick=PICK):
@@ -130,6 +137,18 @@ def test_a_heavily_monitored_patient_shows_in_no_time_unless_the_deadlines_are_o
     assert times[True, False] == times[False, False]
     assert times[True, False][0] == LOADING_SECONDS
     assert all(times[True, True][place] > times[False, True][place] for place in (0, -1))
+
+
+@pytest.mark.parametrize(
+    ("simulated", "private", "kept"), [(False, "true", 2000), (True, "true", 6000), (False, "false", 6000)]
+)
+def test_only_a_site_that_keeps_deadlines_thins_a_long_stay(tmp_path, monkeypatch, simulated, private, kept):
+    site = Site(tmp_path, monkeypatch, f"privacy.enabled={private}", heavy=True, simulated=simulated)
+    inputs, given = site.workload.participant(site.hash).inputs, random_inputs(site.study, 24)[0]
+    assert inputs.measurement_counts.tolist() == [kept, *given.measurement_counts[1:]]
+    assert torch.equal(inputs[1:].measurements, given[1:].measurements)
+    assert torch.equal(inputs.summaries, given.summaries)
+    assert torch.equal(inputs[:1].measurements[-2:], monitored(given[:1]).measurements[-2:])
 
 
 def test_a_study_without_dp_keeps_no_deadline(tmp_path, monkeypatch):
@@ -191,5 +210,5 @@ def test_only_the_measurements_grow_with_a_record_and_the_rehearsal_has_the_most
     chosen = study(*EVERY_MODALITY, "model.name=timegraph")
     inputs = fullest_inputs_for(chosen, 3, torch.Generator())
     assert [field.name for field in fields(inputs) if len(getattr(inputs, field.name)) != 3] == ["measurements"]
-    assert len(inputs[1:2].measurements[:, 0].unique()) == Layout.of(chosen).most_measurements == 2000
-    assert replace(Layout.of(chosen), labs=4996).most_measurements == 50_000
+    assert len(inputs[1:2].measurements[:, 0].unique()) == Layout.of(chosen).measurements_in_deadline == 2000
+    assert replace(Layout.of(chosen), labs=4996).measurements_in_deadline == 50_000

@@ -106,7 +106,7 @@ def test_both_branches_cannot_be_switched_off():
 
 
 def test_a_long_stay_takes_only_its_own_room_and_is_thinned_past_the_limit(monkeypatch):
-    monkeypatch.setattr("clinmm.models.inputs.MOST_MEASUREMENTS", 100)
+    monkeypatch.setattr("clinmm.data.tensors.MOST_MEASUREMENTS", 100)
     chosen, short, rare = timegraph(*TWO), [(1, "A", 1.0)], [(0.001, "B", 2.0), (3, "B", 3.0)]
     often = [(minute / 60, "A", minute / 720) for minute in range(1, 721)]
     inputs = inputs_of(chosen, short, often + rare, often[:98] + rare, [])

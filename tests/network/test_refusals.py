@@ -219,9 +219,9 @@ class TestASite:
     def test_a_request_past_the_plan_or_the_budget(self, rig):
         beyond = self.ask(rig, "a", self.upload(rig, 43), np.zeros(rig.size, np.float32))
         self.assert_refused(rig, beyond, Code.NOT_IN_PLAN)
-        costly = rig.submit("privacy.epsilon=5", out="costly", approvers="")
+        costly = rig.submit("privacy.epsilon=9", out="costly", approvers="")
         until(lambda: rig.state(costly)["sites"]["a"] == "refused (BUDGET)")
-        with pytest.raises(RefusalError, match="has 4 and 9e-05 left"):
+        with pytest.raises(RefusalError, match="pays for an epsilon of about"):
             approve(rig.sites["a"], costly)
 
     @pytest.mark.parametrize(
@@ -250,13 +250,14 @@ class TestASite:
         assert counts.sum() == pytest.approx(420 - 300, abs=60)
 
     def test_a_message_that_is_malformed_or_over_the_limit(self, rig):
-        def send(text, timeout):
-            message = Message(RecordDict({"body": ConfigRecord({"json": text})}), rig.grid.node_of("b"), MESSAGE_TYPE)
-            return rig.grid.send_and_receive([message], timeout=timeout)
+        def message(text):
+            return Message(RecordDict({"body": ConfigRecord({"json": text})}), rig.grid.node_of("b"), MESSAGE_TYPE)
 
-        assert send("{", 60)[0].error.code == Code.MALFORMED
-        assert not any(reply.has_content() for reply in send(" " * (control.MOST_MESSAGE_BYTES + 1), 3))
+        assert rig.grid.send_and_receive([message("{")], timeout=60)[0].error.code == Code.MALFORMED
+        waiting = rig.grid.push_messages([message(" " * (control.MOST_MESSAGE_BYTES + 1))])
         until(lambda: rig.processes["b"].said("over the limit of 128 MB"))
+        assert not any(reply.has_content() for reply in rig.grid.pull_messages(waiting))
+        rig.grid._state.delete_messages(set(waiting))
         events = [entry["event"] for entry in verified(rig.sites["b"].home.ledger.database)]
         assert "message refused" in events
         assert isinstance(self.ask(rig, "b", protocol.Count())["b"][0], protocol.SignedCount)

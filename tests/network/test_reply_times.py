@@ -30,7 +30,7 @@ def monitor_one_patient(folder):
     added = reading.with_columns(subject_id=pl.lit(patient, pl.Int64)).join(times, how="cross").select(events.columns)
     pl.concat([events, added]).sort("subject_id", "time").write_parquet(folder / "data/0.parquet")
     assert len(added) > 160_000
-    assert load_cohort(site, study(*SETTINGS)).inputs.measurement_counts.max() <= 2000
+    assert load_cohort(site, study(*SETTINGS)).inputs.measurement_counts.max() > 2000
 
 
 def test_each_round_takes_its_deadline_whether_or_not_it_samples_the_monitored_patient(deploy, sites, tmp_path):
@@ -48,6 +48,7 @@ def test_each_round_takes_its_deadline_whether_or_not_it_samples_the_monitored_p
 
     site = deployment.processes["a"]
     until(lambda: site.said("the deadline for training starts from"))
+    assert site.said("stays with over 2000 measurements are thinned to that: 1")
     (first,) = re.findall(r"deadline for training starts from ([\d.]+) s", "".join(site.lines))
     notes = [[*path.name.split(), float(str(path.readlink()))] for path in (tmp_path / "notes").glob("took a *")]
     assert min(note[-1] for note in notes if note[2] == "loading") >= LOADING_SECONDS
