@@ -149,7 +149,7 @@ def _what_leaves(frozen: FrozenStudy, site: str) -> list[str]:
         lines.append("With no noise, the masks hide nothing from a dishonest coordinator.")
     if any(training.noise_sharers > 1 for training in joined):
         lines.append(_shared_noise_text(frozen, joined))
-    if joined and not study.evaluation.folds:
+    if joined and study.evaluation.folds == 0:
         return [*lines, "No site is held out, so no scores leave this one."]
     if joined:
         return [*lines, "Any scores are of the model that the coordinator sends as never having seen this site."]

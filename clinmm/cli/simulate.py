@@ -68,7 +68,7 @@ def _show_run(run: "Run") -> None:
 
     results = Results(**run.results)
     say(f"\nStudy {results.study.name}{' (synthetic data)' if results.synthetic else ''}\n")
-    if results.study.evaluation.folds:
+    if results.study.evaluation.folds != 0:
         _show_held_out(results, run)
     else:
         say("No site was held out. Each site's own report has exact figures for the final model, which trained there.")

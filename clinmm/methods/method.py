@@ -4,6 +4,8 @@ A method's module has three parts: a `Config` for the `[training]` table, a `Met
 `queries(study, share)`. That returns the queries of one training, in order, and divides this share of the budget
 among them. The first runs for `training.rounds` rounds. In each round the coordinator sends weights, each site's gate
 uploads the noised sum of its patients' contributions, and the coordinator advances its state by the sum over sites.
+
+The final model is a training of its own at all sites, unless the method's `Config` makes it go on from the folds.
 """
 
 from abc import ABC, abstractmethod

@@ -1,5 +1,6 @@
 """The base class of each task's `Head`: the last layer, and the loss of each stay."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
@@ -19,6 +20,8 @@ class TaskHead(nn.Module):
     """Scales the encoder's output beside the direct path, so that its many weights do not take the whole clip norm."""
     is_sparse = False
     """Whether training holds its weights on overlapping inputs towards zero. That suits a loss in log-odds."""
+    steepest: Callable[[Tensor], Tensor] | None = None
+    """From the outputs, the steepest slope [B] that any label could give the loss. See `Network.weighs_stays`."""
     calibration_gain = 1.0
     """Scales a stay's gradient in the calibration's intercepts, so that it is seldom or never longer than 1."""
     from_counts: tuple[str, ...] = ()

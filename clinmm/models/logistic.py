@@ -10,6 +10,8 @@ from clinmm.study.model import Model
 from clinmm.study.pretrained import CONCEPT_WIDTH
 
 WIDTH = 5
+_ABNORMALITY = 3
+"""Its place among the summaries of a feature."""
 _SIZE = 0.7  # With the default clip, this leaves most patients' gradients unclipped, and so risks unbiased.
 _TYPICAL_DISTANCE = 0.7
 
@@ -55,6 +57,8 @@ class Summaries(Encoder):
         self.layout, self.has_variation, self.has_concepts = layout, layout.steps > 1, layout.concepts > 0
         self.overlapping = (WIDTH + 4 * self.has_variation) * layout.measured + len(layout.static_numbers)
         """The first columns: several summaries of each number, of which few will matter."""
+        self.abnormalities = range(_ABNORMALITY, WIDTH * layout.measured, WIDTH)
+        """The columns that hold each measured feature's distance from typical."""
         self.width = self.overlapping + layout.coded + layout.static + embedded + CONCEPT_WIDTH * self.has_concepts
 
     def trunk(self, inputs: Inputs, mode: Mode = ALONE) -> Tensor:

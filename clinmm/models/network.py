@@ -1,9 +1,13 @@
 """An encoder and a task head, as the study describes them."""
 
+from functools import cached_property
 from itertools import takewhile
 from pkgutil import resolve_name
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from clinmm.models.encoder import ALONE, Encoder, Mode
@@ -15,6 +19,19 @@ from clinmm.models.plugins import installed_encoder
 from clinmm.study.encoders import ENCODERS
 from clinmm.study.registry import TASKS
 from clinmm.study.schema import Study
+
+
+class SparseWeights(NamedTuple):
+    overlapping: NDArray[np.int64] = np.arange(0)
+    """The indices in `Network.weights` of those on the encoder, and on the several summaries of each number."""
+    plain: NDArray[np.int64] = np.arange(0)
+    """Likewise of those on codes and static features, which are pulled only as far as there is noise."""
+    alike: NDArray[np.int64] = np.arange(0)
+    """The places in `overlapping` of the abnormalities. They tend to point one way, so are pulled to their mean."""
+
+    @property
+    def all(self) -> NDArray[np.int64]:
+        return np.concatenate([self.overlapping, self.plain])
 
 
 class Network(nn.Module):
@@ -31,6 +48,14 @@ class Network(nn.Module):
         self.head: TaskHead = TASKS.part(study.task.kind, "Head")(width, study)
         self.gain = self.head.encoder_gain if self.direct else 1.0
         self.planner = self.head.make_planner(study, self.encoder.width)
+        is_private = study.privacy.enabled and study.model.graph != "patients"
+        self.weighs_stays = bool(is_private and self.head.steepest and self._summaries)
+        """Whether training scales each stay's loss so that, with the less likely label, its gradient fills the clip.
+
+        Noise follows the clip, so a shorter gradient wastes the budget. Clipping a longer one would bias the risks,
+        as it falls on patients with the outcome. A weight that does not look at the label does neither.
+        """
+        self._usual_clip = study.usual_clip
         self.chunk_size = 384 if study.model.size == "compact" else 64
         """The stays that one core takes at a time."""
         align(self)
@@ -43,9 +68,12 @@ class Network(nn.Module):
         return torch.cat([self.gain * encoded, self.direct(inputs)], -1) if self.direct else encoded
 
     def losses(self, inputs: Inputs, labels: Tensor, mode: Mode = ALONE) -> Tensor:
-        """One loss for each patient, [B]. With plans, each label is followed by the real plan."""
+        """One loss for each stay, [B]. With plans, each label is followed by the real plan."""
         joined = self.joined(self.encoder(inputs, mode), inputs)
         outputs = self.head(joined, inputs)
+        if self.weighs_stays and self.head.steepest and outputs.requires_grad:
+            longest = self.head.steepest(outputs.detach()) * (joined.detach().square().sum(-1) + 1).sqrt()
+            return self.head.loss(outputs, labels) * (self._usual_clip / longest)
         if not self.planner:
             return self.head.loss(outputs, labels)
         return self.head.loss(outputs, labels[:, 0]) + self.planner.loss(joined, outputs, labels[:, 1:].long())
@@ -54,15 +82,30 @@ class Network(nn.Module):
         """A copy of every weight, as one vector."""
         return nn.utils.parameters_to_vector(self.parameters()).detach()
 
-    def sparse_weights(self) -> Tensor:
-        """Return the indices in `weights` of those that the L1 penalty pulls towards zero."""
-        summaries = self.encoder if isinstance(self.encoder, Summaries) else self.direct
+    @property
+    def encoder_size(self) -> int:
+        """The number of the encoder's weights, which come first in `weights`."""
+        return sum(map(torch.numel, self.encoder.parameters()))
+
+    @cached_property
+    def sparse_weights(self) -> SparseWeights:
+        """The weights of the head that the L1 penalty pulls towards where they began."""
+        summaries = self._summaries
         if not (summaries and self.head.is_sparse):
-            return torch.arange(0)
+            return SparseWeights()
         weight = self.head.linear.weight
         start = sum(each.numel() for each in takewhile(lambda each: each is not weight, self.parameters()))
-        columns = weight.shape[1] - summaries.width + summaries.overlapping
-        return start + torch.arange(weight.numel()).view_as(weight)[:, :columns].flatten()
+        places = start + np.arange(weight.numel()).reshape(weight.shape)
+        first = weight.shape[1] - summaries.width
+        end = first + summaries.overlapping
+        if not self.weighs_stays:
+            return SparseWeights(places[:, :end].ravel())
+        plain = places[0, end : end + summaries.layout.coded + summaries.layout.static]
+        return SparseWeights(places[0, :end], plain, first + np.array(summaries.abnormalities, np.int64))
+
+    @property
+    def _summaries(self) -> Summaries | None:
+        return self.encoder if isinstance(self.encoder, Summaries) else self.direct
 
     def set_weights(self, weights: Tensor) -> None:
         device = next(self.parameters()).device

@@ -102,7 +102,7 @@ def training_queries(study: Study, joined: Sequence[Training]) -> list[Query]:
     """Return, with no noise yet, the queries of a site that joins these trainings."""
     count = count_query(study)
     evaluations = [
-        query for query in evaluation_queries(study) if study.evaluation.folds or query.name == "characteristics"
+        query for query in evaluation_queries(study) if study.evaluation.folds != 0 or query.name == "characteristics"
     ]
     approval = approval_query(study)
     rest = 1 - count.share - approval.share - sum(query.share for query in evaluations)

@@ -6,14 +6,27 @@ from dataclasses import replace
 from clinmm.privacy.query import Training
 from clinmm.study.schema import Study
 
+USUAL_FOLDS = 6
+FEWER_FOLDS = 3
+SMALL_EPSILON = 3
+
 
 def trainings_of(study: Study, sites: tuple[str, ...]) -> tuple[Training, ...]:
     """Return the folds and then the final training. Each site is in every fold but one."""
-    folds = min(len(sites), study.evaluation.folds)
+    folds = _folds_of(study, len(sites))
     groups = [sites[first::folds] for first in range(folds)]
     first_round = study.training.first_final_round(study.privacy) if folds else 0
     final = replace(_training(study, (), sites), first_round=first_round)
     return (*(_training(study, held_out, sites) for held_out in groups), final) if sites else ()
+
+
+def _folds_of(study: Study, sites: int) -> int:
+    """The folds share the budget. So where it is small, and the sites must be grouped anyway, they are fewer."""
+    if study.evaluation.folds is not None:
+        return min(sites, study.evaluation.folds)
+    if sites <= USUAL_FOLDS:
+        return sites
+    return FEWER_FOLDS if study.privacy.enabled and study.privacy.epsilon < SMALL_EPSILON else USUAL_FOLDS
 
 
 def usual_colluders(sites: int) -> int:

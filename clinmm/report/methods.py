@@ -17,7 +17,7 @@ def design(results: Results) -> str:
     if folds:
         who = f"Each of {sites} sites" if sites == len(folds) else f"Each of {len(folds)} groups of the {sites} sites"
         parts.append(f"{who} was left out of training in turn, and then scored the model on its own patients.")
-    elif results.trainings and not results.study.evaluation.folds:
+    elif results.trainings and results.study.evaluation.folds == 0:
         parts.append("No training site was held out, so there is no held-out result for any of them.")
     if validators:
         where = ", ".join(validators)
@@ -107,7 +107,7 @@ def methods(results: Results, metrics: TaskMetrics) -> Section:
     if trainings:
         method = study.training.describe(study.privacy, study.model, cap)
         calibration = (
-            " Clipping lowers risks, so each model's intercept and slope were then corrected at its training sites."
+            " Private training can bias risks, so each model's intercept and slope were then corrected at its sites."
         ) * any(each.calibration for each in trainings)
         rows = [
             [
@@ -129,7 +129,7 @@ def methods(results: Results, metrics: TaskMetrics) -> Section:
         ]
     else:
         blocks.append(Text(f"Nothing was trained. The model has the hash {study.model_hash}.", lead="Training"))
-    if not study.evaluation.folds and all(about.trains for about in results.sites.values()):
+    if study.evaluation.folds == 0 and all(about.trains for about in results.sites.values()):
         return Section("Methods", [*blocks, Text(design(results), lead="Validation")])
     blocks += [
         Text(

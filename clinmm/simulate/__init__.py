@@ -68,7 +68,7 @@ def simulate(
     start_from = Path(start_from) if start_from else None
     if data and data.resolve().is_relative_to(out.resolve()):
         raise ClinmmError(f"{data} lies inside {out}, which the run would replace. Choose another --out.")
-    if compare and not study.evaluation.folds:
+    if compare and study.evaluation.folds == 0:
         raise ClinmmError(
             "A comparison needs held-out sites. Leave --compare out, or set evaluation.folds to 2 or more."
         )

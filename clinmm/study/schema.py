@@ -78,8 +78,8 @@ class Evaluation(Table):
     thresholds: list[Annotated[float, Field(ge=0.001, le=0.999)]] = Field(
         [0.1, 0.2, 0.5], min_length=1, max_length=8, description="The risks at which a patient would be flagged."
     )
-    folds: int = Field(
-        6, ge=0, le=100, description="With more sites than this, they are held out in so many groups. 0 holds none out."
+    folds: Annotated[int, Field(ge=0, le=100)] | None = Field(
+        None, description="More sites than this are held out in so many groups: by default 6. 0 holds none out."
     )
     characteristics: bool = Field(True, description="Release noised counts that describe each site's patients.")
     subgroups: bool = Field(False, description="Release results by sex and age too. Training pays for them.")
@@ -89,7 +89,7 @@ class Evaluation(Table):
 
     @field_validator("folds")
     @classmethod
-    def _leaves_sites_to_train(cls, folds: int) -> int:
+    def _leaves_sites_to_train(cls, folds: int | None) -> int | None:
         if folds == 1:
             raise ValueError("one fold would hold every site out. Use 2 or more, or 0 for no held-out validation")
         return folds
@@ -135,6 +135,11 @@ class Study(Table):
     def as_saved(self) -> Self:
         """Return the study as a saved model or a frozen study means it, where its text lacks keys that came later."""
         return self.model_copy(update={"task": self.task.as_saved()})
+
+    @property
+    def usual_clip(self) -> float:
+        """The default of `privacy.clip`. A gradient grows with the root of the number of features."""
+        return min(100.0, max(Privacy().clip, round(0.9 * len(names(self.features, *MEASURED)) ** 0.5, 1)))
 
     @property
     def gradient_clip(self) -> float:
@@ -187,10 +192,8 @@ class Study(Table):
 
     @model_validator(mode="after")
     def _choose_clip(self) -> Self:
-        """A gradient grows with the root of the number of features. Calibration undoes what clipping biases."""
         if "clip" not in self.privacy.model_fields_set:
-            clip = min(100.0, max(self.privacy.clip, round(0.9 * len(names(self.features, *MEASURED)) ** 0.5, 1)))
-            vars(self)["privacy"] = self.privacy.model_copy(update={"clip": clip})
+            vars(self)["privacy"] = self.privacy.model_copy(update={"clip": self.usual_clip})
         return self
 
     @model_validator(mode="after")

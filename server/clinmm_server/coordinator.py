@@ -105,7 +105,7 @@ class Coordinator:
             progress.training += 1
             progress.open_round = {}
             self._host.save(progress, None)
-        self._evaluate(plan.validators if plan.study.evaluation.folds else plan.everyone)
+        self._evaluate(plan.validators if plan.study.evaluation.folds != 0 else plan.everyone)
 
     def _count(self) -> None:
         def genuine(site: str, count: protocol.SignedCount) -> bool:

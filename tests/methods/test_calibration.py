@@ -40,8 +40,8 @@ def calibrate(chosen, network, inputs, labels, noise=1e-3):
     for _ in range(CALIBRATION_ROUNDS):
         sums = calibration_rows(network.to(device()), inputs, labels, torch.arange(len(labels))).sum(0)
         steps.append(np.append(sums, noise))
-        network.set_weights(torch.tensor(corrected(chosen, weights, steps)))
-    return correction_from(chosen, steps)
+        network.set_weights(torch.tensor(corrected(chosen, weights, correction_from(network, steps))))
+    return correction_from(network, steps)
 
 
 @pytest.mark.parametrize(("shift", "slope"), [(0.7, 1.3), (1.5, 1.0), (-0.5, 0.8)])
@@ -60,6 +60,13 @@ def test_every_class_and_phenotype_ends_calibrated(task, shift):
     observed = labels.long().bincount() if task == "multiclass" else labels.sum(0)
     expected = (outputs.softmax(1) if task == "multiclass" else outputs.sigmoid()).sum(0)
     assert (observed / expected).tolist() == pytest.approx([1, 1, 1], abs=0.04)
+
+
+def test_the_noisier_the_training_the_further_the_same_evidence_moves_the_slope():
+    _, network, inputs, labels = miscalibrated("binary", 0.0, 1.5)
+    steps = [np.append(calibration_rows(network.to(device()), inputs, labels, torch.arange(4000)).sum(0), 60)]
+    exact, noisy = (correction_from(network, steps, chance_share).slope for chance_share in (1, 0.1))
+    assert 0 < 3 * np.log(exact) < np.log(noisy) < np.log(1.5)
 
 
 def test_evidence_that_the_noise_swamps_moves_next_to_nothing():

@@ -19,7 +19,7 @@ def test_it_runs_through_simulate_under_masks_and_the_studys_epsilon(sites, tmp_
     run = simulate(load_study("demo", ["model.name=logistic", TOY]), sites, tmp_path / "run", seed=0, compare=True)
     assert min(metrics["auroc"]["estimate"] for metrics in run.exact.values()) > 0.65
     assert list(run.results["privacy"]["releases"]) == ["count", "means", "evaluation", "characteristics", "approval"]
-    assert all(7.9 < spent <= 8 for spent in run.results["privacy"]["spent"].values())
+    assert all(2.9 < spent <= 3 for spent in run.results["privacy"]["spent"].values())
     assert all(training["masked"] and training["rounds_completed"] == 1 for training in run.results["trainings"])
     assert "used centroids" in (run.folder / "report.html").read_text()
 

@@ -60,6 +60,20 @@ def test_only_a_private_final_training_goes_on_from_the_folds(settings, rounds):
     assert [training.rounds_of(plan.query_of(0)) for training in plan.trainings] == [40, 40, 40, rounds]
 
 
+@pytest.mark.parametrize(
+    ("sites", "settings", "folds"),
+    [
+        (16, ["privacy.epsilon=3"], 6),
+        (16, ["privacy.epsilon=1"], 3),
+        (6, ["privacy.epsilon=1"], 6),
+        (16, ["privacy.epsilon=1", "evaluation.folds=6"], 6),
+        (16, ["privacy.epsilon=1", "privacy.enabled=false"], 6),
+    ],
+)
+def test_a_small_budget_is_shared_by_fewer_groups(sites, settings, folds):
+    assert len(trainings_of(study(*settings), tuple(map(str, range(sites))))) == folds + 1
+
+
 def test_with_no_folds_one_training_gets_all_but_the_counts_share():
     plan = make_plan(study("evaluation.folds=0", "evaluation.subgroups=true", "task.max_stays=2"), "abc")
     assert [(training.sites, training.first_round) for training in plan.trainings] == [(tuple("abc"), 0)]

@@ -86,17 +86,6 @@ def test_the_lasso_ends_at_the_minimum_of_the_penalised_loss(strategy):
     assert ours["average"] == pytest.approx([0.9, 0, -0.4, 0.5, 0.05], abs=2e-3)
 
 
-def test_the_lasso_spares_the_bias_and_the_codes_and_follows_the_plan():
-    def lasso(patients, *settings):
-        plan = make_plan(study("model.name=logistic", *settings), "abcd")
-        weights = np.arange(len(Network(plan.study).weights()), dtype=np.float32)
-        return method_of(plan.study, plan.queries).start(weights, plan.trainings[0], patients)
-
-    assert lasso(1000)["centre"].tolist() == list(range(9 * 42 + 4))
-    weaker = [lasso(1000, "privacy.epsilon=1"), lasso(1000), lasso(1000, "privacy.enabled=false"), lasso(100_000)]
-    assert [each["strength"][0] for each in weaker] == sorted({each["strength"][0] for each in weaker}, reverse=True)
-
-
 def test_the_plan_knows_the_noise_in_a_mean_gradient():
     plan = make_plan(study("model.name=logistic", "training.rounds=10"), "abc")
     nobody = OpenSite(plan, *random_inputs(plan.study, 0))

@@ -27,7 +27,9 @@ class Starts(Host):
 def mean_of_folds(sites, coordinator, held_out):
     stays = {site: count.stays for site, count in coordinator.progress.counts.items()}
     sizes = [sum(stays.values()) - stays[site] for site in held_out]
-    return np.average([sites.scored[site] for site in held_out], 0, sizes)
+    stretch = coordinator.method.tuning(coordinator.state).stretch
+    assert 1 <= stretch < 1.2
+    return stretch * np.average([sites.scored[site] for site in held_out], 0, sizes)
 
 
 def test_unseeded_folds_begin_alike_but_for_the_bias_and_studies_do_not(tmp_path):

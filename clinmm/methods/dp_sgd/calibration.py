@@ -1,8 +1,8 @@
 """Correcting the risks of a privately trained model, by a few noised Newton steps at its training sites.
 
-Clipping shortens the longest gradients, and those belong to the patients who have the outcome. So a model trained
-under DP gives risks that are too low. With b the bias of its last layer and u the rest of that layer's output, the
-corrected layer gives
+Clipping shortens the longest gradients, which belong to the patients who have the outcome, and so lowers risks. The
+penalty and the averaging of folds flatten them. With b the bias of a model's last layer and u the rest of that layer's
+output, the corrected layer gives
 
     (b + intercepts) + exp(log_slope) u
 
@@ -28,11 +28,15 @@ from clinmm.study.schema import Study
 Floats = NDArray[np.float64]
 Step = Floats
 """The released sums of one step over all sites, followed by the standard deviation of their noise."""
-_REACH, _SLOPE_GAIN = 2.0, 1 / 3
+_REACH = 1.25
+_SLOPE_GAIN = 0.8
 """The slope's equation weighs each stay by u, held within this reach, times this gain."""
 _JACOBIAN_GAIN = 1.5
-_PRIOR_OF_INTERCEPTS, _PRIOR_OF_SLOPE = 0.3, 0.1
+_PRIOR_OF_INTERCEPTS = 0.3
+_PRIOR_OF_SLOPE = 0.1
 """Standard deviations. Where the noise is large beside them, the model is left nearly as it is."""
+_WIDENING = 0.25
+"""The most that noise in training adds to the slope's, since the penalty and the short steps then flatten the risks."""
 _LONGEST_STEP = 1.5
 
 
@@ -80,21 +84,22 @@ def _clipped(rows: Tensor, bound: float) -> Tensor:
     return torch.where(norms.isfinite(), rows * (bound * (1 - 1e-9) / norms).clamp(max=1), 0.0)
 
 
-def correction_from(study: Study, steps: Sequence[Step]) -> Correction | None:
+def correction_from(network: Network, steps: Sequence[Step], chance_share: float = 1.0) -> Correction | None:
     """From the steps that were not lost. Each was taken under the correction of those before it.
 
     This is a Kalman filter, so every step's evidence counts, and little evidence moves little. A model fits its own
-    training patients too well, which raises the slope's gradient by up to its number of weights. That counts as an
-    error which all steps share, so the slope moves only where the patients far outnumber the weights.
+    training patients too well, which raises the slope's gradient by up to its number of weights, times the
+    `Tuning.chance_share`. That counts as an error which all steps share.
     """
     if not steps:
         return None
-    head = Network(study).head
-    unknowns = metrics_of(study).calibration_intercepts + 1
-    optimism = head.calibration_gain * _SLOPE_GAIN * head.linear.weight.numel()
+    head = network.head
+    unknowns = metrics_of(network.study).calibration_intercepts + 1
+    optimism = head.calibration_gain * _SLOPE_GAIN * head.linear.weight.numel() * chance_share
+    prior_of_slope = _PRIOR_OF_SLOPE + _WIDENING * (1 - chance_share) ** 2
     shared_error = np.diag([*[0] * (unknowns - 1), CALIBRATION_ROUNDS * optimism**2])
     found = np.zeros(unknowns)
-    covariance = np.diag(np.square([*[_PRIOR_OF_INTERCEPTS] * (unknowns - 1), _PRIOR_OF_SLOPE]))
+    covariance = np.diag(np.square([*[_PRIOR_OF_INTERCEPTS] * (unknowns - 1), prior_of_slope]))
     for *sums, noise in steps:
         gradient, jacobian = np.array(sums[:unknowns]), np.reshape(sums[unknowns:], (unknowns, -1)) / _JACOBIAN_GAIN
         spread = jacobian @ covariance @ jacobian.T + noise**2 * np.eye(unknowns) + shared_error
@@ -107,9 +112,9 @@ def correction_from(study: Study, steps: Sequence[Step]) -> Correction | None:
     return Correction(found[:-1].tolist(), float(np.exp(found[-1])))
 
 
-def corrected(study: Study, weights: NDArray[np.float32], steps: Sequence[Step]) -> NDArray[np.float32]:
-    """The weights of the same network, with the correction from these steps in its last layer."""
-    if not (correction := correction_from(study, steps)):
+def corrected(study: Study, weights: NDArray[np.float32], correction: Correction | None) -> NDArray[np.float32]:
+    """The weights of the same network, with the correction in its last layer."""
+    if not correction:
         return weights
     network = Network(study)
     network.set_weights(torch.tensor(weights))

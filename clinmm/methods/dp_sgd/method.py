@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from clinmm.methods import method
-from clinmm.methods.dp_sgd.calibration import calibration_rows, corrected, correction_from
+from clinmm.methods.dp_sgd.calibration import Correction, calibration_rows, corrected, correction_from
 from clinmm.methods.dp_sgd.config import Config
-from clinmm.methods.dp_sgd.optimiser import Lasso, take_step
+from clinmm.methods.dp_sgd.optimiser import take_step
+from clinmm.methods.dp_sgd.tuning import Tuning
 from clinmm.methods.method import State, Summed, Weights
 from clinmm.models.encoder import Mode
 from clinmm.models.inputs import Inputs
@@ -22,7 +22,7 @@ from clinmm.runtime.compute import device, padded
 
 
 class Method(method.Method):
-    """Its state has the optimiser's vectors, the lasso's centre and strength, and each round of calibration."""
+    """Its state has the optimiser's vectors, the lasso's centre, its `Tuning`, and each round of calibration."""
 
     def contributions(
         self, query: Query, weights: Weights, network: Network, inputs: Inputs, labels: Tensor
@@ -38,10 +38,8 @@ class Method(method.Method):
         return lambda stays: calibration_rows(network, inputs, labels, torch.from_numpy(stays))
 
     def start(self, weights: Weights, training: Training, stays: float) -> State:
-        """The lasso's strength follows the gradient's error: from sampling, and from the noise."""
-        strength = np.hypot(0.04 / stays**0.5, 0.7 * self.gradient_noise(training, stays))
-        lasso = {"centre": weights[self._sparse], "strength": np.array([self._config.sparsity * strength])}
-        return {"weights": weights, **lasso}
+        tuning = np.array([stays, self.gradient_noise(training, stays)])
+        return {"weights": weights, "centre": weights[self._network.sparse_weights.all], "tuning": tuning}
 
     def add_fold(self, folds: State, state: State, start: Weights, stays: float) -> State:
         """Folds begin alike, but for what their own counts set. So it is their changes that are averaged, by size."""
@@ -50,7 +48,13 @@ class Method(method.Method):
         return {"stays": total, "change": mean + np.float32(stays / total[0]) * (self.model(state) - start - mean)}
 
     def start_from_folds(self, folds: State, weights: Weights, training: Training, stays: float) -> State:
-        return self.start(weights, training, stays) | {"weights": weights + folds["change"]}
+        state = self.start(weights, training, stays)
+        change = folds["change"].copy()
+        change[self._network.encoder_size :] *= self.tuning(state).stretch
+        return state | {"weights": weights + change}
+
+    def tuning(self, state: State) -> Tuning:
+        return Tuning(self._network, *state["tuning"].tolist())
 
     def gradient_noise(self, training: Training, stays: float) -> float:
         """Return the standard deviation of the noise in a gradient's entry, averaged over a whole training."""
@@ -64,18 +68,22 @@ class Method(method.Method):
 
     def advance(self, state: State, summed: Summed) -> None:
         if summed.query.descent:
-            lasso = Lasso(self._sparse, float(state["strength"][0]), state["centre"])
-            take_step(state, summed.values, summed.round, self._config, lasso)
+            tuning = self.tuning(state)
+            lasso = tuning.lasso(self._config.sparsity, state["centre"])
+            take_step(state, summed.values, summed.round, self._config, lasso, tuning.pace(len(summed.values)))
         elif not summed.saturated:
             noise = summed.query.noise * len(summed.sites) ** 0.5
             state["calibration"] = np.vstack([*state.get("calibration", ()), np.append(summed.values, noise)])
 
     def model(self, state: State) -> Weights:
-        return corrected(self.study, state.get("average", state["weights"]), list(state.get("calibration", ())))
+        return corrected(self.study, state.get("average", state["weights"]), self._correction(state))
 
     def details(self, state: State) -> dict[str, Any]:
-        correction = correction_from(self.study, list(state.get("calibration", ())))
+        correction = self._correction(state)
         return {"calibration": correction and vars(correction)}
+
+    def _correction(self, state: State) -> Correction | None:
+        return correction_from(self._network, list(state.get("calibration", ())), self.tuning(state).chance_share)
 
     @property
     def _config(self) -> Config:
@@ -83,5 +91,5 @@ class Method(method.Method):
         return self.study.training
 
     @cached_property
-    def _sparse(self) -> NDArray[np.int64]:
-        return Network(self.study).sparse_weights().numpy()
+    def _network(self) -> Network:
+        return Network(self.study)

@@ -16,17 +16,25 @@ AVERAGED_SHARE = 0.4
 """The model is the mean of the weights over this last share of the rounds, which averages noise away."""
 
 
+Pace = NDArray[np.float32] | float
+"""A factor on the step size: one for all weights, or one for each."""
+
+
 class Lasso(NamedTuple):
     """An L1 penalty on some weights."""
 
     where: NDArray[np.int64]
-    strength: float
+    strength: NDArray[np.float64] | float
     centre: NDArray[np.float32]
     """What they are pulled to: their starting values."""
+    alike: NDArray[np.int64] = np.arange(0)
+    """The places in `where` of weights that may all move together with no penalty."""
 
 
-def take_step(state: State, change: NDArray[np.float64], round: int, config: Config, lasso: Lasso) -> None:
-    """FedAvg and FedProx add the mean update. FedAdam (Reddi et al., 2021) takes it as a gradient.
+def take_step(
+    state: State, change: NDArray[np.float64], round: int, config: Config, lasso: Lasso, pace: Pace = 1.0
+) -> None:
+    """FedAvg and FedProx add the mean update. FedAdam (Reddi et al., 2021) takes it as a gradient, at this `pace`.
 
     A vector joins the state only when it is first needed, since writing the checkpoint is much of a round's time.
     """
@@ -42,17 +50,20 @@ def take_step(state: State, change: NDArray[np.float64], round: int, config: Con
 
     move = change.astype(np.float32)
     rate = config.learning_rate * (config.local_steps or 1)
-    pull: NDArray[np.float32] | float = rate * lasso.strength
+    pull = rate * lasso.strength
     if config.strategy == "fedadam":
         mean, variance, steps = vector("mean"), vector("variance"), counted("steps")
         move /= rate
         mean += (1 - MOMENTUM) * (move - mean)
         variance += (1 - VARIANCE_DECAY) * (move * move - variance)
-        spread = np.sqrt(variance / (1 - VARIANCE_DECAY**steps)) + TAU
+        spread = (np.sqrt(variance / (1 - VARIANCE_DECAY**steps)) + TAU) / pace
         move = mean * (config.server_learning_rate / (1 - MOMENTUM**steps)) / spread
         pull = config.server_learning_rate * lasso.strength / spread[lasso.where]
     weights = state["weights"] = np.add(state["weights"], move, out=move)
-    weights[lasso.where] -= (weights[lasso.where] - lasso.centre).clip(-pull, pull)
+    moved = weights[lasso.where] - lasso.centre
+    if len(lasso.alike):
+        moved[lasso.alike] -= moved[lasso.alike].mean()
+    weights[lasso.where] -= moved.clip(-pull, pull)
     if round >= (1 - AVERAGED_SHARE) * config.rounds:
         average = vector("average")
         average += (weights - average) / counted("averaged")

@@ -8,7 +8,7 @@ from clinmm.privacy.query import Descent, Query
 from clinmm.study.schema import Study
 
 CALIBRATION_SHARE, CALIBRATION_ROUNDS = 0.04, 3
-CALIBRATION_BOUNDS = (1.21, 0.5)
+CALIBRATION_BOUNDS = (1.42, 0.5)
 """The longest gradient, and the longest Jacobian, that one stay adds to a round of calibration."""
 
 

@@ -22,3 +22,6 @@ class Head(TaskHead):
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return F.binary_cross_entropy_with_logits(outputs, labels, reduction="none")
+
+    def steepest(self, outputs: Tensor) -> Tensor:
+        return outputs.abs().sigmoid()

@@ -1,0 +1,86 @@
+"""How training adapts to its noise: each stay's weight, the penalty and the step size."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from clinmm.methods.dp_sgd.optimiser import Lasso, take_step
+from clinmm.methods.dp_sgd.tuning import Tuning
+from clinmm.models.network import Network
+from clinmm.privacy.clipping import Clipper
+from tests.support import TASKS, random_inputs, study
+
+LOGISTIC = "model.name=logistic"
+
+
+def test_a_gradient_fills_the_clip_with_the_less_likely_label_and_is_unbiased():
+    chosen = study(LOGISTIC)
+    network = Network(chosen)
+    inputs = random_inputs(chosen, 6)[0]
+    clipper = Clipper(network, chosen.gradient_clip)
+    for stay, risk in enumerate(network(inputs).sigmoid().tolist()):
+        own = inputs[stay : stay + 1]
+        without, with_ = (clipper.gradient(lambda y=y, x=own: network.losses(x, torch.tensor([y]))) for y in (0.0, 1.0))
+        assert max(without.norm(), with_.norm()).item() == pytest.approx(chosen.gradient_clip, rel=1e-4)
+        assert (risk * with_ + (1 - risk) * without).norm() < 1e-4
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [["privacy.enabled=false"], ["model.direct=false"], ["model.name=mstgca", "model.graph=patients"], TASKS["plan"]],
+)
+def test_stays_are_weighed_only_where_the_weight_bounds_a_private_gradient(settings):
+    assert Network(study()).weighs_stays
+    assert not Network(study(*settings)).weighs_stays
+
+
+def test_the_lasso_spares_the_bias_and_follows_chance_and_noise():
+    def lasso(stays, noise, *settings):
+        return Tuning(Network(study(LOGISTIC, *settings)), stays, noise).lasso(1.0, np.zeros(0))
+
+    summaries = 9 * 42 + 4
+    assert lasso(1000, 0, "privacy.enabled=false").where.tolist() == list(range(summaries))
+    assert lasso(1000, 0.01).where.tolist() == list(range(summaries + 10))
+    assert lasso(1000, 0.01).strength[summaries:] == pytest.approx(0.007)
+    weaker = [lasso(*each).strength[0] for each in ((1000, 0.01), (1000, 0.001), (1000, 0), (100_000, 0))]
+    assert weaker == sorted(set(weaker), reverse=True)
+
+
+@pytest.mark.parametrize("model", ["logistic", "kstamm"])
+def test_the_weights_that_are_alike_are_those_on_abnormality(model):
+    chosen = study(f"model.name={model}")
+    network = Network(chosen)
+    weights = torch.zeros_like(network.weights())
+    weights[network.sparse_weights.overlapping[network.sparse_weights.alike]] = 1
+    network.set_weights(weights)
+    inputs = random_inputs(chosen, 1)[0]
+
+    def at(value):
+        summaries = torch.ones_like(inputs.summaries)
+        summaries[..., :5] = value
+        return network(replace(inputs, summaries=summaries)).item()
+
+    assert at(2) == pytest.approx(at(-2))
+    assert at(2) - at(1) == pytest.approx(42, rel=1e-4)
+
+
+def test_weights_that_are_alike_are_pulled_to_their_mean():
+    training = study("training.strategy=fedavg", "training.rounds=300", "training.local_steps=1").training
+    best = np.array([0.05, 0.06, 0.07, 0.05])
+    state = {"weights": np.zeros(4, np.float32)}
+    lasso = Lasso(np.arange(4), 0.1, np.zeros(4, np.float32), np.arange(3))
+    for number in range(training.rounds):
+        take_step(state, training.learning_rate * (best - state["weights"]), number, training, lasso)
+    assert state["average"] == pytest.approx([0.06, 0.06, 0.06, 0], abs=1e-4)
+
+
+def test_noise_shortens_the_steps_and_the_encoders_most():
+    network = Network(study())
+    encoder = torch.nn.utils.parameters_to_vector(network.encoder.parameters())
+    assert torch.equal(network.weights()[: network.encoder_size], encoder)
+    slight, heavy = (Tuning(network, 4000, noise).pace(len(network.weights())) for noise in (1e-5, 0.02))
+    assert slight == pytest.approx(1, abs=1e-3)
+    assert (heavy[len(encoder) - 1], heavy[len(encoder)]) == pytest.approx((0.25 * 0.5**0.5, 0.5**0.5))
+    assert Tuning(network, 4000, 0).pace(1) == 1
