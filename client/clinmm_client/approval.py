@@ -105,7 +105,8 @@ def _approve(offers: Offers, frozen: FrozenStudy, anyway: bool, who: dict[str, s
     require_self_test(frozen.study)
     folder = one_site(Path(home.enrolment.data))
     digest = folder.digest()
-    cohort, faults, report = check_for_approval(frozen.study, folder, home.opt_outs)
+    validates = home.site in frozen.validators
+    cohort, faults, report = check_for_approval(frozen.study, folder, home.opt_outs, validates=validates)
     if folder.digest() != digest:
         raise ClinmmError(f"{folder.path} changed while it was read. Approve again when the import has finished.")
 

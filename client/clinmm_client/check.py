@@ -124,7 +124,8 @@ def _study(offers: Offers, study: str, accept: bool) -> Finding:
     name, home = f"study {study[:8]}", offers.home
     try:
         frozen, folder = offers.require_allowed(study), one_site(Path(home.enrolment.data))
-        report = check_sites(frozen.study, [folder], opted_out=home.opt_outs, accept=accept)
+        validates = home.site in frozen.validators
+        report = check_sites(frozen.study, [folder], opted_out=home.opt_outs, accept=accept, validates=validates)
     except ClinmmError as error:
         return Finding(name, False, str(error))
     errors = [finding["text"] for finding in report["findings"] if finding["level"] == "error"]

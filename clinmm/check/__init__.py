@@ -19,6 +19,8 @@ from clinmm.data.mapping.suggest import Suggestion, suggestions
 from clinmm.data.site import Cohort, cohort_findings, load_cohort, outcome_problem, reading_findings
 from clinmm.data.store import SiteFolder
 from clinmm.models.self_test import require_self_test
+from clinmm.planning.forecast import too_small
+from clinmm.planning.sizes import size_of
 from clinmm.runtime.errors import MOST_PROBLEMS_SHOWN, ClinmmError
 from clinmm.study.schema import Study
 
@@ -31,18 +33,28 @@ class _Checked:
 
 
 def check_sites(
-    study: Study, folders: Sequence[SiteFolder], *, opted_out: Collection[int] = (), accept: bool = False
+    study: Study,
+    folders: Sequence[SiteFolder],
+    *,
+    opted_out: Collection[int] = (),
+    accept: bool = False,
+    validates: bool = False,
 ) -> dict[str, Any]:
-    """Check each site, and add any new suggestions to its mapping.toml. `accept` first accepts those already there."""
+    """Check each site, and add any new suggestions to its mapping.toml. `accept` first accepts those already there.
+
+    With `validates`, the sites only score the final model, and so need fewer patients.
+    """
     require_self_test(study)
     # Sites may share one file through links, and what one's check adds to it has not yet been read.
     first = {(folder.path / NAME).resolve(): folder for folder in reversed(folders)}.values()
-    checked = {folder.name: _check(study, folder, opted_out, accept and folder in first) for folder in folders}
+    checked = {
+        folder.name: _check(study, folder, opted_out, accept and folder in first, validates) for folder in folders
+    }
     return _report(study, checked)
 
 
 def check_for_approval(
-    study: Study, folder: SiteFolder, opted_out: Collection[int]
+    study: Study, folder: SiteFolder, opted_out: Collection[int], *, validates: bool = False
 ) -> tuple[Cohort, pl.DataFrame, dict[str, Any]]:
     """Return a site's cohort, its patients' faults as a `FaultFinder` has them, and the report of its check.
 
@@ -54,7 +66,7 @@ def check_for_approval(
     warnings = []
     try:
         warnings = cohort.flow["warnings"]
-        checked = _checked(study, cohort.labelled(), finder, suggestions(finder))
+        checked = _checked(study, cohort.labelled(), finder, suggestions(finder), validates)
     except (Exception, pl.exceptions.PanicException) as failure:  # Which records make it fail must decide nothing.
         checked = _Checked(findings=[Finding("check", f"It failed ({failure!r:.200}).", "Please report this fault.")])
     checked.findings += [
@@ -88,7 +100,7 @@ def _report(study: Study, checked: dict[str, _Checked]) -> dict[str, Any]:
     }
 
 
-def _check(study: Study, folder: SiteFolder, opted_out: Collection[int], accept: bool) -> _Checked:
+def _check(study: Study, folder: SiteFolder, opted_out: Collection[int], accept: bool, validates: bool) -> _Checked:
     try:
         accepted = accept_pending(folder.path) if accept else 0
         survey = Survey(folder.path, study)
@@ -96,7 +108,7 @@ def _check(study: Study, folder: SiteFolder, opted_out: Collection[int], accept:
     except ClinmmError as error:
         return _Checked(findings=[Finding("files", line, "", is_error=True) for line in str(error).split("\n")])
     suggested = suggestions(survey)
-    checked = _checked(study, cohort, survey, suggested)
+    checked = _checked(study, cohort, survey, suggested, validates)
     checked.summary["mapping"]["accepted"] = accepted
     checked.findings += _draft(survey, suggested)
     return checked
@@ -116,7 +128,7 @@ def _draft(survey: Survey, suggested: list[Suggestion]) -> list[Finding]:
     return []
 
 
-def _checked(study: Study, cohort: Cohort, survey: Survey, suggested: list[Suggestion]) -> _Checked:
+def _checked(study: Study, cohort: Cohort, survey: Survey, suggested: list[Suggestion], validates: bool) -> _Checked:
     folder = cohort.folder
     summary, findings = summarise(cohort, survey, study), reading_findings(survey)
     findings += site_findings(survey, summary, suggested, findings)
@@ -126,6 +138,8 @@ def _checked(study: Study, cohort: Cohort, survey: Survey, suggested: list[Sugge
     if not has_no_index and (problem := outcome_problem(unreported, study)):
         text = problem.removeprefix(f"{folder.path}: ")
         findings.append(Finding("cohort", text[0].upper() + text[1:], "", is_error=True))
+    elif len(cohort.stays) and (small := too_small(study, size_of(study, cohort.stays), validates=validates)):
+        findings.append(Finding("size", *small))
     summary["mapping"] = {
         "path": str(folder.path / NAME),
         "entries": len(survey.router.mapping.entries),

@@ -39,11 +39,14 @@ def approval_rows(study: Study, cohort: Cohort, faults: pl.DataFrame) -> tuple[p
     has = np.zeros((len(patients), len(names)), bool)
     faults = faults.filter(pl.col("subject_id").is_in(patients.implode()))
     has[_places(patients, faults), faults["fault"].cast(pl.Enum(names)).to_physical().to_numpy()] = True
-    has[:, names.index("uncounted")] &= outcomes[:, 1:].any(1)
     has[~outcomes.any(1)] &= np.array(names) == "lost"  # No model will read the rest of such a patient's record.
     has[has.sum(1) > _MOST_FAULTS] = np.array(names) == "several"
     count = has.sum(1, keepdims=True, dtype=np.float32)
-    rows = np.hstack([outcomes * np.where(count, _OF_OUTCOME, 1), has * _OF_FAULTS / np.sqrt(count.clip(1))])
+    shares = has * _OF_FAULTS / np.sqrt(count.clip(1))
+    uncounted, returning = names.index("uncounted"), names.index("returning")
+    shares[:, returning] = shares[:, uncounted] * outcomes[:, 0]
+    shares[:, uncounted] -= shares[:, returning]
+    rows = np.hstack([outcomes * np.where(count, _OF_OUTCOME, 1), shares])
     return patients, rows.astype(np.float32) * np.float32(1 - 1e-6)  # So that rounding leaves the norm within 1.
 
 
@@ -56,7 +59,8 @@ def doubts(study: Study, sums: Sequence[float], noise: float) -> list[str]:
     names, target = fault_names(study), labels_of(study)
     outcomes, faults = np.split(np.array(sums), [-len(names)])
     least = NormalDist().inv_cdf(1 - FALSE_ALARMS / len(names)) * noise
-    limits, usual = _limits(target, outcomes.clip(0)), MANY * max(0, outcomes.sum())
+    limits = _limits(target, outcomes.clip(0), (faults[names.index("returning")] + 2 * noise) / _OF_FAULTS)
+    usual = MANY * max(0, outcomes.sum())
     found = [
         f"Many patients {FAULTS.get(name) or _misread(study, name.removeprefix('feature '))}."
         for name, touched in zip(names, faults, strict=True)
@@ -65,13 +69,14 @@ def doubts(study: Study, sums: Sequence[float], noise: float) -> list[str]:
     return found or [*_too_few(target, outcomes, noise)]
 
 
-def _limits(target: TaskLabels, outcomes: NDArray[np.float64]) -> dict[str, float]:
+def _limits(target: TaskLabels, outcomes: NDArray[np.float64], returning: float) -> dict[str, float]:
     """How many patients each of some faults may touch."""
     everyone, with_outcome = outcomes.sum(), outcomes[1:].sum()
     return {
         "lost": everyone * MOST_LOST / (1 - MOST_LOST),
         "labels": target.most_doubtful * (with_outcome if target.doubts_outcomes else everyone),
-        "uncounted": 0.6 * with_outcome,
+        "uncounted": with_outcome * max(0.45, 1.5 * returning / max(1, outcomes[0])),
+        "returning": np.inf,
         "blank": 0.6 * everyone,
     }
 

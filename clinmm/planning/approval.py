@@ -10,7 +10,8 @@ SHARE = 0.01
 FAULTS = {
     "lost": "were lost to follow-up, which biases the rest",
     "labels": "have a doubtful label",
-    "uncounted": "have stays past task.max_stays, which may shift the outcome's rate",
+    "uncounted": "with the outcome have stays past task.max_stays, which shifts the outcome's rate",
+    "returning": "without the outcome have stays past task.max_stays",  # No fault, but the measure of the last.
     "blank": "have none of the study's features",
     "untimed": "have diagnoses or measurements with no time",
     "numbered": "have numbers where the study reads categories",

@@ -246,6 +246,22 @@ def test_a_label_that_cannot_be_read_is_left_out(site, column):
     assert "fever.parquet" in report["findings"][-1]["text"]
 
 
+@pytest.mark.usefixtures("no_noise")
+def test_a_site_too_small_for_a_result_is_warned_and_not_refused(site):
+    site.write(HEALTHY.filter(pl.col("subject_id") < 60))
+    review = site.approve()
+    assert [each["level"] for each in review.check["findings"] if each["topic"] == "size"] == ["warning"]
+
+
+@pytest.mark.usefixtures("no_noise")
+@pytest.mark.parametrize("who_returns", ["those who die", "everyone"])
+def test_uncounted_stays_need_a_word_only_where_they_shift_the_rate(site, who_returns):
+    returns = pl.col("subject_id") % (10 if who_returns == "those who die" else 1) == 0
+    earlier = HEALTHY.filter(returns, CODE != "MEDS_DEATH").with_columns(pl.col("time").dt.offset_by("-1mo"))
+    site.write(pl.concat([HEALTHY, earlier]))
+    assert ["max_stays" in doubt for doubt in site.approve(anyway=True).doubts] == [True] * (who_returns != "everyone")
+
+
 def test_the_count_is_noised_drawn_once_and_charged_to_a_site_that_declines(site):
     site.write(FAULTS["Fahrenheit"][0](HEALTHY))
     with pytest.raises(DoubtError):
