@@ -28,6 +28,7 @@ from clinmm.study.roster import FrozenStudy
 from clinmm.transport.control import ACTIVE
 from clinmm_client import snapshot
 from clinmm_client.budget import reserve
+from clinmm_client.decisions import lapse_of
 from clinmm_client.enrol import one_site
 from clinmm_client.home import Home
 from clinmm_client.offers import Offers
@@ -80,6 +81,8 @@ def approve(offers: Offers, study: str, *, anyway: bool = False, by: str | None 
         raise ClinmmError(f"No study with the hash {study} is on offer. `clinmm-client studies` lists those that are.")
     try:
         frozen = offers.require_allowed(study)
+        if lapsed := lapse_of(offers, frozen):
+            raise ClinmmError(lapsed)
         note_policy(home)
         return _standing(offers, study, anyway) or _approve(offers, frozen, anyway, who)
     except RefusalError as refusal:

@@ -1,6 +1,7 @@
 """Reserving a study's cost, and saying what is left of the site's lifetime budget."""
 
 from pathlib import Path
+from sqlite3 import Row
 from typing import Any
 
 import numpy as np
@@ -75,18 +76,19 @@ def outlook_text(home: Home, cost: Budget | None = None, without: str = "") -> s
 
 def ledger(home: Home) -> dict[str, Any]:
     """Return the ledger as `clinmm-client ledger` shows it."""
-    studies = []
-    for row in home.ledger.studies():
-        spent, patients = home.ledger.spent(row["hash"]), home.ledger.patients(row["hash"])
-        is_in_full = row["state"] in OPEN or (row["charged"] and row["has_reservation"] and not row["mechanisms"])
-        studies.append(
-            {
-                "id": row["hash"][:8],
-                **{key: row[key] for key in ("hash", "name", "state", "delta")},
-                "releases": home.ledger.count_of_releases(row["hash"]),
-                "counted": row["epsilon"] if is_in_full else spent,
-                "spent": spent,
-                "patients": None if patients is None else len(patients),
-            }
-        )
+    studies = [ledger_line(home, row) for row in home.ledger.studies()]
     return outlook(home.account()) | {"text": outlook_text(home), "studies": studies}
+
+
+def ledger_line(home: Home, row: Row) -> dict[str, Any]:
+    """Return what one of the ledger's studies has cost."""
+    spent, patients = home.ledger.spent(row["hash"]), home.ledger.patients(row["hash"])
+    is_in_full = row["state"] in OPEN or (row["charged"] and row["has_reservation"] and not row["mechanisms"])
+    return {
+        "id": row["hash"][:8],
+        **{key: row[key] for key in ("hash", "name", "state", "delta")},
+        "releases": home.ledger.count_of_releases(row["hash"]),
+        "counted": row["epsilon"] if is_in_full else spent,
+        "spent": spent,
+        "patients": None if patients is None else len(patients),
+    }

@@ -13,12 +13,14 @@ from clinmm.runtime.terminal import (
     AsJson,
     MetricsAddress,
     Overwrite,
+    Port,
     command_line,
     end_with,
     plain,
     run_command,
     run_service,
     say,
+    show_link,
 )
 from clinmm_client import display
 
@@ -216,7 +218,7 @@ def export(
     overwrite: Overwrite = False,
     home: HomePath = DEFAULT_HOME,
 ) -> None:
-    """Write a finished study's model, and this site's own exact report."""
+    """Write what an ended study left: this site's own report, the shared one, and any model."""
     offers = _offers(home)
     from clinmm_client.export import export
 
@@ -224,7 +226,19 @@ def export(
         say(plain(note))
     if (out / "report.html").exists():
         say(f"Report: {out / 'report.html'} (exact, so it stays at this site)")
-    say(f"Model:  {out / 'model'}")
+    if (out / "shared").exists():
+        say(f"Shared: {out / 'shared/report.html'}")
+    say(f"Model:  {out / 'model' if (out / 'model').exists() else 'none, since the study ended early'}")
+
+
+@app.command()
+def console(port: Port = 0, home: HomePath = DEFAULT_HOME) -> None:
+    """Let a data steward read, approve and follow studies in a browser."""
+    _open(home).close()
+    with importing():
+        from clinmm_client.console import SiteConsole
+
+    run_service(lambda: SiteConsole(home.expanduser()).serve(port, show_link))
 
 
 def main() -> None:

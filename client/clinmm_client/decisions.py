@@ -60,6 +60,7 @@ def describe(offers: Offers, study: str) -> dict[str, Any]:
     try:
         if stage in ACTIVE:
             offers.require_allowed(study)
+            found["objection"] = lapse_of(offers, frozen)
             if state == "approved":
                 found["approved_data"] = {key: snapshot.about(home, study)[key] for key in ("time", "digest")}
     except RefusalError as refusal:
@@ -67,7 +68,10 @@ def describe(offers: Offers, study: str) -> dict[str, Any]:
     cost = cost_of(frozen)
     return found | {
         "name": frozen.study.name,
+        "about": frozen.study.about.stated(),
+        "approve_by": frozen.deadline_text,
         "task": describe_task(frozen.study),
+        "task_in_words": describe_task(frozen.study, in_words=True),
         "cohort": _who_is_in(frozen.study),
         "package": frozen.study.model.package,
         "reads": _what_is_read(frozen.study),
@@ -79,6 +83,13 @@ def describe(offers: Offers, study: str) -> dict[str, Any]:
         "left": vars(home.account(without=study).left),
         "outlook": outlook_text(home, cost, without=study),
     }
+
+
+def lapse_of(offers: Offers, frozen: FrozenStudy) -> str | None:
+    """Return why it is too late for a first approval, if it is."""
+    if frozen.is_overdue and offers.home.ledger.state(frozen.hash) in (None, "reserved"):
+        return f"The study was to be approved by {frozen.deadline_text}. Ask the coordinator to offer it again."
+    return None
 
 
 def about_ids(home: Home) -> str:

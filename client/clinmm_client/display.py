@@ -15,6 +15,9 @@ def show_study(study: Mapping[str, Any]) -> None:
     say(plain(f"{study['id']}  {study['name']}: {study['stage']} at the coordinator, and {study['stance']} here"))
     _field("Hash", [study["hash"]])
     if "task" in study:
+        _field("Stated", [f"{title}: {' '.join(text.split())}" for title, text in study["about"].items()])
+        if study["approve_by"]:
+            _field("Deadline", [f"Approve it by {study['approve_by']}."])
         _field("Aim", [study["task"]])
         if study["package"]:
             _field("Runs", [f"CODE THAT IS NOT CLINMM'S: the encoder from this site's own copy of {study['package']}."])

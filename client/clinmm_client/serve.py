@@ -15,13 +15,13 @@ from clinmm.runtime.codes import Code, RefusalError
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.service import log, running
 from clinmm.transport.connection import Connection
-from clinmm.transport.control import Stage
+from clinmm.transport.control import ACTIVE, Stage
 from clinmm.transport.fleet_node import FleetNode
 from clinmm.transport.monitoring import monitored
 from clinmm.transport.proxy import proxy_for
 from clinmm_client import snapshot
 from clinmm_client.app import client_app
-from clinmm_client.export import keep_model
+from clinmm_client.export import keep_outputs
 from clinmm_client.health import Health
 from clinmm_client.home import Home
 from clinmm_client.metrics import is_healthy, metrics
@@ -140,17 +140,17 @@ class _Client:
             time.sleep(0.5)
 
     def keep_models(self) -> None:
-        """Fetch the models of finished studies. A slow or failed download holds up nothing else."""
+        """Fetch the models and results of ended studies. A slow or failed download holds up nothing else."""
         retry_at: dict[str, float] = {}
         while True:
             time.sleep(1)
             for study, stage in self._stages.items():
-                if stage == "finished" and (node := self._node) and time.monotonic() > retry_at.get(study, 0):
+                if stage not in ACTIVE and (node := self._node) and time.monotonic() > retry_at.get(study, 0):
                     try:
                         if self.home.ledger.state(study) == "ended":
-                            keep_model(self.offers, node.connection, study)
+                            keep_outputs(self.offers, node.connection, study)
                     except (ClinmmError, OSError, ValueError) as error:
-                        log.warning("Study %s: its model could not be fetched. %s", study[:8], error)
+                        log.warning("Study %s: its model and results could not be fetched. %s", study[:8], error)
                         retry_at[study] = time.monotonic() + _MODEL_RETRY
 
     def keep_house(self) -> None:

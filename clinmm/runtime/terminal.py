@@ -24,6 +24,7 @@ MetricsAddress = Annotated[
     typer.Option(metavar="[HOST:]PORT", help="Serve /metrics and /health, on loopback unless HOST is given."),
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier output of this command.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="On 127.0.0.1. With 0, any that is free.")]
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override the study: --set privacy.epsilon=3.")
 ]
@@ -92,6 +93,10 @@ def run_service(serve: Callable[[], object]) -> None:
     with suppress(OSError):
         sys.stdout.flush()
     os._exit(status if isinstance(status, int) else 1)
+
+
+def show_link(link: str) -> None:
+    say(f"Open this link in a browser on this machine, and keep it private. Ctrl-C closes the console.\n\n  {link}\n")
 
 
 def _fail(message: str, status: int = 1) -> None:

@@ -20,7 +20,7 @@ from clinmm.simulate.stages import Report, report_round
 from clinmm_client import home as client
 from clinmm_client.approval import approve
 from clinmm_client.enrol import enrol
-from clinmm_client.export import export, scored_weights
+from clinmm_client.export import OWN, final_model, keep_own_results, scored_weights
 from clinmm_client.offers import Offers
 from clinmm_server import home as server
 from clinmm_server.enrolment import invite
@@ -99,16 +99,15 @@ def run_on_loopback(
             return state["stage"] == "finished"
 
         processes.wait_until(has_ended)
-        for site, offers in sites.items():
+        for offers in sites.values():
             offers.refresh()
-            export(offers, study, scratch / "exports" / site)
+            keep_own_results(offers, study, final_model(offers, study))
         processes.close()
         scored = {site: scored_weights(offers.home, study) for site, offers in sites.items()}
         for site, offers in sites.items():
             offers.home.close()
             (folder / "sites" / site).mkdir(parents=True)
-            shutil.rmtree(scratch / "exports" / site / "model")
-            for path in (offers.home.path / client.LEDGER, *(scratch / "exports" / site).iterdir()):
+            for path in (offers.home.path / client.LEDGER, *(offers.home.folder(study) / OWN).iterdir()):
                 shutil.move(path, folder / "sites" / site)
         for path in (scratch / "run").iterdir():
             shutil.move(path, folder)

@@ -70,7 +70,7 @@ class FrozenStudy(Table):
     @property
     def deadline_text(self) -> str | None:
         """Its deadline for approval, in this machine's time zone."""
-        return self.approve_by and f"{self.approve_by.astimezone():%Y-%m-%d %H:%M %Z}"
+        return f"{self.approve_by.astimezone():%Y-%m-%d %H:%M %Z}" if self.approve_by else None
 
     @classmethod
     def parse(cls, text: str) -> Self:

@@ -12,6 +12,7 @@ from clinmm.runtime.terminal import (
     AsJson,
     MetricsAddress,
     Overwrite,
+    Port,
     Settings,
     StartFrom,
     command_line,
@@ -20,6 +21,7 @@ from clinmm.runtime.terminal import (
     run_command,
     run_service,
     say,
+    show_link,
 )
 
 if TYPE_CHECKING:
@@ -176,6 +178,15 @@ def status(as_json: AsJson = False, home: HomePath = DEFAULT_HOME) -> None:
         say(f"\n{study['id']}  {study['name']}: {study['stage']}{rounds}{': ' * bool(study['note'])}{study['note']}")
         say("\n".join(f"  {site}: {stance}" for site, stance in study["sites"].items()))
     end_with(found["problems"])
+
+
+@app.command()
+def console(port: Port = 0, home: HomePath = DEFAULT_HOME) -> None:
+    """Show the sites, approvals, progress and reports in a browser."""
+    with importing():
+        from clinmm_server.console import CoordinatorConsole
+
+    run_service(lambda: CoordinatorConsole(home.expanduser()).serve(port, show_link))
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from clinmm.models.saved import model_files, model_from_files
 from clinmm.planning.plan import plan_of
+from clinmm.report.page import REPORT
 from clinmm.report.shared import RESULTS
 from clinmm.runtime.database import StorageError
 from clinmm.runtime.errors import ClinmmError
@@ -17,7 +18,7 @@ from clinmm_server.coordinator import Coordinator, StudyStoppedError, TooFewSite
 from clinmm_server.home import Home
 from clinmm_server.network_host import CancelledError, NetworkHost
 from clinmm_server.results import write_results
-from clinmm_server.submission import start_of, store_files, stored_files
+from clinmm_server.submission import report_of, start_of, store_files, stored_files
 
 
 def run_study(home: Home, grid: FleetGrid, study: str, patience: float, seed: int | None) -> None:
@@ -70,6 +71,7 @@ def _run(home: Home, grid: FleetGrid, study: str, patience: float, seed: int | N
             model = {} if frozen.model_hash or stopped else model_files(draft / "model")
             with home.database.transaction():
                 store_files(home, study, model | {RESULTS: (draft / RESULTS).read_bytes()})
+                store_files(home, report_of(study), {REPORT: (draft / REPORT).read_bytes()})
         return out
 
     try:

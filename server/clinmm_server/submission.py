@@ -176,3 +176,8 @@ def stored_files(home: Home, key: str) -> Files:
 def start_of(study: str) -> str:
     """The key of a study's starting model, among the stored ones."""
     return f"start of {study}"
+
+
+def report_of(study: str) -> str:
+    """Return the key of a study's report, among the stored files. It outlasts the run's folder."""
+    return f"report of {study}"

@@ -75,6 +75,7 @@ def test_from_init_to_export_and_a_follow_up_at_a_new_hospital(tmp_path, sites, 
     assert (
         sum(entry["event"] == "release" for entry in json.loads(client("a", "audit", "--json"))) == 2 + 3 * (5 + 3) + 2
     )
+    (tmp_path / "a/studies" / study_hash / "model/model.safetensors").write_bytes(b"damaged")
     client("a", "export", study_hash[:8], "--out", "ours")
     assert json.loads((tmp_path / "ours/metrics.json").read_text())["patients"] == 270 - 20
     assert (tmp_path / "ours/model/model.safetensors").read_bytes() == (

@@ -1,0 +1,3 @@
+from tests.network.conftest import deploy
+
+__all__ = ["deploy"]
