@@ -21,7 +21,7 @@ from clinmm.planning.plan import plan_of
 from clinmm.privacy.deadline import Clock, Deadlines
 from clinmm.privacy.query import Query
 from clinmm.runtime.codes import Code, RefusalError
-from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.errors import ClinmmError, file_problem
 from clinmm.runtime.service import log, write_private
 from clinmm.study.roster import FrozenStudy
 from clinmm_client import snapshot
@@ -93,7 +93,8 @@ class Workload:
     def on_fault(self, study: str, fault: Exception) -> None:
         if study not in self._faults:
             explained = isinstance(fault, ClinmmError | OSError)
-            log.error("Study %s: %s", study[:8], fault, exc_info=None if explained else fault)
+            text = file_problem(fault) if isinstance(fault, OSError) else fault
+            log.error("Study %s: %s", study[:8], text, exc_info=None if explained else fault)
         self._faults[study] = time.monotonic()
 
     def faulty(self) -> frozenset[str]:
