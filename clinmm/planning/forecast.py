@@ -26,7 +26,7 @@ MOST_WIDENING = 2
 RULE = "the median site's interval of its {} is at most twice as wide as with no noise"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SiteSize:
     """A site's stays, as its queries would count them with no noise."""
 
@@ -51,7 +51,8 @@ def forecast(study: Study, sizes: Mapping[str, SiteSize], auroc: float = USUAL_A
     medians = {}
     for epsilon in (*epsilons, None):
         noise = _noise(study, epsilon, validates=not study.evaluation.folds)
-        found = {site: _expected(metrics, size, noise, auroc) for site, size in sizes.items()}
+        by_size = {size: _expected(metrics, size, noise, auroc) for size in set(sizes.values())}
+        found = {site: by_size[size] for site, size in sizes.items()}
         for measure in metrics.brief:
             own = {site: (one := each[measure.key]) and one.high - one.low for site, each in found.items()}
             pooled = expected_interval(measure, found.values())

@@ -30,7 +30,8 @@ def given_sizes(study: Study, sites: Sequence[str], patients: Sequence[int], rat
         raise ClinmmError(f"--rate {rate:g} is no share of patients. Give one between 0 and 1, such as 0.1 for 10%.")
     if (shares := metrics_of(study).counts_at(rate)) is None:
         raise ClinmmError("The intervals depend on how many patients have the outcome. Add --rate, such as 0.1.")
-    return {site: SiteSize(patients[place % len(patients)] * shares) for place, site in enumerate(sites)}
+    sizes = {each: SiteSize(each * shares) for each in patients}
+    return {site: sizes[patients[place % len(patients)]] for place, site in enumerate(sites)}
 
 
 def size_at(study: Study, folder: SiteFolder) -> SiteSize:

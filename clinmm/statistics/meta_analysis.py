@@ -104,7 +104,7 @@ def pool_ratios(ratios: Sequence[NoisedRatio], scale: Scale) -> PooledEstimate |
             weights = 1 / (variances + between)
             mean = np.average(values, weights=weights)
             step = mean + between * weights * (values - mean) - shrunk
-            if abs(step).max() < 1e-3:
+            if (weights * step**2).max() < 1e-3:
                 break
             shrunk = shrunk + (step if scale == "plain" else step.clip(-1, 1))
     # Noise alone makes a denominator's square larger, and so makes the sites look more informative than they are.
