@@ -19,12 +19,10 @@ from known_truth import (
     truth,
 )
 from measure import header, row
-from scipy.special import expit, logit, ndtri
 from threadpoolctl import threadpool_limits
 
-from clinmm.evaluation.metrics import Scored, TaskMetrics, metrics_of
+from clinmm.evaluation.metrics import TaskMetrics, metrics_of
 from clinmm.planning.plan import make_plan
-from clinmm.statistics.meta_analysis import pool
 from clinmm.study.file import load_study
 
 SIZES = (500, 5000)
@@ -43,29 +41,6 @@ def site_coverage(kind: TaskMetrics, draw: Draw, noise: float, repeats: int) -> 
         row(measure.label, f"{truth(kind, draw)[measure.key]:.3f}", *(cell(each[measure.key]) for each in found))
 
 
-def pooled_coverage(kind: TaskMetrics, noise: float, repeats: int) -> None:
-    """Each site's scores are normal in each outcome, so far apart as to give the AUROC that it drew."""
-    random, centre, spread = np.random.default_rng(0), 0.8, 0.2
-    header("Pooled AUROC, with noise: coverage in %", "sites", "patients", "average site", "new site")
-
-    def site(size: int) -> dict[str, float]:
-        gap = 2**0.5 * ndtri(expit(random.normal(logit(centre), spread)))
-        labels = (random.random(size) < 0.16).astype(np.int64)
-        scores = logit(0.16) + gap * (random.normal(size=size) + gap * (labels - 0.5))
-        return kind.released(
-            kind.contributions(Scored(scores, labels)).sum(0) + random.normal(0, noise, kind.cells), noise
-        )["auroc"]
-
-    for size in SIZES:
-        population = [site(size) for _ in range(repeats)]
-        for count in (4, 10):
-            runs = [pool(random.choice(population, count, replace=False), "logit") for _ in range(repeats)]
-            new = expit(random.normal(logit(centre), spread, repeats))
-            average = np.mean([one.low <= centre <= one.high for one in runs])
-            ahead = np.mean([one.prediction_low <= x <= one.prediction_high for one, x in zip(runs, new, strict=True)])
-            row(count, f"{size:,}", f"{100 * average:.1f}", f"{100 * ahead:.1f}")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=4000)
@@ -77,7 +52,6 @@ def main() -> None:
         site_coverage(multiclass_metrics(), multiclass, noise, repeats)
         site_coverage(metrics_of(load_study("length-of-stay")), regression, noise, repeats)
         site_coverage(multilabel_metrics(), multilabel, noise, repeats // 4)
-        pooled_coverage(kind, noise, repeats)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Whether the released AUROC and O:E can be trusted at small sites and small epsilons, and whether `plan` foresees them.
+"""The released AUROC and O:E at small sites and epsilons: their shift, their intervals, and the forecast of `plan`.
 
 python benchmarks/small_sites.py [--repeats N] [--seed N]
 """

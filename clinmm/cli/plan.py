@@ -72,7 +72,7 @@ def _show_forecast(forecast: Mapping[str, Any], study: "Study", *, is_exact: boo
     from clinmm.evaluation.metrics import metrics_of
 
     say(f"\nThe widths of the 95% intervals, for {forecast['assumes']}. A dash means no estimate.")
-    if not study.evaluation.folds:
+    if study.evaluation.folds == 0:
         say("With no folds only validators give results, so these are for validators of such sizes.")
     widths = {(each["measure"], each["site"], each["epsilon"]): each["width"] for each in forecast["widths"]}
     epsilons = list(dict.fromkeys(epsilon for _, _, epsilon in widths))

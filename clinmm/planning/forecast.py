@@ -50,7 +50,7 @@ def forecast(study: Study, sizes: Mapping[str, SiteSize], auroc: float = USUAL_A
     widths = []
     medians = {}
     for epsilon in (*epsilons, None):
-        noise = _noise(study, epsilon, validates=not study.evaluation.folds)
+        noise = _noise(study, epsilon, validates=study.evaluation.folds == 0)
         by_size = {size: _expected(metrics, size, noise, auroc) for size in set(sizes.values())}
         found = {site: by_size[size] for site, size in sizes.items()}
         for measure in metrics.brief:
@@ -76,7 +76,8 @@ def too_small(study: Study, size: SiteSize, *, validates: bool = False) -> tuple
     It is for the site's own eyes where the size is exact.
     """
     metrics = metrics_of(study)
-    if not (study.privacy.enabled and metrics.typical_text(USUAL_AUROC) and (validates or study.evaluation.folds)):
+    is_evaluated = validates or study.evaluation.folds != 0
+    if not (study.privacy.enabled and is_evaluated and metrics.typical_text(USUAL_AUROC)):
         return None
 
     def is_enough(epsilon: float) -> bool:

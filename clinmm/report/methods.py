@@ -8,6 +8,11 @@ from clinmm.study.encoders import ENCODERS
 from clinmm.study.model import Model
 from clinmm.study.words import counted
 
+_POOLED_SUMS = (
+    " Ratios were pooled from the sites' noised sums by penalised quasi-likelihood, so a site counts even where it has "
+    "no figure of its own. The prediction interval is at least as wide as the spread that chance could have hidden."
+)
+
 
 def design(results: Results) -> str:
     """Return the sentences that say which sites scored which model."""
@@ -103,6 +108,7 @@ def methods(results: Results, metrics: TaskMetrics) -> Section:
     ]
     cap = results.study.task.max_stays
     stays = "one stay" if cap == 1 else f"up to {cap} stays"
+    has_ratios = any("ratios" in result.details for result in results.held_out.values())
     clustering = " They allow for a patient's stays being alike, and err on the wide side." * (cap > 1)
     if trainings:
         method = study.training.describe(study.privacy, study.model, cap)
@@ -134,7 +140,7 @@ def methods(results: Results, metrics: TaskMetrics) -> Section:
     blocks += [
         Text(
             f"{design(results)} A site released {metrics.summary_text}, over {stays} of each patient. "
-            f"{metrics.method_text(private)} Intervals are 95%, by the delta method or Wilson's for shares, and hold "
+            f"{metrics.method_text(private)} Intervals are 95%, by the delta method or a score test, and hold "
             f"the sampling error{' and the privacy noise' * private}. They do not hold the chance in training itself."
             f"{clustering}",
             lead="Validation",
@@ -143,9 +149,8 @@ def methods(results: Results, metrics: TaskMetrics) -> Section:
             "Three or more sites are pooled by random-effects meta-analysis, with the variance between sites "
             "by REML and the Knapp-Hartung interval: on the logit scale for measures between 0 and 1, and the log "
             "scale for ratios and errors. The prediction interval for a new site has two degrees of freedom fewer "
-            "than there are sites, so with few it is wide; with small sites it can be too narrow, since chance hides "
-            "how they differ. I² is the share of the spread that chance does not explain. Folds share training data, "
-            "which the pooling ignores.",
+            "than there are sites, so with few it is wide. I² is the share of the spread that chance does not explain. "
+            f"Folds share training data, which the pooling ignores.{_POOLED_SUMS * has_ratios}",
             lead="Pooling",
         ),
     ]

@@ -36,6 +36,15 @@ def test_every_task_has_a_forecast_that_narrows_with_epsilon_and_names_the_first
     assert found["enough"] == min(epsilon for epsilon in own if epsilon and (own[epsilon] or np.inf) <= 2 * own[None])
 
 
+def test_with_no_folds_the_forecast_is_for_validators_which_spend_all_on_their_results():
+    usual, validating = (
+        widths(forecast(chosen, given_sizes(chosen, "abc", [1000], 0.1)), "auroc", "a")
+        for chosen in (study(), study("evaluation.folds=0"))
+    )
+    assert validating[1] < 0.7 * usual[1]
+    assert validating[None] == usual[None]
+
+
 def test_sites_with_no_figure_of_their_own_have_a_pooled_one_if_they_are_many():
     def at(sites):
         found = forecast(study(), given_sizes(study(), list(map(str, range(sites))), [200], 0.09))

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from scipy import stats
 from scipy.special import expit
 from statsmodels.stats.meta_analysis import combine_effects
+from statsmodels.stats.proportion import proportion_confint
 
-from clinmm.statistics.estimates import Estimate
-from clinmm.statistics.meta_analysis import pool, pooled_metrics
+from clinmm.statistics.estimates import Estimate, NoisedRatio
+from clinmm.statistics.meta_analysis import pool, pool_ratios, pooled_metrics
 from clinmm.tasks.binary.measures import AUROC
 
 KEYS = ("estimate", "low", "high", "prediction_low", "prediction_high")
@@ -85,3 +86,46 @@ def test_too_few_sites_give_no_number_and_say_so():
         "not_estimated": "pooling needs 3 sites with an estimate, and only 2 have one",
     }
     assert pool(estimates([0.7, 0.8, 1.0], [0.02, 0.02, 0.0]), "logit") is None
+
+
+def test_many_small_sites_that_hide_their_differences_still_give_a_prediction_that_covers():
+    random = np.random.default_rng(0)
+    held = []
+    for _ in range(400):
+        found = pool(estimates(random.normal(0, np.hypot(0.2, 0.2), 12), [0.2] * 12), "plain")
+        held.append(np.diff(stats.norm.cdf([found.prediction_low, found.prediction_high], 0, 0.2)))
+    assert np.mean(held) > 0.94
+
+
+def noised_shares(random, sites, size, noise=10.0):
+    """Hits over hits and misses, each with noise. The true share is 0.8."""
+    hits = random.binomial(size, 0.8, sites)
+    hits, misses = random.normal([hits, size - hits], noise)
+    variances = noise**2, noise**2, 2 * noise**2
+    return [NoisedRatio(top, bottom, *variances, size) for top, bottom in zip(hits, hits + misses, strict=True)]
+
+
+def test_sites_too_small_for_a_figure_of_their_own_are_pooled_without_a_shift():
+    random = np.random.default_rng(0)
+    studies = [noised_shares(random, 40, 25) for _ in range(150)]
+    assert np.mean([one.estimate("logit") is None for one in studies[0]]) > 0.4
+    found = [pool_ratios(ratios, "logit") for ratios in studies]
+    values = np.array([one.estimate for one in found])
+    assert {one.sites for one in found} == {40}
+    assert abs(values.mean() - 0.8) < 0.25 * values.std()
+    assert np.mean([one.low < 0.8 < one.high for one in found]) > 0.9
+
+
+def test_empty_sites_neither_make_a_pooled_figure_nor_move_one():
+    random = np.random.default_rng(0)
+    large, empty = noised_shares(random, 3, 2000), noised_shares(random, 20, 0)
+    assert pool_ratios(empty, "logit") is None
+    assert pool_ratios(large[:2] + empty, "logit") is None
+    assert pool_ratios(large + empty, "logit").estimate == pytest.approx(
+        pool_ratios(large, "logit").estimate, abs=0.002
+    )
+
+
+def test_with_no_noise_a_ratios_interval_is_wilsons():
+    found = NoisedRatio(12, 40, 0, 0, 0, 40).estimate("logit")
+    assert (found.low, found.high) == pytest.approx(proportion_confint(12, 40, method="wilson"))
