@@ -15,7 +15,7 @@ from clinmm.runtime.codes import Code, RefusalError
 from clinmm.transport.protocol import Refused, Reply, Request, Step, Upload
 from clinmm.transport.records import MESSAGE_TYPE, pack, unpack
 from clinmm.transport.wire import Wire
-from clinmm_client.charges import own_charge
+from clinmm_client.charges import own_charge, take_charges
 from clinmm_client.participant import Participant
 
 
@@ -30,9 +30,12 @@ def client_app(
     With a `signing_key`, each answer carries the study's charge. A simulation, whose ledgers are not kept, gives none.
     """
 
-    def answer(study: str, step: Step, weights: Weights | None) -> tuple[Reply, NDArray[np.uint32] | None]:
+    def answer(request: Request, weights: Weights | None) -> tuple[Reply, NDArray[np.uint32] | None]:
+        study = request.study
         try:
-            given, vector = find_study(study).answer(step, weights)
+            if signing_key and request.charge:
+                take_charges(ledger, signing_key, [request.charge])
+            given, vector = find_study(study).answer(request.step, weights)
             charge = own_charge(ledger, signing_key, study) if signing_key else None
             return Reply(answer=given, charge=charge), vector
         except RefusalError as refusal:
@@ -58,7 +61,7 @@ def client_app(
             request, weights = unpack(message.content, Request, "float32")
         except ValueError:
             return refuse(message)
-        body, vector = answer(request.study, request.step, weights)
+        body, vector = answer(request, weights)
         return logged(
             message,
             Message(pack(body, vector), reply_to=message),

@@ -5,7 +5,7 @@ up to what the site itself reserved.
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import astuple
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -14,8 +14,11 @@ from clinmm.privacy.accounting import Mechanism
 from clinmm.privacy.ledger import Ledger, mechanisms_in
 from clinmm.privacy.lifetime import Budget
 from clinmm.privacy.masking import digest, is_signed
+from clinmm.runtime.service import log
 from clinmm.runtime.terminal import plain
 from clinmm.transport.control import MOST_NEW_CHARGES, Charge, CheckInReply
+
+OLD_COPY = "This home is an old copy, so its client counts each open study in full and sends nothing more to it."
 
 
 def own_charge(ledger: Ledger, key: Ed25519PrivateKey, study: str) -> Charge | None:
@@ -44,16 +47,26 @@ def take_charges(ledger: Ledger, key: Ed25519PrivateKey, charges: Iterable[Charg
     Such a charge also shows that the ledger is an old copy, so that no open study may go on.
     """
     unproven = []
-    for charge in charges:
-        held = ledger.count_of_releases(charge.hash)
-        if ledger.state(charge.hash) == "carried over" or held >= max(1, charge.releases):
-            continue
-        if is_signed(key.public_key().public_bytes_raw(), charge.signature, *_statement(charge)):
+    for charge in unknown_charges(ledger, charges):
+        if is_own(charge, key):
+            log.warning("Study %s released more than this ledger shows. %s", charge.hash[:8], OLD_COPY)
             ledger.distrust()
             count_in_full(ledger, charge)
         else:
             unproven.append(charge)
     return unproven
+
+
+def unknown_charges(ledger: Ledger, charges: Iterable[Charge]) -> Iterator[Charge]:
+    """Yield those that show more than the ledger counts."""
+    for charge in charges:
+        held = ledger.count_of_releases(charge.hash)
+        if held < max(1, charge.releases) and ledger.state(charge.hash) != "carried over":
+            yield charge
+
+
+def is_own(charge: Charge, key: Ed25519PrivateKey) -> bool:
+    return is_signed(key.public_key().public_bytes_raw(), charge.signature, *_statement(charge))
 
 
 def count_in_full(ledger: Ledger, charge: Charge) -> None:

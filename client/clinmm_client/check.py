@@ -1,5 +1,6 @@
 """`clinmm-client check`: all that the site needs in order to take part, with a remedy for each failure."""
 
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -67,7 +68,7 @@ def _conversation(offers: Offers, expires: datetime) -> Iterator[Finding]:
     try:
         with closing(offers.home.enrolment.connect()) as connection:
             began = time.time()
-            news = offers.check_in(connection, timeout=10)
+            news = offers.look_through(connection)
     except ClinmmError as error:
         is_version = isinstance(error, RefusalError) and error.code == Code.VERSION
         yield Finding("version" if is_version else "certificate", False, str(error))
@@ -97,8 +98,10 @@ def _disk(home: Home) -> str:
     free = shutil.disk_usage(home.path).free
     if free < LEAST_FREE_BYTES:
         raise ClinmmError(f"{home.path} has {free / 1e6:,.0f} MB free. Free at least {LEAST_FREE_BYTES / 1e6:.0f} MB.")
-    home.ledger.note("checked")
-    return f"{free / 1e9:,.1f} GB free, and the ledger can be written."
+    if not all(os.access(path, os.W_OK) for path in (home.path, home.ledger.database.path)):
+        raise ClinmmError(f"{home.ledger.database.path} cannot be written. Check its folder's and its own permissions.")
+    home.ledger.database.check()
+    return f"{free / 1e9:,.1f} GB free, and the ledger is whole and can be written."
 
 
 def _policy(home: Home) -> str:

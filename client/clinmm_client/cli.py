@@ -37,17 +37,17 @@ DEFAULT_HOME = Path("~/.clinmm/client")
 StudyId = Annotated[str, typer.Argument(metavar="ID", help="From `clinmm-client studies`.")]
 
 
-def _open(home: Path) -> "Home":
+def _open(home: Path, *, read_only: bool = False) -> "Home":
     from clinmm_client.home import Home
 
-    return Home(home.expanduser())
+    return Home(home.expanduser(), read_only=read_only)
 
 
-def _offers(home: Path) -> "Offers":
+def _offers(home: Path, *, read_only: bool = False) -> "Offers":
     from clinmm_client.offers import Offers
 
-    offers = Offers(_open(home))
-    if trouble := offers.refresh():
+    offers = Offers(_open(home, read_only=read_only))
+    if trouble := offers.look() if read_only else offers.refresh():
         say(f"{trouble} Going by what was last heard.", error=True)
     return offers
 
@@ -91,7 +91,7 @@ def status(as_json: AsJson = False, home: HomePath = DEFAULT_HOME) -> None:
     """Show the connection, the budget and the open studies. Exit with 1 if something is wrong."""
     from clinmm_client.status import status
 
-    found = status(_open(home))
+    found = status(_open(home, read_only=True))
     if as_json:
         say(json.dumps(found, indent=2))
         raise typer.Exit(bool(found["problems"]))
@@ -110,7 +110,7 @@ def studies(as_json: AsJson = False, home: HomePath = DEFAULT_HOME) -> None:
     """Show what each study reads, what would leave, who takes part, its hash and its cost."""
     from clinmm_client.decisions import describe
 
-    offers = _offers(home)
+    offers = _offers(home, read_only=True)
     described = [describe(offers, study) for study in offers.stages()]
     if as_json:
         return say(json.dumps(described, indent=2))
@@ -131,7 +131,7 @@ def check(
     """Test the connection, this machine and the data."""
     from clinmm_client.check import StudyFinding, check
 
-    findings = check(_open(home), study, accept=accept)
+    findings = check(_open(home, read_only=True), study, accept=accept)
     words = {True: "ok", False: "FAILED", None: "skipped"}
     lines = (f"{words[finding.passed]:<8}{finding.check:<16}{finding.text}" for finding in findings)
     say(json.dumps([vars(finding) for finding in findings], indent=2) if as_json else "\n".join(lines))
@@ -187,7 +187,7 @@ def ledger(as_json: AsJson = False, home: HomePath = DEFAULT_HOME) -> None:
     """Show the privacy reserved, spent and left."""
     from clinmm_client.budget import ledger
 
-    found = ledger(_open(home))
+    found = ledger(_open(home, read_only=True))
     if as_json:
         return say(json.dumps(found, indent=2))
     display.show_ledger(found)
@@ -202,7 +202,7 @@ def audit(
     """Verify the log of every request and release, and show its end."""
     from clinmm.privacy.audit import verified
 
-    entries = verified(_open(home).ledger.database)
+    entries = verified(_open(home, read_only=True).ledger.database)
     if as_json:
         return say(json.dumps(list(entries), indent=1))
     tail = deque(entries, max(last, 1))
@@ -234,11 +234,38 @@ def export(
 @app.command()
 def console(port: Port = 0, home: HomePath = DEFAULT_HOME) -> None:
     """Let a data steward read, approve and follow studies in a browser."""
-    _open(home).close()
+    _open(home, read_only=True).close()
     with importing():
         from clinmm_client.console import SiteConsole
 
     run_service(lambda: SiteConsole(home.expanduser()).serve(port, show_link))
+
+
+@app.command()
+def backup(
+    file: Annotated[Path, typer.Argument(help="The backup to write.")],
+    overwrite: Overwrite = False,
+    home: HomePath = DEFAULT_HOME,
+) -> None:
+    """Write the home to one file, even while the client runs. No patient's record goes in."""
+    from clinmm_client.backup import backup
+
+    backup(_open(home, read_only=True), file, overwrite=overwrite)
+    say(f"Wrote {file}. It holds this site's keys and its opt-out list, so keep it private.")
+
+
+@app.command()
+def restore(
+    file: Annotated[Path, typer.Argument(help="From `backup`.")],
+    latest: Annotated[
+        bool, typer.Option("--latest", help="Declare that no client has run since the backup, so open studies go on.")
+    ] = False,
+    home: HomePath = DEFAULT_HOME,
+) -> None:
+    """Fill a new home from a backup, or mend a damaged one. Each open study then counts in full, and is left."""
+    from clinmm_client.backup import restore
+
+    say("\n".join(restore(file, home.expanduser(), is_latest=latest)))
 
 
 def main() -> None:

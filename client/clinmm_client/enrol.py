@@ -1,7 +1,7 @@
 """Trading an invitation for a certificate. The site's keys are made here and never leave."""
 
 import hashlib
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from cryptography import x509
@@ -19,8 +19,9 @@ from clinmm.transport.tls import Credentials, load_key, new_key, private_pem, pu
 from clinmm_client import home as names
 from clinmm_client.charges import count_in_full, describe_charge, take_charges
 from clinmm_client.connectivity import first_failure
-from clinmm_client.home import Enrolment, Home, read_signing_key
+from clinmm_client.home import Enrolment, Home, open_ledger, read_signing_key
 from clinmm_client.policy import OPT_OUT_TEMPLATE, policy_template
+from clinmm_client.policy_log import note_policy
 
 
 def enrol(
@@ -34,6 +35,8 @@ def enrol(
     if proxy and not proxy.startswith("http://"):
         raise ClinmmError("--proxy should read http://HOST:PORT. The tunnel through it is encrypted from end to end.")
     make_home(home)
+    if (home / names.ENROLMENT).exists() and (home / names.LEDGER).exists():
+        open_ledger(home / names.LEDGER, "read").close()  # One that was emptied must not pass for a new one.
     # The key is kept before it is sent, so that the same invitation can be tried again if the answer is lost.
     pending = home / f"pending-{hashlib.sha256(invitation.certificate.encode()).hexdigest()[:16]}.key"
     starting = {
@@ -45,7 +48,10 @@ def enrol(
     for path, content in starting.items():
         if not path.exists():
             write_private(path, content)
-    key = pending.read_text(encoding="ascii")
+    try:
+        key = private_pem(load_key(pending.read_text(encoding="ascii")))
+    except ValueError:
+        raise ClinmmError(f"{pending} is damaged. Delete it, and enrol again.") from None
     signing_key = read_signing_key(home / names.SIGNING_KEY)
     request = control.Enrol(
         protocol=PROTOCOL_VERSION,
@@ -83,7 +89,10 @@ def enrol(
         key=key,
     ).save(home)
     pending.unlink()
-    return Home(home)
+    enrolled_home = Home(home)
+    with suppress(ClinmmError):  # A policy with a mistake is not in force.
+        note_policy(enrolled_home)
+    return enrolled_home
 
 
 def one_site(data: Path) -> SiteFolder:

@@ -1,5 +1,7 @@
 """A site's part in one approved study. Whatever it answers from its patients comes out of the gate."""
 
+import re
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
@@ -60,9 +62,11 @@ class Participant:
 
     def answer(self, step: Step, weights: Weights | None) -> tuple[Answer, NDArray[np.uint32] | None]:
         """Raises `RefusalError`, on grounds that are all public."""
-        if self.site not in self.plan.sites and not isinstance(step, protocol.Evaluate):
+        if self.site not in self.plan.sites and not isinstance(step, protocol.Locate | protocol.Evaluate):
             raise RefusalError(Code.NOT_IN_PLAN)
         match step:
+            case protocol.Locate():
+                return self._position(), None
             case protocol.Count():
                 return self._count(), None
             case protocol.Advertise():
@@ -71,6 +75,16 @@ class Participant:
                 return protocol.Uploaded(uploaded=True), self._upload(step, self._checked(weights))
             case protocol.Evaluate():
                 return self._evaluate(self._checked(weights)), None
+
+    def _position(self) -> protocol.Position:
+        reached: dict[int, int] = {}
+        runs = Counter[str]()
+        for name in self.gate.ledger.releases(self.frozen.hash):
+            if match := re.fullmatch(r"training (\d+) round (\d+)", name):
+                training, number = map(int, match.groups())
+                reached[training] = max(number + 1, reached.get(training, 0))
+            runs[self.plan.query_of(number).name if match else name] += 1
+        return protocol.Position(reached=reached, runs=dict(runs))
 
     def _count(self) -> SignedCount:
         sums = self._release(self.plan.queries["count"])
@@ -99,10 +113,12 @@ class Participant:
     def _evaluate(self, weights: Weights) -> Summary:
         if self.frozen.model_hash not in (None, weights_hash(weights)):
             raise RefusalError(Code.NOT_IN_PLAN)
+        queries = self.plan.evaluations_at(self.site)
         if self.gate.ledger.value(self.frozen.hash, "evaluation") is None:
             self._keep_scored(weights)
+        if "evaluation" in queries:  # The stored scores must not pass for those of another model.
+            self.gate.ledger.bind_state(self.frozen.hash, b"evaluation", weights_hash(weights).encode())
         self.network.set_weights(torch.tensor(weights))
-        queries = self.plan.evaluations_at(self.site)
         return Summary(releases={name: self._release(query) for name, query in queries.items()})
 
     def _release(self, query: Query) -> list[float]:

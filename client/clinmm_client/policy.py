@@ -24,6 +24,10 @@ OPT_OUT_TEMPLATE = """\
 # Patients who have opted out: one id on each line, as in the export that was imported.
 # A change takes effect from the next request on. It cannot take back what has already left.
 """
+MOST_OPT_OUT_BYTES = 200_000_000
+_FIRST_LINE = "# What this site allows. It is enforced at every request, whatever the coordinator sends."
+_LAST_KEY = "allow_drafted"
+"""Every version's template begins and ends with these, which shows when one has been cut short."""
 
 
 class Policy(Table):
@@ -93,7 +97,7 @@ class Policy(Table):
 
 
 def policy_template() -> str:
-    lines = ["# What this site allows. It is enforced at every request, whatever the coordinator sends."]
+    lines = [_FIRST_LINE]
     for key, value in Policy().model_dump().items():
         setting = f"# {key} = ..." if value is None else tomli_w.dumps({key: value}).strip()
         lines += ["", f"# {Policy.model_fields[key].description}", setting]
@@ -101,8 +105,14 @@ def policy_template() -> str:
 
 
 def read_policy(path: Path) -> Policy:
+    text = _text(path, 100_000)
+    if _FIRST_LINE.startswith(text.strip()[: len(_FIRST_LINE)]) and _LAST_KEY not in text:
+        raise ClinmmError(
+            f"{path} ends before its last key, so this site will release nothing. Restore it from a backup, with "
+            f"`clinmm-client restore FILE`. If you removed the rest yourself, add the line {_LAST_KEY} = false."
+        )
     try:
-        return Policy.model_validate(read_toml(_text(path, 100_000), path))
+        return Policy.model_validate(read_toml(text, path))
     except ValidationError as error:
         raise_problems([explain_problem(problem, str(path), Policy) for problem in error.errors()])
         raise
@@ -119,7 +129,7 @@ def read_opt_outs(path: Path, text_ids: Iterable[tuple[int, str]] = ()) -> froze
     for subject, text in text_ids:
         known[_loosely(text)][subject] = text
     patients, problems = set[int](), []
-    for number, line in enumerate(_text(path, 200_000_000).split("\n"), 1):
+    for number, line in enumerate(_text(path, MOST_OPT_OUT_BYTES).split("\n"), 1):
         quoted = re.fullmatch(r'\s*"([^"]+)"[\s,;]*(#.*)?', line)
         text = quoted[1] if quoted else re.split(r"(?:^|\s)#", line)[0].strip(' \t\u00a0",;')
         patients.update(known.get(_loosely(text), ()))

@@ -6,7 +6,6 @@ as nothing needs it.
 
 import io
 import json
-import os
 import shutil
 import time
 import zipfile
@@ -41,7 +40,7 @@ KEPT_DAYS = 90
 _FORMAT = 1
 _APPLIED = "opt-outs-applied"
 _COUNTERS = ("excluded", "impossible", "lost", "suspect")
-_DAMAGE = (zipfile.BadZipFile, FileNotFoundError, EOFError, KeyError, ValueError)
+_DAMAGE = (zipfile.BadZipFile, FileNotFoundError, EOFError, KeyError, ValueError, RuntimeError)
 
 
 @contextmanager
@@ -127,7 +126,7 @@ def _apply_opt_outs(home: Home, kept: "list[FrozenStudy]") -> None:
     status, applied = (home.path / OPT_OUT).stat(), home.path / FOLDER / _APPLIED
     stamp = f"{status.st_mtime_ns} {status.st_ctime_ns} {status.st_size}"
     with _locked(home):
-        if applied.exists() and applied.read_text(encoding="ascii") == stamp:
+        if applied.exists() and applied.read_bytes() == stamp.encode():
             return
         if patients := set(home.opt_outs):
             from clinmm.pretrained.embedding import forget
@@ -181,16 +180,13 @@ def _write(path: Path, details: dict[str, Any], cohort: "Cohort", ids: list[Any]
     rest = {key: getattr(cohort, key) for key in ("events", *_COUNTERS)}
     rest |= {"warnings": cohort.flow["warnings"], "ids": [pair for pair in ids if pair[0] in patients]}
     path.touch(0o600)
-    with path.open("wb") as file:
-        with zipfile.ZipFile(file, "w") as archive:
-            archive.writestr("about.json", json.dumps(details))
-            archive.writestr("cohort.json", json.dumps(rest))
-            archive.writestr("stays.arrow", cohort.stays.write_ipc(None).getvalue())
-            for field in fields(cohort.inputs):
-                with archive.open(f"{field.name}.npy", "w", force_zip64=True) as part:
-                    np.save(part, getattr(cohort.inputs, field.name).numpy())
-        file.flush()
-        os.fsync(file.fileno())
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("about.json", json.dumps(details))
+        archive.writestr("cohort.json", json.dumps(rest))
+        archive.writestr("stays.arrow", cohort.stays.write_ipc(None).getvalue())
+        for field in fields(cohort.inputs):
+            with archive.open(f"{field.name}.npy", "w", force_zip64=True) as part:
+                np.save(part, getattr(cohort.inputs, field.name).numpy())
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from clinmm_client.offers import Offers
 
 def status(home: Home) -> dict[str, Any]:
     offers = Offers(home)
-    trouble, enrolment = offers.refresh(), home.enrolment
+    trouble, enrolment = offers.look(), home.enrolment
     expires = x509.load_pem_x509_certificate(enrolment.certificate.encode()).not_valid_after_utc
     running = is_running(home.path)
     of_client = reported_problems(home) if running else ["The client is not running. Start `clinmm-client run`."]

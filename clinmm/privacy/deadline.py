@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.files import json_text, read_json
 from clinmm.runtime.service import write_private
 
@@ -32,7 +33,10 @@ class Deadlines:
         self._path = path
         self._on_late = on_late
         self._clock = clock
-        self._doublings = Counter[str](read_json(path)["doublings"] if path.exists() else {})
+        try:
+            self._doublings = Counter[str](read_json(path)["doublings"] if path.exists() else {})
+        except (ClinmmError, KeyError):
+            raise ClinmmError(f"{path} is damaged. Delete it, and the study's deadlines start afresh.") from None
 
     @contextmanager
     def held(self, name: str, seconds: float) -> Iterator[None]:

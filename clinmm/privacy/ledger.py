@@ -15,7 +15,7 @@ from clinmm.privacy.accounting import Mechanism, epsilon_of
 from clinmm.privacy.lifetime import Account, Budget, Cost
 from clinmm.privacy.query import Query, Training
 from clinmm.runtime.codes import Code, RefusalError
-from clinmm.runtime.database import Database
+from clinmm.runtime.database import Database, Mode
 
 _SCHEMA = """
 CREATE TABLE studies (
@@ -49,8 +49,8 @@ Ids = NDArray[np.int64]
 class Ledger:
     """A SQLite file, which holds the audit log too. A study without DP has no epsilon, and is recorded with none."""
 
-    def __init__(self, path: Path) -> None:
-        self.database = Database(path, _SCHEMA + audit.SCHEMA, _FORMAT_2)
+    def __init__(self, path: Path, mode: Mode = "create") -> None:
+        self.database = Database(path, _SCHEMA + audit.SCHEMA, _FORMAT_2, mode=mode)
         self._final: dict[str, list[Mechanism]] = {}
         """What each closed study released."""
 

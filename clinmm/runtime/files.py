@@ -3,9 +3,10 @@
 import json
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +100,23 @@ def check_new_folder(path: Path) -> None:
         raise ClinmmError(f"{nearest} cannot be written to. Choose another --out.")
 
 
+def sync(path: Path) -> None:
+    """Make a file's content, or a folder's list of names, survive a power cut."""
+    if sys.platform == "win32" or path.is_symlink():
+        return
+    import fcntl
+
+    with suppress(OSError) if path.is_dir() else nullcontext():  # Some file systems cannot sync a folder.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            with suppress(AttributeError, OSError):
+                fcntl.fcntl(descriptor, getattr(fcntl, "F_FULLFSYNC"))  # noqa: B009
+                return
+            os.fsync(descriptor)  # On macOS this stops at the drive's cache, so it is only the second choice.
+        finally:
+            os.close(descriptor)
+
+
 def _exists(path: Path) -> ClinmmError:
     return ClinmmError(f"{path} already exists. Choose another --out, or add --overwrite to replace it.")
 
@@ -112,11 +130,15 @@ def _staged(path: Path, check: Callable[[], None]) -> Iterator[Path]:
     draft, earlier = scratch / "draft", scratch / "earlier"
     try:
         yield draft
+        for each in (*draft.rglob("*"), draft) if draft.is_dir() else (draft,):
+            sync(each)
         check()  # Something else may have taken the name during a long run.
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_dir():
             path.rename(earlier)
         draft.replace(path)
+        for folder in path.parents[: path.parents.index(nearest) + 1]:
+            sync(folder)
     finally:
         if earlier.exists() and not path.exists():
             earlier.rename(path)

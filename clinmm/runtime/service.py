@@ -4,14 +4,14 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from clinmm.runtime.errors import ClinmmError
-from clinmm.runtime.files import new_file
+from clinmm.runtime.files import new_file, sync
 from clinmm.runtime.terminal import plain
 
 log = logging.getLogger("clinmm")
@@ -24,25 +24,36 @@ def make_home(home: Path) -> None:
     home.mkdir(parents=True, exist_ok=True, mode=0o700)
     if home.stat().st_uid == os.getuid():
         home.chmod(0o700)
+    sync(home.absolute().parent)
 
 
 def write_private(path: Path, content: str | bytes, *, overwrite: bool = True) -> None:
     """Write a file that only its owner can read, and that is on disk, whole, when this returns."""
     with new_file(path, overwrite=overwrite) as draft:
         draft.touch(0o600)
-        with draft.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def is_running(home: Path) -> bool:
-    """Whether a `run` command holds this home's lock."""
+    """Whether a `run` command holds this home's lock. It writes nothing, as `FileLock` would."""
+    import fcntl
+
     try:
-        with FileLock(home / "run.lock", timeout=0):
-            return False
-    except Timeout:
+        with (home / "run.lock").open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
         return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def locked(home: Path) -> AbstractContextManager[object]:
+    """Take the lock that only one `run` or `restore` can hold."""
+    try:
+        return FileLock(home / "run.lock").acquire(timeout=2)
+    except Timeout:
+        raise ClinmmError(f"{home}: another `run` is using this home. Stop it first, or give another --home.") from None
 
 
 class _OneLine(logging.Formatter):
@@ -53,10 +64,7 @@ class _OneLine(logging.Formatter):
 @contextmanager
 def running(home: Path, log_name: str) -> Iterator[None]:
     """Hold the home's lock, and log to standard output and to a file of at most 4 x 10 MB."""
-    try:
-        held = FileLock(home / "run.lock").acquire(timeout=2)
-    except Timeout:
-        raise ClinmmError(f"{home}: another `run` is using this home. Stop it first, or give another --home.") from None
+    held = locked(home)
     handlers: list[logging.Handler] = [
         logging.StreamHandler(sys.stdout),
         RotatingFileHandler(home / log_name, "a", 10_000_000, 3, "utf-8"),

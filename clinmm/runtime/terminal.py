@@ -79,6 +79,8 @@ def run_service(serve: Callable[[], object]) -> None:
 
     Whatever matters is already on disk. An orderly exit would wait for threads in the middle of a round.
     """
+    from clinmm.runtime.database import close_databases
+
     keep_freed_memory()
     status: object = 0
     try:
@@ -90,6 +92,7 @@ def run_service(serve: Callable[[], object]) -> None:
     except Exception:
         traceback.print_exc()
         status = 1
+    close_databases()
     with suppress(OSError):
         sys.stdout.flush()
     os._exit(status if isinstance(status, int) else 1)

@@ -20,8 +20,14 @@ Hash = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 Version = Annotated[str, Field(pattern=r"^[\w.+-]{1,40}$")]
 Stage = Literal["waiting", "running", "finished", "cancelled", "stopped"]
 ACTIVE: tuple[Stage, ...] = ("waiting", "running")
-ApprovalStatus = Literal["pending", "approved", "withdrawn"] | Code
-"""A site's position on a study."""
+ApprovalStatus = Literal["pending", "approved", "withdrawn", "restored", "ended"] | Code
+"""A site's position on a study. Only a coordinator that was restored hears that an open one has "ended"."""
+FINAL_STANCES = {
+    "withdrawn": "withdrew",
+    "restored": "was restored from a backup",
+    "ended": "had closed the study before the coordinator was restored",
+}
+"""Those with which a site leaves a study for good, each with the report's words for it."""
 
 
 class Invitation(Wire):
@@ -75,7 +81,7 @@ class CheckIn(Wire):
     protocol: int
     version: Version
     running: bool | None
-    """Whether the site's client is serving studies. None from any other command."""
+    """Whether the site's client is serving studies. None from any other command, which is no sign of life."""
     stances: dict[Hash, ApprovalStatus] = Field(max_length=MOST_STUDIES)
     charges: list[Charge] = Field([], max_length=MOST_NEW_CHARGES)
     """Those of which the coordinator's last reply had only an older one, or none."""

@@ -45,6 +45,12 @@ def total_stays(counts: Mapping[str, SignedCount]) -> float:
     return sum(counts[site].stays for site in sorted(counts))
 
 
+class Locate(Wire):
+    """Say how far this site has got, which a coordinator that was restored cannot know."""
+
+    step: Literal["locate"] = "locate"
+
+
 class Count(Wire):
     step: Literal["count"] = "count"
 
@@ -73,12 +79,23 @@ class Evaluate(Wire):
     step: Literal["evaluate"] = "evaluate"
 
 
-Step = Annotated[Count | Advertise | Upload | Evaluate, Field(discriminator="step")]
+Step = Annotated[Locate | Count | Advertise | Upload | Evaluate, Field(discriminator="step")]
 
 
 class Request(Wire):
     study: str = Field(pattern="^[0-9a-f]{64}$")
     step: Step
+    charge: Charge | None = None
+    """The last that this site signed, from which an old copy of its home learns what it is before it answers."""
+
+
+class Position(Wire):
+    """The rounds that a site has answered. All of it follows from the requests."""
+
+    reached: dict[int, Annotated[int, Field(ge=0)]]
+    """By training, the round after the last that it answered."""
+    runs: dict[str, Annotated[int, Field(ge=0)]]
+    """By query, how often it has been released."""
 
 
 class Advert(Wire):
@@ -99,7 +116,7 @@ class Refused(Wire):
     code: Code
 
 
-Answer = Uploaded | SignedCount | Summary | Advert | Refused
+Answer = Uploaded | SignedCount | Summary | Advert | Position | Refused
 
 
 class Reply(Wire):

@@ -39,10 +39,10 @@ ApproveBy = Annotated[
 ]
 
 
-def _open(home: Path) -> "Home":
+def _open(home: Path, *, read_only: bool = False) -> "Home":
     from clinmm_server.home import Home
 
-    return Home(home.expanduser())
+    return Home(home.expanduser(), read_only=read_only)
 
 
 @app.command()
@@ -163,7 +163,7 @@ def status(as_json: AsJson = False, home: HomePath = DEFAULT_HOME) -> None:
     """Show each site, and each study's approvals and progress. Exit with 1 if something is wrong."""
     from clinmm_server import status
 
-    found = status.status(_open(home))
+    found = status.status(_open(home, read_only=True))
     if as_json:
         say(json.dumps(found, indent=2))
         raise typer.Exit(bool(found["problems"]))
@@ -187,6 +187,29 @@ def console(port: Port = 0, home: HomePath = DEFAULT_HOME) -> None:
         from clinmm_server.console import CoordinatorConsole
 
     run_service(lambda: CoordinatorConsole(home.expanduser()).serve(port, show_link))
+
+
+@app.command()
+def backup(
+    file: Annotated[Path, typer.Argument(help="The backup to write.")],
+    overwrite: Overwrite = False,
+    home: HomePath = DEFAULT_HOME,
+) -> None:
+    """Write the home to one file, even while the server runs."""
+    opened = _open(home, read_only=True)
+    from clinmm_server.backup import backup
+
+    for warning in backup(opened, file, overwrite=overwrite):
+        say(warning, error=True)
+    say(f"Wrote {file}. It holds the key that every site trusts, so keep it private.")
+
+
+@app.command()
+def restore(file: Annotated[Path, typer.Argument(help="From `backup`.")], home: HomePath = DEFAULT_HOME) -> None:
+    """Fill a new home from a backup, or mend a damaged one. Stop the server first."""
+    from clinmm_server.backup import restore
+
+    say("\n".join(restore(file, home.expanduser())))
 
 
 def main() -> None:

@@ -16,9 +16,11 @@ from clinmm.planning.forecast import hopeless
 from clinmm.planning.plan import Plan
 from clinmm.privacy.fixed_point import keeps_noise
 from clinmm.privacy.query import Training
+from clinmm.runtime.codes import Code
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.roster import FrozenStudy
 from clinmm.transport import protocol
+from clinmm_server.catch_up import RESTORED, skip_lost_rounds, take_position
 from clinmm_server.exchange import Sites
 from clinmm_server.progress import Log, Progress
 from clinmm_server.rounds import Rounds
@@ -87,6 +89,7 @@ class Coordinator:
 
     def run(self, sites: Sites) -> None:
         self._sites, plan, progress = sites, self.plan, self.progress
+        progress.unaccounted |= set(plan.everyone) - progress.gone.keys()
         if not progress.counts and not progress.asked_to_evaluate:
             self._gather(plan.everyone, len(plan.everyone))
             self._host.save(progress, None)
@@ -158,6 +161,7 @@ class Coordinator:
             failures = 0 if self._round(rounds, training, present, log) else failures + 1
             if failures == MOST_FAILURES_IN_A_ROW or log.skipped == self.plan.study.training.rounds:
                 cause = self._sites.describe(set(self._sites.trouble)) or "the masks did not cancel"
+                cause = RESTORED if log.rounds <= progress.reached.get(progress.training, 0) else cause
                 if training.held_out and failures < MOST_FAILURES_IN_A_ROW:
                     log.given_up = f"it lost every round, as {cause}"
                     return
@@ -209,6 +213,10 @@ class Coordinator:
     def _round(self, rounds: Rounds, training: Training, present: set[str], log: Log) -> bool:
         """Return whether the round gave a sum. One that was asked for and gave none is lost, and stays charged."""
         progress = self.progress
+        if skip_lost_rounds(progress, self.plan, self.frozen.hash):
+            self._move_on(training, log)
+            self._save_state()
+            return False
         query = self.plan.query_of(log.rounds)
         if not progress.open_round:
             if len(listed := rounds.list_of(present)) < training.threshold:
@@ -247,10 +255,13 @@ class Coordinator:
                 break
             progress.asked_to_evaluate |= present
             self._host.save(progress, None)
-            for site, summary in self._sites.ask(present, protocol.Evaluate(), protocol.Summary, self.model).items():
+            for site, (answer, _) in self._sites.exchange(present, protocol.Evaluate(), self.model).items():
                 sizes = {name: query.size for name, query in self.plan.evaluations_at(site).items()}
-                if {name: len(sums) for name, sums in summary.releases.items()} == sizes:
-                    progress.summaries[site] = summary
+                if isinstance(answer, protocol.Summary) and {k: len(v) for k, v in answer.releases.items()} == sizes:
+                    progress.summaries[site] = answer
+                elif answer == protocol.Refused(code=Code.ALREADY_RELEASED):
+                    progress.unevaluated[site] = f"{site} scored a model that was lost when {RESTORED}"
+                    sites = set(sites) - {site}
             self._host.save(progress, None)
         for site in set(sites) - progress.summaries.keys():
             progress.unevaluated[site] = self._absence(site) or self._sites.describe({site})
@@ -270,4 +281,7 @@ class Coordinator:
             raise TooFewSitesError(f"needs {least} of these {len(sites)} sites, but {left}")
         if present:
             self._sites.trouble.clear()
+        if unasked := present & self.progress.unaccounted:
+            for site, position in self._sites.ask(unasked, protocol.Locate(), protocol.Position).items():
+                take_position(self.progress, self.plan, site, position)
         return present

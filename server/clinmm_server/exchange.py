@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
-from flwr.app import Message
+from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 from numpy.typing import NDArray
 
@@ -27,6 +27,7 @@ class Sites:
     def __init__(self, grid: Grid, study: str, nodes: Mapping[str, int], on_charge: OnCharge | None = None) -> None:
         self._grid, self._study, self._nodes = grid, study, nodes
         self._on_charge = on_charge
+        self._charges: dict[str, Charge] = {}
         self.trouble: dict[str, str] = {}
         """Why each site first failed to answer, since the coordinator last cleared this."""
 
@@ -48,9 +49,15 @@ class Sites:
     def exchange(
         self, sites: Collection[str], step: Step, weights: Weights | None
     ) -> dict[str, tuple[Answer | None, NDArray[Any] | None]]:
-        """Send every site the same message, and return each one's answer and vector."""
-        content = pack(Request(study=self._study, step=step), weights)
-        messages = [Message(content, self._nodes[site], MESSAGE_TYPE) for site in sorted(sites)]
+        """Send every site the same step and its own last charge, and return each one's answer and vector."""
+        shared = pack(Request(study=self._study, step=step), weights)
+
+        def content(site: str) -> RecordDict:
+            if not (charge := self._charges.get(site)):
+                return shared
+            return RecordDict({**shared, **pack(Request(study=self._study, step=step, charge=charge))})
+
+        messages = [Message(content(site), self._nodes[site], MESSAGE_TYPE) for site in sorted(sites)]
         replies = self._grid.send_and_receive(messages, timeout=LONGEST_REPLY)
         by_node = {reply.metadata.src_node_id: reply for reply in replies}
         before = set(self.trouble)
@@ -70,6 +77,7 @@ class Sites:
             self.trouble.setdefault(site, "sent a malformed reply")
             return None, None
         if body.charge and body.charge.hash == self._study and self._on_charge:
+            self._charges[site] = body.charge
             self._on_charge(site, body.charge)
         if isinstance(body.answer, Refused):
             self.trouble.setdefault(site, f"refused with {body.answer.code.name}")

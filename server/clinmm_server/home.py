@@ -2,6 +2,7 @@
 
 import sqlite3
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -36,19 +37,25 @@ CREATE TABLE IF NOT EXISTS charges (
 );
 """
 STATE, AUTHORITY = "state.sqlite", "authority.pem"
+PAUSED = "paused: "
+"""It begins the note of an open study whose checkpoint is damaged."""
 
 
 class Home:
-    def __init__(self, path: Path) -> None:
-        if not (path / AUTHORITY).is_file() or not (path / STATE).is_file():
+    def __init__(self, path: Path, *, read_only: bool = False) -> None:
+        if not (path / AUTHORITY).exists() and not (path / STATE).exists():
             raise ClinmmError(f"{path}: not a coordinator's home. Run `clinmm-server init`, or give the right --home.")
-        self.path, self.database = path, Database(path / STATE, _SCHEMA, _FORMAT_2)
-        self.address, self.listen, days = self.database.rows("SELECT * FROM settings")[0]
+        self.path = path
+        self.database = Database(path / STATE, _SCHEMA, _FORMAT_2, mode="read" if read_only else "write")
+        if not (settings := self.database.row("SELECT * FROM settings")):
+            self.close()
+            raise self.database.damaged("it has been emptied")
+        self.address, self.listen, days = settings
         self.certificate_life = timedelta(days=days)
-        try:
-            self.authority = Authority(read_text(path / AUTHORITY, 100_000))
-        except ValueError:
-            raise ClinmmError(f"{path / AUTHORITY}: damaged. Restore it from a backup.") from None
+
+    @cached_property
+    def authority(self) -> Authority:
+        return read_authority(self.path / AUTHORITY)
 
     @classmethod
     def create(cls, path: Path, address: str, listen: str | None = None, certificate_days: float = 365) -> Self:
@@ -60,7 +67,7 @@ class Home:
         if (path / AUTHORITY).exists():
             raise ClinmmError(f"{path} is already a coordinator's home. For another federation, give another --home.")
         make_home(path)
-        database = Database(path / STATE, _SCHEMA, _FORMAT_2)
+        database = Database(path / STATE, _SCHEMA, _FORMAT_2, mode="write" if (path / STATE).exists() else "create")
         with database.transaction():
             database.change("DELETE FROM settings")
             database.change("INSERT INTO settings VALUES (?, ?, ?)", address, listen, certificate_days)
@@ -78,3 +85,10 @@ class Home:
         if len(found) != 1:
             raise ClinmmError(f"{len(found) or 'No'} studies match {name!r}. Give an ID from `clinmm-server status`.")
         return found[0]
+
+
+def read_authority(path: Path) -> Authority:
+    try:
+        return Authority(read_text(path, 100_000))
+    except (ClinmmError, ValueError, TypeError, AssertionError):
+        raise ClinmmError(f"{path} is missing or damaged. Restore it from a backup, with `restore FILE`.") from None

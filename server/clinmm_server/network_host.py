@@ -7,10 +7,10 @@ from clinmm.methods.method import State
 from clinmm.planning.plan import Plan
 from clinmm.runtime.service import log
 from clinmm.study.roster import FrozenStudy
-from clinmm.transport.control import Charge
+from clinmm.transport.control import FINAL_STANCES, Charge
 from clinmm.transport.fleet_grid import FleetGrid
 from clinmm_server.charges import keep_charge
-from clinmm_server.checkpoints import Checkpoints
+from clinmm_server.checkpoints import Checkpoints, stored_progress
 from clinmm_server.coordinator import Host, StudyStoppedError
 from clinmm_server.home import Home
 from clinmm_server.progress import Progress
@@ -38,8 +38,7 @@ class NetworkHost(Host):
         """Those that sites have sent since the last save."""
 
     def load(self) -> tuple[Progress | None, State | None]:
-        saved = self._database.row("SELECT json FROM progress WHERE study = ?", self._study)
-        progress = Progress.model_validate_json(saved["json"]) if saved else None
+        progress = stored_progress(self._database, self._study)
         self._gone = dict(progress.gone) if progress else {}
         return progress, self._checkpoints.read(progress) if progress else None
 
@@ -58,7 +57,7 @@ class NetworkHost(Host):
     def gone(self) -> dict[str, str]:
         for row in self._database.rows(_MEMBERS, self._study):
             causes = {
-                "withdrew": row["stance"] == "withdrawn",
+                **{cause: row["stance"] == stance for stance, cause in FINAL_STANCES.items()},
                 "was revoked": row["revoked"],
                 "lost its keys": row["rekeyed"],
             }

@@ -53,6 +53,10 @@ class Progress(BaseModel):
     asked: dict[str, Counter[str]] = {}
     """By site and query, the rounds that were asked for. That is what a site may have been charged for."""
     asked_to_evaluate: set[str] = set()
+    unaccounted: set[str] = set()
+    """The sites that have not said where they are since the coordinator started. They may have released anything."""
+    reached: dict[int, int] = {}
+    """By training, the round after the last that any site said it had answered."""
     summaries: dict[str, Summary] = {}
     unevaluated: dict[str, str] = {}
     gone: dict[str, str] = {}

@@ -120,6 +120,8 @@ def _privacy(plan: Plan, progress: Progress) -> PrivacyRecord:
     """A site is charged for all that it was asked for. Its own ledger may show less, and never more."""
 
     def spent(site: str) -> float:
+        if site in progress.unaccounted:
+            return plan.spent(site, {name: query.runs for name, query in plan.queries_at(site).items()})
         evaluations = dict.fromkeys(plan.evaluations_at(site), int(site in progress.asked_to_evaluate))
         return plan.spent(site, {"count": 1, **progress.asked.get(site, {}), **evaluations})
 

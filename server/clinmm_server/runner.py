@@ -13,9 +13,9 @@ from clinmm.runtime.service import log
 from clinmm.study.roster import FrozenStudy
 from clinmm.transport.fleet_grid import FleetGrid
 from clinmm_server.app import server_app
-from clinmm_server.checkpoints import Checkpoints
+from clinmm_server.checkpoints import Checkpoints, DamagedStudyError
 from clinmm_server.coordinator import Coordinator, StudyStoppedError, TooFewSitesError
-from clinmm_server.home import Home
+from clinmm_server.home import PAUSED, Home
 from clinmm_server.network_host import CancelledError, NetworkHost
 from clinmm_server.results import write_results
 from clinmm_server.submission import report_of, start_of, store_files, stored_files
@@ -27,6 +27,10 @@ def run_study(home: Home, grid: FleetGrid, study: str, patience: float, seed: in
         stage, note = "finished", f"results in {_run(home, grid, study, patience, seed)}"
     except CancelledError:
         stage, note = "cancelled", ""
+    except DamagedStudyError as error:
+        home.database.change("UPDATE studies SET note = ? WHERE hash = ?", f"{PAUSED}{error}", study)
+        log.error("Study %s is %s%s", study[:8], PAUSED, error)
+        return
     except (StorageError, OSError):
         raise
     except TooFewSitesError as error:

@@ -9,7 +9,7 @@ from clinmm.runtime.codes import Code
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.service import is_running
 from clinmm.transport.control import ACTIVE, stance_text
-from clinmm_server.home import Home
+from clinmm_server.home import PAUSED, Home
 
 _REMEDIES = {
     stance_text(Code.APPROVE_AGAIN): "It no longer has the data that it approved, and must run `clinmm-client approve "
@@ -54,7 +54,7 @@ def _problems(running: bool, sites: dict[str, Any], studies: list[dict[str, Any]
             yield f"{name} runs clinmm {sites[name]['version']}, and is not connected. It should install clinmm {ours}."
     for study in studies:
         title = f"Study {study['id']}"
-        if study["note"].startswith("paused: "):
+        if study["note"].startswith(PAUSED):
             yield f"{title} is {study['note']}"
         # An earlier stop has been seen to, since a study was submitted after it.
         if study["stage"] == "stopped" and study is studies[-1]:

@@ -55,7 +55,8 @@ def upload(asker, training, number=0, sites=""):
 def test_a_repeated_request_gets_the_same_bytes_or_a_refusal(tmp_path):
     asker = Asker(tmp_path, (30, 30))
     assert asker.ask(protocol.Count()) == asker.ask(protocol.Count())
-    assert asker.ask(protocol.Evaluate(), asker.weights) == asker.ask(protocol.Evaluate(), asker.weights + 1)
+    assert asker.ask(protocol.Evaluate(), asker.weights) == asker.ask(protocol.Evaluate(), asker.weights)
+    assert asker.ask(protocol.Evaluate(), asker.weights + 1) == Code.ALREADY_RELEASED
     assert asker.ask(upload(asker, training=1), asker.weights) == protocol.Uploaded(uploaded=True)
     assert asker.ask(upload(asker, training=1), asker.weights) == Code.ALREADY_RELEASED
     assert asker.released() == ["count", "evaluation", "characteristics", "training 1 round 0"]

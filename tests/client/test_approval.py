@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from contextlib import closing
 from dataclasses import dataclass, fields
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import numpy as np
 import polars as pl
@@ -37,6 +37,7 @@ from clinmm_client.decisions import describe, own_cohort, withdraw
 from clinmm_client.home import Enrolment, Home
 from clinmm_client.offers import Offers
 from clinmm_client.policy_log import note_policy
+from clinmm_server.authority import Authority
 from tests.support import event_table
 
 STUDY = """name = "s"
@@ -133,8 +134,9 @@ def site(tmp_path):
     files["stages.json"] = json_text({"studies": {frozen.hash: "waiting"}})
     for name, text in {**files, f"studies/{frozen.hash}/study.json": frozen.text}.items():
         write_private(path / name, text)
-    Ledger(path / "ledger.sqlite").close()
-    unused = dict.fromkeys(("address", "authority", "certificate", "key"), "")
+    with closing(Ledger(path / "ledger.sqlite")) as ledger:
+        ledger.note("enrolled")
+    unused = {"address": "", **vars(Authority.create().credentials("site", "a", timedelta(days=1)))}
     Enrolment(site="a", data=str(tmp_path / "data"), proxy=None, **unused).save(path)
     with closing(Home(path)) as home:
         made = Site(Offers(home), frozen.hash)

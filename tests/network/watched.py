@@ -1,14 +1,16 @@
 """The real `run` commands, which also write down updates, sums and times, and die by SIGKILL at a chosen step.
 
-python -m tests.network.watched SIDE FOLDER NAME STEP:WHEN ARGUMENTS...
+python -m tests.network.watched SIDE FOLDER NAME STEP:WHEN[:TIMES] ARGUMENTS...
 """
 
 import os
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 side, folder, name, die_at = sys.argv[1:5]
+reached = Counter()
 notes = Path(folder, "notes")
 notes.mkdir(exist_ok=True)
 sys.argv[1:] = sys.argv[5:]
@@ -16,7 +18,8 @@ os.environ["GRPC_VERBOSITY"] = "INFO" if side == "server" else "NONE"
 
 
 def reach(point):
-    if point == die_at:
+    reached[point] += 1
+    if die_at in (point, f"{point}:{reached[point]}"):
         os.kill(os.getpid(), 9)
 
 

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from clinmm.runtime.database import StorageError
-from clinmm_server.checkpoints import Checkpoints
+from clinmm_server.checkpoints import Checkpoints, DamagedStudyError
 from clinmm_server.progress import Log, Progress
 
 STUDY = "ab" * 32
@@ -30,11 +29,15 @@ def test_a_crash_before_or_after_the_progress_is_stored_finds_its_weights(tmp_pa
     assert not list(tmp_path.iterdir())
 
 
-def test_a_checkpoint_that_is_missing_or_cut_short_names_the_remedy(tmp_path):
+def test_a_checkpoint_that_is_missing_cut_short_or_changed_names_the_remedy(tmp_path):
     checkpoints = Checkpoints(tmp_path, STUDY)
     checkpoints.write(at(5), filled(1))
     (path,) = tmp_path.glob("*/*")
-    path.write_bytes(path.read_bytes()[:-1])
-    for progress in (at(5), at(6)):
-        with pytest.raises(StorageError, match="Restore the whole home"):
-            checkpoints.read(progress)
+    whole = path.read_bytes()
+    with pytest.raises(DamagedStudyError, match="restore FILE"):
+        checkpoints.read(at(6))
+    for place in range(len(whole)):
+        for damaged in (whole[:place], whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :]):
+            path.write_bytes(damaged)
+            with pytest.raises(DamagedStudyError, match=path.name):
+                checkpoints.read(at(5))

@@ -318,7 +318,7 @@ def test_a_secure_round_takes_one_exchange(tmp_path, monkeypatch):
     federation(tmp_path, study(*SMALL)).run(
         lambda name, app: lambda message, context: messages.append(name) or app(message, context)
     )
-    assert messages.count("a") == 1 + 3 * 4 + 4 * (1 + 3) + 1  # Each training begins by asking for keys.
+    assert messages.count("a") == 2 + 3 * 4 + 4 * (1 + 3) + 1  # Each training begins by asking for keys.
 
 
 class Crash(Exception):

@@ -49,7 +49,7 @@ class SiteConsole(Console):
 
     @contextmanager
     def _looking(self) -> Iterator[Offers]:
-        with closing(Home(self._home)) as home:
+        with closing(Home(self._home, read_only=True)) as home:
             yield Offers(home)
 
     def _studies(self, request: Request) -> Response:

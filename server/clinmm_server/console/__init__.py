@@ -32,7 +32,7 @@ class CoordinatorConsole(Console):
             super().__init__(__package__, f"Coordinator at {opened.address}", routes)
 
     def _looking(self) -> closing[Home]:
-        return closing(Home(self._home))
+        return closing(Home(self._home, read_only=True))
 
     def _overview(self, request: Request) -> Response:
         with self._looking() as home:
