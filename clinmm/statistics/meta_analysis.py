@@ -102,6 +102,10 @@ def pool_ratios(ratios: Sequence[NoisedRatio], scale: Scale) -> PooledEstimate |
                 return None
             between = _reml(values, variances)
             weights = 1 / (variances + between)
+            # To second order, this undoes the shift from linearising at a point that follows the site's own error.
+            bend = stretch(at + 0.5, scale) - stretch(at - 0.5, scale)
+            growth = (dispersion * bend - 2 * covariance) / variance * stretch(at, scale)
+            values = values - (between * weights * variances * (1.5 * bend - growth)).clip(-0.5, 0.5)
             mean = np.average(values, weights=weights)
             step = mean + between * weights * (values - mean) - shrunk
             if (weights * step**2).max() < 1e-3:
