@@ -175,7 +175,8 @@ class OpenSite:
         if weights is not None:
             self.network.set_weights(torch.tensor(weights))
         if query.rounds:
-            return method_of(self.plan.study, self.plan.queries).contributions(query, weights, *own)
+            method = method_of(self.plan.study, self.plan.queries)
+            return method.contributions(query, method.trial_message(weights), *own)
         return contributions(query, *own)
 
     def exact(self, name, weights, randomness, count=16.0):

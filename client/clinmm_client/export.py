@@ -13,6 +13,7 @@ from clinmm.evaluation.results import Results
 from clinmm.methods.method import Weights
 from clinmm.models.network import Network
 from clinmm.models.saved import FILES, STUDY, SavedModel, load_model, model_from_files
+from clinmm.report.card import write_equation
 from clinmm.report.rebuild import rebuild_reports
 from clinmm.report.shared import RESULTS
 from clinmm.runtime.codes import Code, RefusalError
@@ -76,6 +77,7 @@ def _fetch_outputs(offers: Offers, connection: Connection, study: str) -> None:
     with new_folder(folder / MODEL, overwrite=True, is_ours=lambda folder: True) as draft:
         for name in FILES:
             (draft / name).write_bytes(files[name])
+        write_equation(draft)
 
 
 def _is_model_of(frozen: FrozenStudy, files: dict[str, bytes]) -> bool:

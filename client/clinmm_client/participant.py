@@ -50,6 +50,7 @@ class Participant:
         self.network = Network(plan.study).to(device())
         self.size = len(self.network.weights())
         self._method = method_of(plan.study, plan.queries)
+        self._message_size = len(self._method.trial_message(self.network.weights().cpu().numpy()))
         self._classes = len(metrics_of(plan.study).classes)
         self._verified: dict[str, SignedCount] = {}
         masks = Masks(frozen.hash, site, signing_key, frozen.signing_keys)
@@ -72,9 +73,9 @@ class Participant:
             case protocol.Advertise():
                 return protocol.Advert(key=self.gate.masks.key), None
             case protocol.Upload():
-                return protocol.Uploaded(uploaded=True), self._upload(step, self._checked(weights))
+                return protocol.Uploaded(uploaded=True), self._upload(step, _checked(weights, self._message_size))
             case protocol.Evaluate():
-                return self._evaluate(self._checked(weights)), None
+                return self._evaluate(_checked(weights, self.size)), None
 
     def _position(self) -> protocol.Position:
         reached: dict[int, int] = {}
@@ -124,7 +125,8 @@ class Participant:
     def _release(self, query: Query) -> list[float]:
         return self.gate.release(query, contributions(query, self.network, self.inputs, self.labels))
 
-    def _checked(self, weights: Weights | None) -> Weights:
-        if weights is None or len(weights) != self.size or not np.isfinite(weights).all():
-            raise RefusalError(Code.MALFORMED)
-        return weights
+
+def _checked(weights: Weights | None, size: int) -> Weights:
+    if weights is None or len(weights) != size or not np.isfinite(weights).all():
+        raise RefusalError(Code.MALFORMED)
+    return weights

@@ -77,8 +77,9 @@ def _random_sum(
     inputs = fullest_inputs_for(plan.study, _DISTINCT_STAYS, torch.Generator().manual_seed(0))
     labels = torch.zeros(_DISTINCT_STAYS, *label_shape)
     weights = network.weights().cpu().numpy()
+    method = method_of(plan.study, plan.queries)
     given = (
-        method_of(plan.study, plan.queries).contributions(query, weights, network, inputs, labels)
+        method.contributions(query, method.trial_message(weights), network, inputs, labels)
         if query.rounds
         else contributions(query, network, inputs, labels)
     )

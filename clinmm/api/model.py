@@ -12,10 +12,12 @@ from clinmm.api.sites import Sites, as_sites
 from clinmm.data.importers.header import column_name
 from clinmm.data.mapping.file import NAME
 from clinmm.data.store import find_sites
+from clinmm.models.equation import EQUATION
 from clinmm.models.saved import FILES, MANIFEST, model_files
 from clinmm.predict.predictor import PASSES, Predictor
 from clinmm.predict.rows import predict_rows
 from clinmm.predict.table_layout import LAYOUT, TableLayout
+from clinmm.report.card import write_equation
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.files import new_folder
 
@@ -71,6 +73,7 @@ class Model:
         with python_errors("path"), new_folder(as_path(path, "path"), overwrite=overwrite, is_ours=_is_model) as draft:
             for name, content in self._files.items():
                 (draft / name).write_bytes(content)
+            write_equation(draft)
             if self._layout:
                 self._layout.write(draft)
 
@@ -149,4 +152,4 @@ class Model:
 
 
 def _is_model(folder: Path) -> bool:
-    return {path.name for path in folder.glob("[!.]*")} - {LAYOUT} == set(FILES)
+    return {path.name for path in folder.glob("[!.]*")} - {LAYOUT, EQUATION} == set(FILES)

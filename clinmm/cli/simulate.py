@@ -64,6 +64,7 @@ def simulate(
 
 def _show_run(run: "Run") -> None:
     from clinmm.evaluation.results import Results
+    from clinmm.report.coefficients import coefficient_findings
     from clinmm.report.findings import findings
 
     results = Results(**run.results)
@@ -73,7 +74,8 @@ def _show_run(run: "Run") -> None:
     else:
         say("No site was held out. Each site's own report has exact figures for the final model, which trained there.")
     show_flows(run.exact)
-    say("\n".join(["", findings(results)[0], privacy_statement(results), *cautions(results)]))
+    found = [*coefficient_findings(results), findings(results)[0]]
+    say("\n".join(["", *found, privacy_statement(results), *cautions(results)]))
 
 
 def _show_held_out(results: "Results", run: "Run") -> None:

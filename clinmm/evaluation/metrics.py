@@ -254,7 +254,8 @@ def exact_estimates(
 def describe_task(study: AnyStudy, *, in_words: bool = False) -> str:
     """Return a study in one sentence: with its own codes, which a site approves, or `in_words` for a report."""
     model = study.model
-    name = model.name if model.name == "logistic" else f"{model.size} {model.name}"
+    name = model.name if model.is_linear else f"{model.size} {model.name}"
+    name = "generalised linear" if name == "glm" else name
     metrics = metrics_of(study)
     if in_words:
         metrics.task = task_in_words(study.task)

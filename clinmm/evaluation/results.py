@@ -1,8 +1,8 @@
 """The results that all sites share, as stored in results.json. Every figure in them comes from released values."""
 
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from clinmm.evaluation.characteristics import Characteristic
 from clinmm.evaluation.metrics import metrics_of
@@ -72,6 +72,28 @@ class Validation(Record):
     pooled: Pooled
 
 
+class Coefficient(Record):
+    """One term of a regression: on the link's scale, for one of the feature's own units, with its 95% interval."""
+
+    estimate: float | None
+    se: float | None
+    low: float | None
+    high: float | None
+    label: str
+    step: float | None = None
+    """The change that the label names, for which a report gives the ratio. None if the term means nothing alone."""
+    not_estimated: str | None = None
+    caution: str | None = None
+
+
+class Reliance(Record):
+    """How a logistic model's output moves with one feature of a typical patient."""
+
+    feature: str
+    change: str
+    effect: float
+
+
 class Row(NamedTuple):
     """One estimate with its 95% interval. A pooled one has no site."""
 
@@ -103,6 +125,10 @@ class Results(StoredFile):
     subgroups: dict[str, Validation]
     characteristics: dict[str, Characteristic]
     trainings: list[TrainingRecord]
+    family: Literal["logistic", "linear", "poisson", "hazards"] | None = None
+    coefficients: dict[str, Coefficient] = Field(default_factory=dict)
+    """Of a glm, by term."""
+    reliance: list[Reliance] = Field(default_factory=list)
 
     def rows(self) -> list[Row]:
         """Return every estimate, one to a row: each held-out site's, and then the pooled ones."""

@@ -42,6 +42,10 @@ class Summed:
     sites: list[str]
     saturated: int
     """The number of sites whose upload was cut at the fixed-point bound."""
+    stays: float
+    """The released count of stays at these sites."""
+    noise: float
+    """For a query with no descent, the standard deviation of each value's error, from noise and from rounding."""
 
 
 class Method(ABC):
@@ -74,8 +78,16 @@ class Method(ABC):
         """Return the state in which the final training goes on from the folds. The rest is as for `start`."""
         raise NotImplementedError
 
+    def wants(self, state: State, query: Query) -> bool:
+        """Return whether another round of this query is worth asking for."""
+        return True
+
+    def trial_message(self, weights: Weights) -> Weights:
+        """Return a round's message for these weights, of the length and the cost that `weights_for` gives."""
+        return weights
+
     def weights_for(self, state: State, query: Query) -> Weights:
-        """Return the weights to send in a round of this query."""
+        """Return the weights to send in a round of this query, followed by whatever else its contributions need."""
         return state["weights"]
 
     @abstractmethod
@@ -87,6 +99,10 @@ class Method(ABC):
 
     def details(self, state: State) -> dict[str, Any]:
         """Return what the results should record of a finished training, beside its rounds."""
+        return {}
+
+    def results(self, state: State) -> dict[str, Any]:
+        """Return the keys of `Results` that the final training gives."""
         return {}
 
 

@@ -1,13 +1,21 @@
 """The base class of each task's `Head`: the last layer, and the loss of each stay."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from clinmm.models.inputs import Inputs
 from clinmm.study.schema import Study
+
+
+class Equation(NamedTuple):
+    """How one linear output becomes a prediction: by `formula`, of the `sum` that is `origin + unit * output`."""
+
+    formula: str
+    origin: float = 0.0
+    unit: float = 1.0
 
 
 class TaskHead(nn.Module):
@@ -24,6 +32,8 @@ class TaskHead(nn.Module):
     """From the outputs, the steepest slope [B] that any label could give the loss. See `Network.weighs_stays`."""
     calibration_gain = 1.0
     """Scales a stay's gradient in the calibration's intercepts, so that it is seldom or never longer than 1."""
+    equation: Equation | None = None
+    """Given where the prediction follows from one linear output."""
     from_counts: tuple[str, ...] = ()
     """The weights that `start_from` decides even where training starts from a saved model."""
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from clinmm.models.encoder import ALONE, Encoder, Mode
+from clinmm.models.glm import Design
 from clinmm.models.head import TaskHead
 from clinmm.models.inputs import Inputs, Layout
 from clinmm.models.layers import align
@@ -41,8 +42,8 @@ class Network(nn.Module):
         super().__init__()
         self.study, layout = study, Layout.of(study)
         build = installed_encoder if study.model.package else resolve_name(ENCODERS[study.model.name].where)
-        self.encoder: Encoder = build(layout, study.model)
-        has_direct_path = study.model.direct and not isinstance(self.encoder, Summaries)
+        self.encoder: Encoder = Design(study) if build is Design else build(layout, study.model)
+        has_direct_path = study.model.direct and not study.model.is_linear
         self.direct = Summaries(layout, study.model) if has_direct_path else None
         width = self.encoder.width + (self.direct.width if self.direct else 0)
         self.head: TaskHead = TASKS.part(study.task.kind, "Head")(width, study)

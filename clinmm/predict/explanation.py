@@ -109,7 +109,7 @@ def _described(study: Study, stay: Inputs) -> Iterator[tuple[str, str, str]]:
 def _value(feature: Feature, normalised: float) -> str:
     assert feature.scale is not None
     value = feature.unscaled(normalised)
-    beyond = "" if abs(normalised) < BOUND else "at least " if normalised > 0 else "at most "
+    beyond = "" if abs(normalised) != BOUND else "at least " if normalised > 0 else "at most "
     # Float32 would show a true zero as 1e-07.
     rounded = round(value, 4 - math.floor(math.log10(feature.scale))) if not feature.log else value
     return f"{beyond}{rounded:z.4g} {feature.unit or ''}".strip()

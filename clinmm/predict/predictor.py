@@ -90,7 +90,7 @@ class Predictor:
         """Return a row for each stay, in the cohort's order. `passes` of Monte Carlo dropout give the uncertainty."""
         if not 0 <= passes <= MOST_PASSES:
             raise ClinmmError(f"{passes} passes of dropout: give from 0 to {MOST_PASSES:,}.")
-        if self.study.model.name == "logistic" or not self.study.model.dropout:
+        if self.study.model.is_linear or not self.study.model.dropout:
             passes = 0
         mode, parts = among(self._network, cohort.inputs), []
         for start in range(0, len(cohort.inputs), _BATCH_STAYS):

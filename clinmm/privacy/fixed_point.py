@@ -31,6 +31,10 @@ class FixedPoint:
     def limit(self) -> int:
         return (2**31 - 1) // self.sites
 
+    @property
+    def unit(self) -> float:
+        return self.bound / self.limit
+
     def encode(self, values: NDArray[np.floating], weight: float = 1.0) -> NDArray[np.uint32]:
         """The words of `weight` times the values."""
         limit, words = self.limit, np.empty(len(values) + 1, np.int32)
@@ -42,6 +46,10 @@ class FixedPoint:
             words[start : start + len(units)] = np.rint(units, out=units)
         return words.view(np.uint32)
 
+    def encode_wrapping(self, values: NDArray[np.float64]) -> NDArray[np.uint32]:
+        """The words of values that hold only part of their noise. A cut at the bound would show where they lie."""
+        return np.append(np.rint(values / self.unit), 0).astype(np.int64).astype(np.uint32)
+
     def decode(self, total: NDArray[np.uint32], weight: float = 1.0) -> tuple[NDArray[np.float64], int]:
         """`weight` times the sum of the values, and how many sites reached the bound."""
         unit = weight * self.bound / self.limit
@@ -50,8 +58,7 @@ class FixedPoint:
 
 def keeps_noise(query: Query, training: Training, stays: float, sharers: int) -> bool:
     """Return whether a site's part of a shared noise outlasts rounding. Local noise is whole before it is rounded."""
-    if sharers == 1 or not query.descent:
+    if sharers == 1:
         return True
-    code = FixedPoint.of(query, training, stays)
-    own_part = query.descent.learning_rate * query.noise / query.divisor(stays) / sharers**0.5
-    return own_part * code.limit / code.bound >= LEAST_NOISE_UNITS
+    gain = query.descent.learning_rate / query.divisor(stays) if query.descent else 1
+    return gain * query.noise / sharers**0.5 >= LEAST_NOISE_UNITS * FixedPoint.of(query, training, stays).unit

@@ -94,17 +94,20 @@ class Gate:
             change = self._descend(query, round, contributions, sharers, randomness)
             words = code.encode(change, round.own_count / round.total_count)
         else:
-            words = code.encode(self._noised_sum(query, contributions, query.size or len(round.weights), randomness))
+            noised = self._noised_sum(query, contributions, query.size or len(round.weights), randomness, sharers)
+            words = code.encode(noised) if sharers == 1 else code.encode_wrapping(noised)
         self.ledger.require_approved(self.study)
         if training.masked:
             self.masks.apply(words, round.keys, context)
             self.ledger.store_upload(self.study, context, words)
         return words
 
-    def _noised_sum(self, query: Query, rows: Rows, size: int, randomness: Randomness) -> NDArray[np.float64]:
+    def _noised_sum(
+        self, query: Query, rows: Rows, size: int, randomness: Randomness, sharers: int = 1
+    ) -> NDArray[np.float64]:
         with self.deadline(query):
             exact = summed_rows(query, self.patients, rows, size, randomness, self.on_failure)
-        return noised_counts(exact, query.mechanism, randomness)
+        return noised_counts(exact, query.mechanism, randomness, sharers)
 
     def _descend(
         self, query: Query, round: Round, gradients: Gradients, sharers: int, randomness: Randomness

@@ -27,11 +27,17 @@ def _noised(exact: Tensor, noise: float, step: float, randomness: Randomness) ->
     return _normal(exact, randomness).mul_(noise).add_(exact).div_(step).round_().mul_(step)
 
 
-def noised_counts(exact: NDArray[np.float64], mechanism: Mechanism, randomness: Randomness) -> NDArray[np.float64]:
-    """Noised counts, rounded to sixteenths. The low bits of a float would tell neighbouring counts apart."""
+def noised_counts(
+    exact: NDArray[np.float64], mechanism: Mechanism, randomness: Randomness, sharers: int = 1
+) -> NDArray[np.float64]:
+    """Noised counts, rounded to sixteenths. The low bits of a float would tell neighbouring counts apart.
+
+    A part of a shared noise is rounded far more finely, so that the parts add up to the whole.
+    """
     if not mechanism.noise:
         return exact.astype(np.float64)  # With nothing to hide, rounding would only lose small sums.
-    noised = _noised(torch.tensor(exact), mechanism.noise, 1 / 16, randomness)
+    noise = mechanism.noise / sharers**0.5
+    noised = _noised(torch.tensor(exact), noise, 1 / 16 if sharers == 1 else noise / STEPS_IN_SIGMA, randomness)
     return noised.numpy() + 0.0  # Adding zero takes the sign off -0.0.
 
 

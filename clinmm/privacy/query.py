@@ -41,6 +41,10 @@ class Query:
     """Its rounds in each training, where it is masked and summed over sites. With none, it is released once, as is."""
     descent: Descent | None = None
     """Given where the vectors are gradients."""
+    shareable: bool = False
+    """Whether shared noise applies to it though it has no descent."""
+    final_only: bool = False
+    """Folds go without it."""
     runs: int = 1
     """How often a site may release it in the whole study. The plan sets this and sigma."""
     sigma: float = 0.0
@@ -87,6 +91,8 @@ class Training:
 
     def rounds_of(self, query: Query) -> int:
         """Return how often each of its sites releases this query."""
+        if query.final_only and self.held_out:
+            return 0
         return query.rounds - (self.first_round if query.descent else 0)
 
     def sharers(self, query: Query, listed: int) -> int:
@@ -94,5 +100,5 @@ class Training:
 
         Parts of the noise add up only under masks, and only where an upload is linear in one noised sum.
         """
-        is_linear = query.descent and query.descent.steps == 1 and not query.buckets
+        is_linear = query.descent.steps == 1 and not query.buckets if query.descent else query.shareable
         return max(1, self.noise_sharers - (len(self.sites) - listed)) if self.masked and is_linear else 1

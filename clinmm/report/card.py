@@ -7,7 +7,9 @@ from numpy.typing import NDArray
 
 from clinmm.evaluation.metrics import describe_task, metrics_of
 from clinmm.evaluation.results import Results
-from clinmm.models.saved import STUDY, SavedModel, write_model
+from clinmm.models.equation import EQUATION, Row, equation
+from clinmm.models.saved import STUDY, SavedModel, load_model, write_model
+from clinmm.report.page import Table, csv_of
 from clinmm.report.statements import DISCLAIMER, cautions, estimate_text, privacy_statement
 from clinmm.study.schema import Study
 
@@ -23,6 +25,13 @@ def save_model(
     facts = results.model_dump(include={"clinmm", "synthetic", "seeded", "privacy"})
     folder.mkdir()
     write_model(folder, study, weights, facts | sites, _card(results, start))
+    write_equation(folder)
+
+
+def write_equation(folder: Path) -> None:
+    """Write a saved model's equation beside it, if it has one."""
+    if rows := equation(load_model(folder).network):
+        (folder / EQUATION).write_bytes(csv_of(Table("", "", Row._fields, rows)))
 
 
 def _card(results: Results, start: SavedModel | None) -> list[str]:

@@ -38,12 +38,16 @@ def forest_plot(
     pooled: PooledEstimate | None,
     reference: float | None = None,
     span: Sequence[float] = (),
+    longest_label: int = 32,
 ) -> bytes:
     """Draw a row for each site, and beneath them the pooled estimate and the range to expect at a new site.
 
     The axis also takes in `span`, so that several plots can share it.
     """
-    labels = {row: (short(name), estimate_text(one, measure.digits)) for row, (name, one) in enumerate(rows.items())}
+    labels = {
+        row: (short(name, longest_label), estimate_text(one, measure.digits))
+        for row, (name, one) in enumerate(rows.items())
+    }
     places: dict[float, tuple[str, str]] = dict(labels.items())
     if pooled:
         places[len(rows) + 0.3] = ("Pooled", estimate_text(pooled, measure.digits))

@@ -174,7 +174,7 @@ def _model(model: Model, weights: int) -> str:
     package = model.package
     about = f"The encoder {model.name}, from the package {package}" if package else ENCODERS[model.name].about
     text = f"{about}, with {weights:,} weights."
-    if model.name != "logistic":
+    if not model.is_linear:
         text += f" It read the window in {counted(model.steps, 'time step')}, with a dropout of {model.dropout:g}."
         text += " Its last layer also read summaries of each feature." * model.direct
     if model.graph:

@@ -50,7 +50,7 @@ class Table:
     name: str
     caption: str
     header: Sequence[str]
-    rows: Sequence[Sequence[str | float]]
+    rows: Sequence[Sequence[str | float | None]]
     totals: int = 0
     """How many of the last rows sum the others up."""
     marked: frozenset[tuple[int, int]] = frozenset()
@@ -90,13 +90,13 @@ class Page:
             if isinstance(block, Figure):
                 files[Path(FIGURES, f"{block.name}.svg")] = block.svg
             elif isinstance(block, Table):
-                files[Path(TABLES, f"{block.name}.csv")] = _csv(block)
+                files[Path(TABLES, f"{block.name}.csv")] = csv_of(block)
         for name, content in files.items():
             with new_file(folder / name, overwrite=True) as draft:
                 draft.write_bytes(content)
 
 
-def _csv(table: Table) -> bytes:
+def csv_of(table: Table) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerows(map(_inert, row) for row in (table.header, *table.rows))
     return text.getvalue().encode("utf-8-sig")  # Without the mark, Excel takes it for another encoding.
@@ -115,7 +115,7 @@ def render(package: str, template: str, filters: Mapping[str, Callable[..., obje
     return environment.get_template(template).render(disclaimer=DISCLAIMER, **values)
 
 
-def _inert(cell: str | float) -> str | float:
+def _inert(cell: str | float | None) -> str | float | None:
     return re.sub(FORMULA, r"'\1", cell) if isinstance(cell, str) else cell
 
 

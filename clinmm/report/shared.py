@@ -6,6 +6,7 @@ from clinmm.evaluation.metrics import TaskMetrics, describe_task, metrics_of
 from clinmm.evaluation.results import Results, Validation
 from clinmm.report import methods
 from clinmm.report.blocks import about, measures_table, numbers_table
+from clinmm.report.coefficients import coefficient_findings, coefficient_sections
 from clinmm.report.differences import differences
 from clinmm.report.findings import findings
 from clinmm.report.page import Block, Items, Page, Section, Text
@@ -25,12 +26,13 @@ def shared_report(results: Results) -> Page:
         f"{describe_task(study, in_words=True)} {methods.design(results)}",
         [
             *about(study),
-            *(Text(finding, "finding") for finding in findings(results)),
+            *(Text(finding, "finding") for finding in (*coefficient_findings(results), *findings(results))),
             Text(f"{metrics.headline.title} is {metrics.headline.meaning}. {privacy_statement(results)}", "small"),
             Items(cautions(results), "cautions"),
             numbers_table(metrics.measures, results.held_out, results.pooled),
         ],
         [
+            *coefficient_sections(results),
             *TASKS.part(study.task.kind, "sections")(metrics, results.held_out, results.pooled),
             *([_subgroups(results.subgroups, metrics)] if results.subgroups else []),
             methods.participants(results, metrics),

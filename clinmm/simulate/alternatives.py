@@ -37,7 +37,8 @@ class Alternative:
 
 def alternatives(study: Study) -> dict[str, Alternative]:
     """Return the studies to compare with. Each changes one thing, and none is the study itself."""
-    exact = study.model_copy(update={"privacy": study.privacy.model_copy(update={"enabled": False})})
+    off = study.privacy.model_copy(update={"enabled": False})
+    exact = study.model_copy(update={"privacy": off, "training": study.training.for_privacy(off)})
     plain = study.model.model_copy(update={"name": "logistic", "package": None, "graph": None})
     logistic = study.model_copy(update={"model": plain})
     found = {
@@ -45,6 +46,8 @@ def alternatives(study: Study) -> dict[str, Alternative]:
         "pooled": Alternative("Pooled data", exact, pooled=True),
         "logistic": Alternative("Logistic baseline", logistic),
     }
+    if study.model.method:
+        del found["logistic"]
     return {name: each for name, each in found.items() if each.pooled or each.study != study}
 
 

@@ -10,6 +10,7 @@ from clinmm.models.start import with_start
 from clinmm.planning.plan import make_plan
 from clinmm.pretrained.store import with_encoders
 from clinmm.report.statements import DISCLAIMER, SYNTHETIC
+from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.files import new_folder
 from clinmm.simulate.cohorts import checked_cohorts
 from clinmm.simulate.in_process import train_one
@@ -29,6 +30,8 @@ def pretrain(
     progress: Report = lambda stage, done, total: None,
 ) -> SavedModel:
     """Train the study's model on the pooled patients of one site or several, and save it. Nothing is held out."""
+    if study.model.method:
+        raise ClinmmError(f"A {study.model.name} model starts from no other, so it is not pretrained. Use `simulate`.")
     with new_folder(out, overwrite=overwrite, is_ours=_is_model) as draft:
         exact = study.privacy.model_copy(update={"enabled": False})
         study = with_start(with_encoders(study), None, ()).model_copy(update={"privacy": exact})

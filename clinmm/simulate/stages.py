@@ -13,8 +13,9 @@ AMPLE_STEP = 2500
 
 def advice_on_time(study: Study, patients: int) -> str | None:
     """Only a simulation can give it: a real study's plan is fixed before any site has released a count."""
-    rate = training_queries(study, ())[1].sampling_rate
-    if rate * patients <= 2 * AMPLE_STEP:
+    query = training_queries(study, ())[1]
+    rate = query.sampling_rate
+    if not query.descent or rate * patients <= 2 * AMPLE_STEP:
         return None
     quicker = max(1e-4, float(f"{AMPLE_STEP / patients:.1g}"))
     return (

@@ -22,10 +22,13 @@ class Entry(NamedTuple):
     """What `model.without` can switch off."""
     measurements: bool = False
     """Whether it reads `Inputs.measurements`, which are otherwise left empty."""
+    method: str | None = None
+    """The only method that fits it. With none, any method that trains a network does."""
 
 
 ENCODERS = {
     "logistic": Entry("clinmm.models.logistic:Summaries", "A linear model of summaries of each feature"),
+    "glm": Entry("clinmm.models.glm:Design", "A generalised linear model", method="glm"),
     "kstamm": Entry(
         "clinmm.models.kstamm:KSTAMM",
         "KSTAMM (attention across features, a time-aware LSTM, and attention across modalities)",

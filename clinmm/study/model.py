@@ -1,14 +1,16 @@
 """The model that a study trains."""
 
+import math
 import re
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from clinmm.study.encoders import ENCODERS, installed_encoders, known_encoder
-from clinmm.study.features import Modality
+from clinmm.study.features import BOUND, Modality
 from clinmm.study.registry import TASKS
 from clinmm.study.table import Table
+from clinmm.study.terms import MOST_TERMS, TermOptions
 
 INPUTS = (*get_args(Modality), "knowledge")
 ModelName = Annotated[str, AfterValidator(known_encoder)]
@@ -41,6 +43,36 @@ class Model(Table):
         max_length=100,
         description="Switch off modalities, knowledge, or parts of the encoder, such as cross_modal, graph or nodes.",
     )
+
+    family: Literal["logistic", "linear", "poisson"] | None = Field(
+        None, description="For a glm of a number: linear (the default) or poisson."
+    )
+    terms: list[TermOptions] = Field(
+        [],
+        max_length=MOST_TERMS,
+        description='For a glm: splines, caps and interactions, such as [{ feature = "age", knots = [40, 60, 80] }].',
+    )
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether its only weights are those of the head."""
+        return self.name in ("logistic", "glm")
+
+    @property
+    def method(self) -> str | None:
+        """The only method that fits it, if it has one."""
+        return ENCODERS[self.name].method if self.name in ENCODERS else None
+
+    @property
+    def input_bound(self) -> float:
+        """The furthest that a scaled input lies from zero. A term in its own unit takes any value in its range."""
+        return math.inf if self.name == "glm" else BOUND
+
+    @model_validator(mode="after")
+    def _terms_are_a_glms(self) -> Self:
+        if self.name != "glm" and (self.terms or self.family):
+            raise ValueError('terms and family apply only to name = "glm"')
+        return self
 
     @model_validator(mode="before")
     @classmethod

@@ -55,5 +55,5 @@ TASKS = Registry(
     },
 )
 """By `task.kind`. Each has the classes `Config`, `Labels`, `Head` and `Metrics`, and the function `sections`."""
-METHODS = Registry("method", {"dp-sgd": "clinmm.methods.dp_sgd"})
+METHODS = Registry("method", {"dp-sgd": "clinmm.methods.dp_sgd", "glm": "clinmm.methods.glm"})
 """By `training.method`. Each has the classes `Config` and `Method`, and the function `queries`."""

@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializeAsAny,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from clinmm.study.features import EMBEDDED, MEASURED, MOST_EMBEDDED, Feature, built_in_dictionary, names
 from clinmm.study.model import Model
@@ -38,6 +46,10 @@ class MethodConfig(Table):
 
     def check(self, study: "Study") -> None:
         """Raise `ValueError` if the method cannot serve the rest of the study."""
+
+    def for_privacy(self, privacy: "Privacy") -> "MethodConfig":
+        """Return it with the defaults that depend on whether there is noise."""
+        return self
 
     def first_final_round(self, privacy: "Privacy") -> int:
         """Return the rounds that the final training skips by going on from the folds. With none, it starts afresh."""
@@ -177,6 +189,15 @@ class Study(Table):
     @classmethod
     def _leave_out_knowledge(cls, knowledge: Knowledge | None, info: ValidationInfo) -> Knowledge | None:
         return None if "knowledge" in info.data.get("model", Model()).without else knowledge
+
+    @field_validator("training", mode="wrap")
+    @classmethod
+    def _follow_the_model(cls, table: Any, validate: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        model = info.data.get("model", Model())
+        training = validate({"method": model.method} | table if model.method and isinstance(table, dict) else table)
+        if model.method not in (None, training.method):
+            raise ValueError(f'model.name = "{model.name}" needs method = "{model.method}", or none given')
+        return training.for_privacy(info.data.get("privacy", Privacy()))
 
     @field_validator("model")
     @classmethod

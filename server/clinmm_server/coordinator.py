@@ -130,7 +130,8 @@ class Coordinator:
         """The sites would refuse such a training, but only after earlier ones had spent their privacy."""
         for training in self.plan.trainings:
             stays = protocol.total_stays(self._counts_at(training))
-            if stays and not keeps_noise(self.plan.query_of(0), training, stays, training.noise_sharers):
+            shared = [(query, training.sharers(query, len(training.sites))) for query in self.plan.queries.values()]
+            if stays and not all(keeps_noise(query, training, stays, sharers) for query, sharers in shared):
                 raise StudyStoppedError(
                     f"The study cannot start: with {stays:,.0f} patients, each site's part of the shared noise "
                     'would be lost in rounding. Use privacy.noise = "local", or a lower privacy.epsilon.'
@@ -146,6 +147,10 @@ class Coordinator:
         final = self.plan.trainings[-1]
         failures = 0
         while log.rounds < self.plan.rounds:
+            query = self.plan.query_of(log.rounds)
+            if not (training.rounds_of(query) and self.method.wants(self.state, query)):
+                log.rounds += 1
+                continue
             progress.gone |= self._host.gone()
             is_kept = self._keeps_folds and len(set(final.sites) - progress.gone.keys()) >= final.threshold
             if training.held_out and progress.gone.keys() >= set(training.held_out) and not is_kept:

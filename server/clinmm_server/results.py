@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from clinmm.evaluation.characteristics import Characteristic, characteristics
 from clinmm.evaluation.clusters import released_by_patient
@@ -14,6 +15,7 @@ from clinmm.evaluation.results import PrivacyRecord, ReleaseRecord, Results, Sit
 from clinmm.evaluation.settings import StudySettings
 from clinmm.evaluation.subgroups import subgroups_of
 from clinmm.models.network import Network
+from clinmm.models.reliance import reliance
 from clinmm.models.saved import SavedModel
 from clinmm.planning.plan import Plan
 from clinmm.report.card import save_model
@@ -63,12 +65,20 @@ def write_results(
         subgroups={group.title: _validation(plan, progress, "subgroups", index) for index, group in enumerate(groups)},
         characteristics=_characteristics(plan, progress),
         trainings=[_training(plan, index, progress) for index in range(len(plan.trainings))],
+        **(_of_final_model(coordinator) if plan.trainings and not stopped else {}),
     )
     results.write(folder / RESULTS)
     if plan.trainings and not stopped:
         save_model(folder / "model", study, coordinator.model, results, coordinator.start)
     shared_report(results).write(folder)
     return results.model_dump(exclude_unset=True)
+
+
+def _of_final_model(coordinator: Coordinator) -> dict[str, Any]:
+    network = Network(coordinator.plan.study)
+    network.set_weights(torch.tensor(coordinator.model))
+    effects = [each._asdict() for each in reliance(network)]
+    return coordinator.method.results(coordinator.state) | ({"reliance": effects} if effects else {})
 
 
 def _training(plan: Plan, index: int, progress: Progress) -> TrainingRecord:

@@ -74,11 +74,13 @@ class Rounds:
         if len(uploads) < max(training.threshold, len(keys)):
             return None
         total = protocol.total_stays(self._counts)
-        weight = total / sum(self._counts[site].stays for site in sorted(uploads)) if query.descent else 1.0
-        values, saturated = FixedPoint.of(query, training, total).decode(modular_sum(uploads), weight)
+        stays = sum(self._counts[site].stays for site in sorted(uploads))
+        code = FixedPoint.of(query, training, total)
+        values, saturated = code.decode(modular_sum(uploads), total / stays if query.descent else 1.0)
         if saturated > len(uploads):  # Masks that did not cancel leave this word random.
             return None
-        return Summed(query, number, values, sorted(uploads), saturated)
+        variance = query.noise**2 / training.sharers(query, len(keys)) + code.unit**2 / 12
+        return Summed(query, number, values, sorted(uploads), saturated, stays, (len(uploads) * variance) ** 0.5)
 
 
 def modular_sum(uploads: Mapping[str, NDArray[np.uint32]]) -> NDArray[np.uint32]:

@@ -55,7 +55,7 @@ def test_a_part_is_known_once_a_tasks_head_declares_it(monkeypatch):
     assert load_study("demo", ["model.without=prior"]).model.without == ["prior"]
 
 
-@pytest.mark.parametrize("name", ENCODERS)
+@pytest.mark.parametrize("name", [name for name, entry in ENCODERS.items() if not entry.method])
 def test_an_encoders_parts_are_those_that_change_it(name):
     def result(without):
         text = TEXTS["next-visit" if name == "dhg4dp" else "demo"]

@@ -54,11 +54,31 @@ def test_every_registered_task_is_covered():
     assert {study(*settings).task.kind for settings in TASKS.values()} == set(registry.TASKS)
 
 
-@pytest.mark.parametrize("method", list(registry.METHODS))
 @pytest.mark.parametrize(("model", "task", "cap", "damage"), CASES)
-def test_no_patient_moves_a_query_past_its_sensitivity(method, model, task, cap, damage):
-    plan, inputs, labels, weights = returning(model, task, cap, damage, *BY_SEX_AND_AGE, f"training.method={method}")
+def test_no_patient_moves_a_query_past_its_sensitivity(model, task, cap, damage):
+    plan, inputs, labels, weights = returning(model, task, cap, damage, *BY_SEX_AND_AGE)
     assert_every_query_is_bounded(plan, inputs, labels, weights, is_tight=damage == "ordinary")
+
+
+GLM = [
+    "model.name=glm",
+    'model.without=["notes", "images", "knowledge"]',
+    'model.terms=[{feature = "labs1", knots = [0.5, 1, 2]}, {interaction = ["vitals1", "static1"]}]',
+]
+
+
+def test_every_registered_method_is_covered():
+    assert {study().training.method, study(GLM[0]).training.method} == set(registry.METHODS)
+
+
+@pytest.mark.parametrize(
+    ("task", "family"), [("binary", "logistic"), ("regression", "linear"), ("regression", "poisson")]
+)
+@pytest.mark.parametrize(("cap", "damage"), [*((1, damage) for damage in DAMAGE), (3, "ordinary"), (3, "overflowing")])
+def test_no_patient_moves_a_regressions_query_past_its_sensitivity(task, family, cap, damage):
+    plan, inputs, labels, weights = returning("logistic", task, cap, damage, *GLM, f"model.family={family}")
+    assert {"newton", "fit", "sandwich"} <= plan.queries.keys()
+    assert_every_query_is_bounded(plan, inputs, labels, weights, is_tight=damage == "ordinary" and task == "binary")
 
 
 def assert_every_query_is_bounded(plan, inputs, labels, weights, *, is_tight):

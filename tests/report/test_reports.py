@@ -76,7 +76,7 @@ def rows(path):
 
 def report_files(folder):
     paths = (path for pattern in ("*.html", "*.svg", "*.csv") for path in folder.rglob(pattern))
-    return {path.relative_to(folder): path.read_bytes() for path in paths}
+    return {path.relative_to(folder): path.read_bytes() for path in paths if path.parent.name != "model"}
 
 
 def test_the_shared_report_opens_with_its_finding_and_has_every_part(run):

@@ -85,7 +85,7 @@ def test_settings_override_the_file(load):
         (TASK, ["privacy.epsilon=0,5"], "valid number"),
         (TASK, ["privacy.evaluation_share=0.1"], "0.2"),
         (TASK, ["privacy=off"], "privacy is a table"),
-        (TASK, ["model.name=gpt"], "one of logistic, kstamm, mstgca"),
+        (TASK, ["model.name=gpt"], "one of logistic, glm, kstamm"),
         (TASK, ["model.graph=patients"], "only to"),
         (TASK, ["task.horizon=soon"], '"30d", or "discharge"'),
         (TASK, ["features=ward"], "built-in dictionary: .*icu"),

@@ -42,7 +42,9 @@ def test_exact_measures_agree_with_scikit_learn_and_statsmodels(seed, size, digi
     scores, labels = drawn.outputs.round(digits), drawn.labels
     found, risks = exact(KIND, Scored(scores, labels)), expit(scores)
     line = sm.Logit(labels, sm.add_constant(scores)).fit(disp=0, cov_type="HC0")
+    shift = sm.GLM(labels, np.ones(size), sm.families.Binomial(), offset=scores).fit(tol=1e-12, cov_type="HC0")
     expected = {
+        "calibration_intercept": shift.params[0],
         "auroc": metrics.roc_auc_score(labels, scores),
         "auprc": metrics.average_precision_score(labels, scores),
         "brier": metrics.brier_score_loss(labels, risks),
@@ -51,6 +53,7 @@ def test_exact_measures_agree_with_scikit_learn_and_statsmodels(seed, size, digi
     }
     assert {key: found[key].estimate for key in expected} == pytest.approx(expected, abs=1e-7)
     assert found["calibration_slope"].se == pytest.approx(line.bse[1], rel=1e-5)
+    assert found["calibration_intercept"].se == pytest.approx(shift.bse[0], rel=1e-5)
     for risk in THRESHOLDS:
         passes, false, missed, hits = metrics.confusion_matrix(labels, risks >= risk).ravel()
         shares = {"sensitivity": (hits, missed), "specificity": (passes, false), "ppv": (hits, false)}
@@ -104,6 +107,7 @@ def test_the_bins_alone_bias_no_measure(centre, spread):
         "auroc": 0.003,
         "auprc": 0.004,
         "oe_ratio": 0.02,
+        "calibration_intercept": 0.03,
         "calibration_slope": 0.04,
         "brier": 0.001,
     }.items():
@@ -116,7 +120,7 @@ def test_the_bins_alone_bias_no_measure(centre, spread):
 def test_the_standard_error_holds_the_noise(noise):
     random = np.random.default_rng(0)
     runs = [released(KIND, binary(random, 3000), noise, random) for _ in range(200)]
-    for key in ("auroc", "oe_ratio", "sensitivity_at_0.2", "net_benefit_at_0.2"):
+    for key in ("auroc", "oe_ratio", "calibration_intercept", "sensitivity_at_0.2", "net_benefit_at_0.2"):
         estimates, errors = np.array([(run[key].estimate, run[key].se) for run in runs]).T
         assert errors.mean() == pytest.approx(estimates.std(), rel=0.15)
 

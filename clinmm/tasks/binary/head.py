@@ -5,7 +5,7 @@ import math
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from clinmm.models.head import TaskHead
+from clinmm.models.head import Equation, TaskHead
 from clinmm.study.schema import Study
 
 
@@ -13,6 +13,7 @@ class Head(TaskHead):
     """The log-odds [B] of the outcome."""
 
     encoder_gain, is_sparse = 0.25, True
+    equation = Equation("1 / (1 + exp(-sum))")
 
     def __init__(self, width: int, study: Study) -> None:
         super().__init__(width, 1)

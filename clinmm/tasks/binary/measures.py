@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.optimize import brentq
 from scipy.special import expit, logit
 
 from clinmm.statistics.estimates import Estimate, Floats, Measure, Statistic, ratio
@@ -19,7 +20,8 @@ AUPRC = Measure("auprc", "AUPRC", "logit")
 BRIER = Measure("brier", "Brier score", "logit", better="lower")
 OE_RATIO = Measure("oe_ratio", "O:E ratio", "log", 2, better=1.0)
 SLOPE = Measure("calibration_slope", "Calibration slope", "plain", 2, better=1.0)
-OVERALL = (AUROC, OE_RATIO, SLOPE, AUPRC, BRIER)
+INTERCEPT = Measure("calibration_intercept", "Calibration intercept", "plain", 2, better=0.0)
+OVERALL = (AUROC, OE_RATIO, INTERCEPT, SLOPE, AUPRC, BRIER)
 _EVENT = np.array([[0.0], [1.0]])
 
 
@@ -40,6 +42,7 @@ def statistics(
         AUPRC.key: average_precision(table, tied) if both else None,
         BRIER.key: ratio(table, np.square(risks - _EVENT), 1),
         OE_RATIO.key: ratio(table, _EVENT, risks) if both else None,
+        INTERCEPT.key: calibration_intercept(table, logits) if both else None,
         SLOPE.key: calibration_slope(table, logits),
     }
     for risk in thresholds:
@@ -70,6 +73,17 @@ def average_precision(table: Floats, tied: bool) -> Statistic:
     changes = table[1] * (_EVENT - precision) / flagged
     slopes = changes.cumsum(1) - behind * changes + _EVENT * (precision - value)
     return Statistic(value, slopes / events)
+
+
+def calibration_intercept(table: Floats, logits: Floats) -> Statistic | None:
+    """Return what to add to every log-odds so that as many outcomes are expected as were observed."""
+    totals = table.sum(0)
+    rate = logit(table[1].sum() / totals.sum())
+    ends = rate - logits.max() - 1, rate - logits.min() + 1
+    value = brentq(lambda shift: totals @ expit(logits + shift) - table[1].sum(), *ends, disp=False)
+    fitted = expit(logits + value)
+    information = totals @ (fitted * (1 - fitted))
+    return Statistic(float(value), (_EVENT - fitted) / information) if information > 1e-9 else None
 
 
 def calibration_slope(table: Floats, logits: Floats) -> Statistic | None:

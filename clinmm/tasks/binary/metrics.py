@@ -92,7 +92,7 @@ class Metrics(Classifier):
         fit, logits = Fit.of(noised, self.bins, noise), self.bins.grid.ravel()
         found = measures.statistics(fit.table, logits, self.thresholds, tied=False)
         if fewest < fewest_for_all(noise):
-            found |= {measures.SLOPE.key: None, measures.AUPRC.key: None}
+            found |= dict.fromkeys((measures.INTERCEPT.key, measures.SLOPE.key, measures.AUPRC.key))
         if noise:
             stored["ratios"] = {m.key: fit.ratio(one, m.scale) for m in self.measures if (one := found[m.key])}
 
@@ -167,7 +167,7 @@ def fewest_for_all(noise: float) -> float:
 def _unresolved(metrics: Estimates, of_histogram: Sequence[Measure]) -> Estimates:
     """Widen the intervals by what two bins can hide: the order of their stays, and where in them the risks lie."""
     auroc, ratio = measures.AUROC, measures.OE_RATIO
-    found: Estimates = dict.fromkeys((measures.AUPRC.key, measures.SLOPE.key))
+    found: Estimates = dict.fromkeys((measures.AUPRC.key, measures.INTERCEPT.key, measures.SLOPE.key))
     for measure in (auroc, ratio):
         if one := metrics[measure.key]:
             hidden = _HIDDEN_ERROR * (one.estimate if measure is ratio else 1)

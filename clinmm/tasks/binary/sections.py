@@ -23,8 +23,9 @@ def sections(metrics: Metrics, by_site: BySite, pooled: Pooled | None) -> list[S
         measures_table("performance", "Performance, with 95% intervals.", OVERALL, by_site, pooled),
         Text(
             "O:E is the number of outcomes observed over the number that the model expected; it and the calibration "
-            "slope should be 1. AUPRC is the area under the precision-recall curve, where guessing gives the outcome "
-            "rate. The Brier score is the mean squared error of the risks, so lower is better.",
+            "slope should be 1. The calibration intercept is what the log-odds lack on average, and should be 0. "
+            "AUPRC is the area under the precision-recall curve, where guessing gives the outcome rate. "
+            "The Brier score is the mean squared error of the risks, so lower is better.",
             "small",
         ),
     ]

@@ -36,6 +36,11 @@ class Quantity(Table):
             raise ValueError("log = true needs a range above zero")
         return self
 
+    @property
+    def spread(self) -> float:
+        """About one `scale`, in the number's own unit."""
+        return float(np.ptp(self.value([-GAIN, GAIN]))) / 2
+
     def position(self, values: ArrayLike) -> NDArray[np.float64]:
         """Return the values on the scale that the head learns: clipped to the range, normalised, and times `GAIN`."""
         inside = np.clip(np.asarray(values, np.float64), self.range[0], self.range[1])

@@ -57,8 +57,8 @@ class Metrics(TaskMetrics):
         self.classes = (f"under {centre}", f"{centre} or more")
         step = f"a factor of {np.exp(min(quantity.scale, 100)):.3g}" if quantity.log else self.amount(quantity.scale)
         self.explained_text = f"the prediction, in scales of {step}"
-        spread = float(np.ptp(quantity.value([-GAIN, GAIN]))) / 2
-        digits = int(np.clip(2 - np.floor(np.log10(spread or 1)), 0, 9))
+        self.predicts = "mean" if study.model.name == "glm" else "median"
+        digits = int(np.clip(2 - np.floor(np.log10(quantity.spread or 1)), 0, 9))
         meaning = f"the mean distance of a prediction from the real value{f', in {self.unit}' * bool(self.unit)}"
         self.mae = Measure("mae", "MAE", "log", digits, "lower", f"{meaning} (0 at best)")
         self.median_mae = Measure("median_mae", "MAE of the median", "log", digits, "lower", compared=False)
@@ -166,9 +166,9 @@ class Metrics(TaskMetrics):
     def method_text(self, private: bool) -> str:
         low, high = self.quantity.range
         return (
-            f"The model predicts a median. A real or predicted value outside {low:g} to {self.amount(high)} counts as "
-            "that end. The median that it is compared with is each site's own, which no other single number beats "
-            "there. The interval of the MAE saved errs on the wide side."
+            f"The model predicts a {self.predicts}. A real or predicted value outside {low:g} to {self.amount(high)} "
+            "counts as that end. The median that it is compared with is each site's own, which no other single number "
+            "beats there. The interval of the MAE saved errs on the wide side."
         )
 
     def findings(self, by_site: BySite) -> list[str]:

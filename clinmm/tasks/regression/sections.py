@@ -11,6 +11,12 @@ from clinmm.report.page import Block, Section, Text
 from clinmm.statistics.estimates import Estimates
 from clinmm.tasks.regression.metrics import Metrics
 
+_SHARE_ABOVE = {
+    "median": "The model predicts a median, so half of the real values should lie above their prediction. "
+    "A higher share means that it predicts too little.",
+    "mean": "The model predicts a mean, so with a long upper tail fewer than half of the real values lie above it.",
+}
+
 
 def sections(metrics: Metrics, by_site: BySite, pooled: Pooled | None) -> list[Section]:
     in_unit = f", in {metrics.unit}" * bool(metrics.unit)
@@ -22,8 +28,7 @@ def sections(metrics: Metrics, by_site: BySite, pooled: Pooled | None) -> list[S
         measures_table("performance", f"Performance{in_unit}, with 95% intervals.", metrics.measures, by_site, pooled),
         Text(
             "The MAE of the median is the error of predicting the site's own median for every patient, and the MAE "
-            "saved is that less the model's. The model predicts a median, so half of the real values should lie "
-            "above their prediction. A higher share means that it predicts too little.",
+            "saved is that less the model's. " + _SHARE_ABOVE[metrics.predicts],
             "small",
         ),
     ]

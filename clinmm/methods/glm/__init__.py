@@ -1,0 +1,1 @@
+"""Generalised linear models, fitted by Newton's method on sums over the sites."""
