@@ -73,6 +73,11 @@ TASKS["plan"] = [
     *TASKS["multiclass"],
     'task.plan={actions = ["a", "b", "c", "d", "e"], incompatible = [["a", "b"], ["b", "c", "d"]], length = 4}',
 ]
+TASKS["survival"] = [
+    'task={kind = "survival", index = "ICU_ADMISSION", observe = "24h", outcome = "MEDS_DEATH", horizon = "14d"}',
+    "task.followed_until=HOSPITAL_DISCHARGE",
+]
+TASKS["competing"] = [*TASKS["survival"], 'task.competing=["HOSPITAL_DISCHARGE"]']
 TASKS["next-visit"] = [
     'task={kind = "next-visit", index = "VISIT", observe = "1d"}',
     'task.visits={codes = ["ICD10CM/I00-I59"], codes_per_visit = 4}',
@@ -128,6 +133,12 @@ def random_inputs(of_study, count, seed=0):
         labels = (labels + 2 * (normal() > 0)) % len(classes)
     if of_study.task.kind == "regression":
         labels = 2 * labels + normal()
+    if of_study.task.kind == "survival":
+        # Those with the label have the outcome early. A third of the others leave, by each other way in turn.
+        times = torch.rand(count, generator=random)
+        leaves = normal() > 0.4
+        others = 2 * leaves * (normal() > 0) * (of_study.task.causes > 1)
+        labels = torch.column_stack([times.where(leaves | (labels > 0), 1), labels.where(labels > 0, others)])
     if phenotypes := of_study.task.hidden_codes:
         labels = (labels[:, None] + normal(len(phenotypes)) > 0.7).float()
     if rules := getattr(of_study.task, "plan", None):

@@ -18,7 +18,7 @@ _ARGUMENTS = {f"--{name.replace('_', '-')}": name for name in (*Options.model_fi
 _ARGUMENTS |= {"--site-by": "site", "--class": "classes", "--data": "sites"}
 _ARGUMENTS |= {"--patients": "patients", "--rate": "rate", "--auroc": "auroc"}
 _SWITCHES = ("one_row_per_patient", "overwrite", "new_recipe", "accept")
-_LISTS = ("positive", "unknown", "known", "exclude", "category", "classes")
+_LISTS = ("positive", "unknown", "known", "competing", "exclude", "category", "classes")
 _PHRASES = {
     r"`clinmm check STUDY --data SITES`|`clinmm check`": "`study.check(sites)`",
     r"`clinmm plan`": "`study.plan(sites)`",

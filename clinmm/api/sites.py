@@ -52,6 +52,9 @@ class Sites:
         positive: Values = (),
         unknown: Values = (),
         known: Values = (),
+        follow_up: str | None = None,
+        follow_up_unit: str | None = None,
+        competing: Values = (),
         exclude: Values = (),
         category: Values = (),
         deal: int | None = None,
@@ -87,6 +90,11 @@ class Sites:
             The column of each row's time, or of a number that orders a patient's rows.
         positive, unknown, known : a value or a list
             The label's values that mean the outcome; that mean it is not known; and that only look as if they did.
+        follow_up, follow_up_unit : str, optional
+            For a survival study: the column of the time from a patient's first row to the label's event, or to when
+            they were last seen; and its unit, of "min", "h", "d", "w", "mo" and "y".
+        competing : a value or a list
+            The label's values for events after which the outcome cannot happen.
         exclude, category : a column or a list
             Columns not to read, such as any that is filled in after the prediction; and those whose numbers name
             categories.
@@ -128,6 +136,9 @@ class Sites:
             positive=as_texts(positive),
             unknown=as_texts(unknown),
             known=as_texts(known),
+            follow_up=follow_up,
+            follow_up_unit=follow_up_unit,
+            competing=as_texts(competing),
             predict_after=predict_after,
             code=code,
             value=value,

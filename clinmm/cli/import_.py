@@ -48,6 +48,14 @@ def import_(
         list[str] | None, _label_value("means that the outcome is not known, and gives no label.")
     ] = None,
     known: Annotated[list[str] | None, _label_value("the import asks about, but is a real answer.")] = None,
+    follow_up: Annotated[
+        str | None, _column("the time from a patient's first row to the label's event, or to when they were last seen.")
+    ] = None,
+    follow_up_unit: Annotated[
+        str | None,
+        typer.Option(metavar="UNIT", help="table: min, h, d, w, mo or y. By default as the column's name says, or d."),
+    ] = None,
+    competing: Annotated[list[str] | None, _label_value("is an event after which the outcome cannot happen.")] = None,
     predict_after: Annotated[
         str | None,
         typer.Option(
@@ -82,6 +90,9 @@ def import_(
         positive=positive or (),
         unknown=unknown or (),
         known=known or (),
+        follow_up=follow_up,
+        follow_up_unit=follow_up_unit,
+        competing=competing or (),
         predict_after=predict_after,
         code=code,
         value=value,

@@ -33,7 +33,10 @@ CODES = pl.Schema({"code": pl.String(), "description": pl.String(), "parent_code
 IDS = pl.Schema({"subject_id": pl.Int64(), "source_id": pl.String()})
 LABELS_FOLDER, UNLABELLED = "labels", "_unlabelled"
 LABEL_CODE = "\0label"
-"""Marks a label among events to write: 1 or 0 in `numeric_value`, a class in `text_value`, a number in both."""
+"""Marks a label among events to write: 1 or 0 in `numeric_value`, a class in `text_value`, a number in both.
+
+One with days of follow-up has those in `unit`, and may be a 2 with the name of a competing event.
+"""
 _KINDS: dict[object, str] = {
     pl.Int64: "an integer",
     pl.Datetime: "a timestamp with no time zone",
@@ -273,6 +276,13 @@ class SiteWriter:
 
     def _add_labels(self, labels: pl.DataFrame) -> None:
         number, text = pl.col("numeric_value"), pl.col("text_value")
+        is_followed = pl.col("unit").is_not_null() & number.is_not_null()
+        if len(followed := labels.filter(is_followed)):
+            ends = {"integer_value": number.cast(pl.Int64), "float_value": pl.col("unit").cast(pl.Float32)}
+            followed = followed.select("subject_id", prediction_time="time", **ends, categorical_value=text)
+            name = Path(LABELS_FOLDER, str(self._labels), f"{self._shards}.parquet")
+            self._write(meds.LabelSchema.align(followed.sort(pl.all()).to_arrow()), name)
+            labels = labels.filter(~is_followed)
         values = {
             "boolean_value": pl.when(text.is_null()).then(number == 1),
             "categorical_value": pl.when(number.is_null()).then(text),

@@ -81,6 +81,8 @@ def draft_study(
     remarks = [f"Drafted a study of {target} with {count:,} features, from {len(sample.stays):,} patients' data."]
     if order := task.get("classes"):
         remarks.append(f"From best to worst, the classes are {', '.join(order)}. The risk is that of {order[-1]}.")
+    if task.get("kind") == "survival":
+        remarks.append(f"The risk is that at {task['horizon']} of follow-up. Set task.horizon to the time you need.")
     remarks += [
         *reasons,
         *(f"Check {each.source}: {each.warning}." for each in used if each.warning),

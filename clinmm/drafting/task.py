@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import meds
@@ -17,6 +18,7 @@ from clinmm.drafting.classes import ordered_classes
 from clinmm.drafting.sample import Sample
 from clinmm.drafting.scaling import round_outwards, scaling
 from clinmm.runtime.errors import ClinmmError
+from clinmm.study.table import duration
 from clinmm.study.task import MOST_CLASSES, TaskConfig
 from clinmm.tasks.regression.labels import NUMBER
 
@@ -25,6 +27,7 @@ _MOST_GRADES = 10
 """Labels with more distinct numbers than this are a quantity, and not classes."""
 _LONGEST_CHART = 14 * 24
 """In hours. A table's rows from longer ago are likely to be those of another stay."""
+_HORIZONS = ("3652d", "1826d", "1095d", "730d", "365d", "180d", "90d", "60d", "30d", "28d", "14d", "7d", "1d", "1h")
 
 
 def choose_task(sites: Sequence[SiteFolder], labels: str | None, order: Sequence[str]) -> dict[str, Any]:
@@ -56,10 +59,15 @@ def choose_task(sites: Sequence[SiteFolder], labels: str | None, order: Sequence
 
 
 def _labelled_task(sites: Sequence[SiteFolder], name: str, order: Sequence[str]) -> dict[str, Any]:
-    labels = pl.concat(read_labels(site, name) for site in sites)
+    by_site = [read_labels(site, name) for site in sites]
+    labels = pl.concat(by_site)
     task: dict[str, Any] = {"labels": name, "observe": "0m"}
     if labels["boolean_value"].count():
         return task
+    if len(labels.drop_nulls(["integer_value", "float_value"])):
+        competing = labels["categorical_value"].drop_nulls().unique().sort().to_list()
+        horizon = _horizon([own["float_value"].drop_nulls() for own in by_site], name)
+        return {"kind": "survival", **task, "horizon": horizon} | ({"competing": competing} if competing else {})
     numbers = labels.select(NUMBER).to_series().drop_nulls()
     if not order and (labels["float_value"].count() or numbers.n_unique() > _MOST_GRADES):
         return {"kind": "regression", **task, "quantity": _quantity(numbers.filter(numbers.is_finite()), name)}
@@ -72,6 +80,15 @@ def _labelled_task(sites: Sequence[SiteFolder], name: str, order: Sequence[str])
             "Import the table with --positive, or give label files that have boolean_value or categorical_value."
         )
     return {"kind": "multiclass", **task, "classes": ordered_classes(classes["value"].to_list(), order, name)}
+
+
+def _horizon(days: Sequence[pl.Series], name: str) -> str:
+    """The longest usual horizon that a tenth of all patients were followed to, and a twentieth at most sites."""
+    at_sites = np.quantile([own.quantile(0.95) or 0 for own in days], 0.2, method="lower")
+    longest = min(pl.concat(days).quantile(0.9) or 0, at_sites)
+    if not (horizon := next((each for each in _HORIZONS if duration(each) / timedelta(days=1) <= longest), None)):
+        raise ClinmmError(f"The labels {name} have hardly any follow-up. Check --follow-up and --follow-up-unit.")
+    return horizon
 
 
 def _quantity(numbers: pl.Series, name: str) -> dict[str, Any]:

@@ -55,6 +55,11 @@ def released_by_patient(
         found["calibration"] = [
             each | {"patients": round(scale * each["patients"])} for each in headline["calibration"]
         ]
+    if "follow_up" in headline:
+        found["follow_up"] |= {"design_effect": by_measure[metrics.headline.key]}
+        found["curves"] = [
+            wide | {"at_risk": own["at_risk"]} for wide, own in zip(headline["curves"], found["curves"], strict=False)
+        ]
     if "ratios" in found:
         ratios = {key: effective[effect].get("ratios", {}).get(key) for key, effect in by_measure.items()}
         found["ratios"] = {key: one for key, one in ratios.items() if one}

@@ -61,7 +61,8 @@ def at_step(network: Network, so_far: Inputs, step: int, mode: Mode) -> NDArray[
     def work(chunk: Inputs) -> tuple[Tensor, ...]:
         encoder = network.encoder
         encoded = encoder.each_step(chunk, mode)[:, step] if encoder.is_causal else encoder(chunk, mode)
-        return (network.head(network.joined(encoded, chunk), chunk),)
+        outputs = network.head(network.joined(encoded, chunk), chunk)
+        return network.head.reported(outputs, chunk, encoded[:, None][:, :0])[:1]
 
     return _by_chunk(network, so_far, work, pad=False)[0].double().numpy()
 

@@ -50,6 +50,7 @@ TASKS = Registry(
         "multiclass": "clinmm.tasks.multiclass",
         "multilabel": "clinmm.tasks.multilabel",
         "regression": "clinmm.tasks.regression",
+        "survival": "clinmm.tasks.survival",
         "next-visit": "clinmm.tasks.next_visit",
         "trajectory": "clinmm.tasks.trajectory",
     },

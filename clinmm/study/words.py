@@ -24,12 +24,12 @@ def listed(items: Iterable[str], most: int = 8) -> str:
 
 def task_in_words(task: "TaskConfig") -> "TaskConfig":
     """Return a copy to make sentences from, with MEDS_DEATH as death and 48h as 48 hours."""
-    codes = {key: _code_in_words(code) for key in ("index", "outcome", "discharge") if (code := getattr(task, key))}
+    codes = {key: code_in_words(code) for key in ("index", "outcome", "discharge") if (code := getattr(task, key))}
     times = {"observe": duration_in_words(task.observe), "horizon": duration_in_words(task.horizon)}
     return task.model_copy(update=codes | times)
 
 
-def _code_in_words(code: str) -> str:
+def code_in_words(code: str) -> str:
     """A code of a vocabulary stays as it is."""
     if not re.fullmatch("[A-Z]+(_[A-Z]+)+", code):
         return code

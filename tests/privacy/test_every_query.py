@@ -45,7 +45,7 @@ class Fixed(AllLinked):
 
 def returning(model, task, cap, damage, *settings):
     plan, inputs, labels, weights = setting(model, DAMAGE[damage], *TASKS[task], f"task.max_stays={cap}", *settings)
-    if task in ("regression", "multilabel", "trajectory") and DAMAGE[damage]:
+    if task in ("regression", "multilabel", "trajectory", "survival", "competing") and DAMAGE[damage]:
         labels[8] = DAMAGE[damage]
     return plan, replace(inputs[STAYS], patient=OWNERS), labels[STAYS], weights
 
@@ -111,7 +111,7 @@ def assert_every_query_is_bounded(plan, inputs, labels, weights, *, is_tight):
             assert not np.linalg.norm(alone.sum(0)) > query.bound * (1 + 1e-12), name
 
 
-APPROVED = ("demo", "rehabilitation", "length-of-stay", "phenotypes", "next-visit", "hematoma")
+APPROVED = ("demo", "rehabilitation", "length-of-stay", "phenotypes", "next-visit", "hematoma", "time-to-death")
 
 
 @pytest.mark.parametrize("name", [*APPROVED, pytest.param("pneumonia", marks=pytest.mark.slow)])

@@ -102,6 +102,7 @@ def test_dropout_passes_are_whole_runs_of_the_network(model, task):
             whole = network.cpu()(inputs, Mode(keep))
             if chosen.task.visit_history:  # Only the likeliest code's are kept.
                 whole = whole[torch.arange(6), network(inputs).argmax(1)]
+        whole = network.head.explained(whole, whole) if chosen.task.kind == "survival" else whole
         assert found.passes[:, number] == pytest.approx(whole.numpy(), abs=1e-5)
     assert (np.ptp(found.passes, axis=1).max() > 1e-4) == (model != "logistic")
     assert run(network, inputs[4:], ALONE, 3).passes == pytest.approx(found.passes[4:], abs=1e-5)

@@ -43,6 +43,9 @@ class Columns:
     unknown: Sequence[str] = ()
     known: Sequence[str] = ()
     predict_after: str | None = None
+    follow_up: str | None = None
+    follow_up_unit: str | None = None
+    competing: Sequence[str] = ()
 
     def check(self) -> None:
         """Raise if the options contradict each other."""
@@ -50,6 +53,11 @@ class Columns:
             raise ClinmmError("--subject and --one-row-per-patient both say who the patients are. Give one of them.")
         if not self.label and (flags := [flag for flag in ("positive", "unknown", "known") if getattr(self, flag)]):
             raise ClinmmError(f"--{flags[0]} is a value of the label's column. Name that column with --label.")
+        if self.follow_up and not self.label:
+            raise ClinmmError("--follow-up needs a column that says how each follow-up ended. Name it with --label.")
+        if (self.competing or self.follow_up_unit) and not self.follow_up:
+            flag = "--competing" if self.competing else "--follow-up-unit"
+            raise ClinmmError(f"{flag} is for a table with times of follow-up. Name their column with --follow-up.")
         if (self.value or self.unit) and not self.code:
             raise ClinmmError("--value and --unit are for one row per measurement. Name its column with --code.")
         named = [*self.roles(), *set(self.exclude)]
@@ -57,8 +65,9 @@ class Columns:
             raise ClinmmError(f"Two options name the column {twice[0]}. Give it to one of them.")
 
     def roles(self) -> list[str]:
-        """The names of the columns that are the id, the time, the label, the code, the value and the unit."""
-        return [name for name in (self.subject, self.time, self.label, self.code, self.value, self.unit) if name]
+        """The names of the columns that are the id, the time, the label and its follow-up, and a measurement."""
+        names = (self.subject, self.time, self.label, self.follow_up, self.code, self.value, self.unit)
+        return [name for name in names if name]
 
 
 def with_found_roles(columns: Columns, rows: Rows, site: str | None, format: FileFormat, *, is_new: bool) -> Columns:

@@ -43,7 +43,12 @@ class LabelColumn:
     def __init__(self, columns: Columns, recipe: Recipe) -> None:
         self.column, self._recipe, self._is_new = str(columns.label), recipe, recipe.label is None
         self._positive, self._unknown, self._known = map(_cleaned, (columns.positive, columns.unknown, columns.known))
-        if twice := self._unknown & (self._positive | self._known):
+        self._competing = _cleaned(columns.competing)
+        self._is_followed = bool(columns.follow_up)
+        self._rivals = Counter[str]()
+        if twice := self._unknown & (self._positive | self._known) or self._competing & (
+            self._positive | self._unknown
+        ):
             raise ClinmmError(f"Two options name the label's value {min(twice)}. Give it to one of them.")
         self._seen = Counter[str]()
         self._words = Counter[str]()
@@ -59,6 +64,9 @@ class LabelColumn:
         is_unknown = (written.is_in({*self._unknown, "?"}) | cells.is_in(self._unknown)).fill_null(False)
         is_date = like_dates(rows, self.column, day_numbers=True) & ~cells.str.contains(_PLACEHOLDER)
         cells = cells.set(is_date.fill_null(False), _DATE).set(is_unknown, None)
+        rivals = cells.set(~cells.is_in(self._competing).fill_null(False), None)
+        self._rivals.update(rivals.drop_nulls())
+        cells = cells.set(rivals.is_not_null(), None)
         numbers = pl.Series(dtype=pl.Float64).clear(len(rows))
         if not self._positive and rows.table[self.column].dtype != pl.Boolean:
             numbers = rows.number(self.column, strict=False).set(cells.is_null() | (cells == _DATE), None)
@@ -72,7 +80,7 @@ class LabelColumn:
         for value in sorted(unplaced, key=_is_no_answer, reverse=True)[:MOST_CLASSES]:
             if len(self._places) < _MOST_REMEMBERED and (cells == value).any():
                 self._places[value] = rows.locate(cells == value, self.column)
-        return pl.DataFrame({"numeric_value": numbers, "text_value": cells.set(is_unknown, _UNKNOWN)})
+        return pl.DataFrame({"numeric_value": numbers, "text_value": cells.set(is_unknown, _UNKNOWN).fill_null(rivals)})
 
     @cached_property
     def _label(self) -> Label:
@@ -82,6 +90,9 @@ class LabelColumn:
         seen, answered = self._seen, sum(self._seen[value] for value in _YES | _NO)
         if seen[_DATE] > max(seen.values(), default=0) / 2 or seen[_DATE] > 1:
             return Label(kind="date")
+        if self._competing and not self._positive and len(rest := set(seen) - _NO) == 1 < len(seen) and rest - _YES:
+            self._positive = rest - self._maybe_unknown  # Nothing else is left to be the outcome.
+            self._recipe.options.positive = sorted(self._positive)
         if self._positive:
             negative = sorted(set(seen) - _with_synonyms(self._positive))
             return Label(kind="yes or no", values=negative if len(negative) <= MOST_CLASSES else None)
@@ -108,7 +119,10 @@ class LabelColumn:
         return found - self._known - _with_synonyms(self._positive) - {_DATE}
 
     def encoded(self, labels: pl.DataFrame, *, is_long: bool) -> pl.DataFrame:
-        """The labels as stored: 1 or 0 in `numeric_value`, a class in `text_value`, or a number in both."""
+        """The labels as stored: 1 or 0 in `numeric_value`, a class in `text_value`, or a number in both.
+
+        A competing event is a 2, with its name.
+        """
         cell, kind = pl.col("text_value"), self._label.kind
         known = pl.when(cell != _UNKNOWN).then(cell)
         if kind == "number":
@@ -120,7 +134,9 @@ class LabelColumn:
         if kind == "date":  # Where each row is a measurement, a patient's date need not be on all of them.
             is_blank = cell.is_null().all().over("subject_id") if is_long else cell.is_null()
             outcome = pl.when(is_blank).then(False).otherwise(outcome)
-        return labels.with_columns(numeric_value=outcome.cast(pl.Float32), text_value=pl.lit(None, pl.String))
+        competes = cell.is_in(self._competing)
+        number = pl.when(competes).then(2).otherwise(outcome.cast(pl.Float32))
+        return labels.with_columns(numeric_value=number.cast(pl.Float32), text_value=pl.when(competes).then(cell))
 
     def conclude(self, where: str) -> list[str]:
         """Raise if the meaning of any value is unclear, and otherwise return remarks on how they were read."""
@@ -131,8 +147,18 @@ class LabelColumn:
             raise ClinmmError(
                 f"{where}: no {self.column} is {absent[0]}. Give --positive one of: {self._with_counts(seen)}."
             )
+        if self._is_new and (absent := sorted(self._competing - set(self._rivals))):
+            raise ClinmmError(
+                f"{where}: no {self.column} is {absent[0]}. Give --competing one of: {self._with_counts(seen)}."
+            )
         if unexplained := self._unexplained():
             raise self._error_about(unexplained, where)
+        may_be_reversed = not self._positive and "cens" in self.column
+        if self._is_followed and (label.kind in ("classes", "number") or may_be_reversed):
+            raise ClinmmError(
+                f"{where}: {self.column} is {self._with_counts(seen)}. Name the outcome with --positive, and any event "
+                "that rules it out with --competing. The other values then mean that follow-up ended with no event."
+            )
         if self._is_new and label.kind == "classes" and not 2 < len(seen) <= MOST_CLASSES:
             raise ClinmmError(f"{where}: {self.column} is {self._with_counts(seen)}. Name the outcome with --positive.")
         self._recipe.label = label
@@ -144,7 +170,10 @@ class LabelColumn:
             remarks.append(f"{self.column} has classes: {self._with_counts(seen)}. {advice}")
         elif self._positive and seen:
             negative = set(seen) - _with_synonyms(self._positive) - {_DATE}
-            remarks.append(f"Labelled as without the outcome: {self._with_counts(negative)}.")
+            meaning = "censored" if self._is_followed else "without the outcome"
+            remarks.append(f"Labelled as {meaning}: {self._with_counts(negative)}.")
+        if self._rivals:
+            remarks.append(f"{self._rivals.total():,} rows have a competing event.")
         return remarks
 
     def _unexplained(self) -> set[str]:

@@ -36,7 +36,8 @@ Role = Literal["subject", "time", "code", "value", "unit"]
 TimeUnit = Literal["dates", "order", "seconds", "minutes", "hours", "days", "weeks", "months", "years"]
 _ROLES: tuple[Role, ...] = ("subject", "time", "code", "value", "unit")
 _OUTDATES = {
-    "label": ("positive", "unknown", "known"),
+    "label": ("positive", "unknown", "known", "competing"),
+    "follow_up": ("follow_up_unit",),
     "site_by": ("deal", "ids"),
     "deal": ("site_by", "ids"),
     "subject": ("one_row_per_patient",),
@@ -44,7 +45,7 @@ _OUTDATES = {
 }
 """The options that a change to one leaves without meaning."""
 _ADDED_TO = ("exclude", "category", "unknown", "known")
-_NAMING_COLUMNS = (*_ROLES, "label", "site_by", "exclude", "category")
+_NAMING_COLUMNS = (*_ROLES, "label", "follow_up", "site_by", "exclude", "category")
 _MOST_SHOWN = 60
 _ON_ONE_LINE = {"[\n": "[", ",\n": ", ", ",\n]": "]"}
 """`tomli_w` gives each item of a list a line."""
@@ -73,6 +74,9 @@ class Options(_Part):
     positive: list[str] = []
     unknown: list[str] = []
     known: list[str] = []
+    follow_up: str | None = None
+    follow_up_unit: str | None = None
+    competing: list[str] = []
     predict_after: str | None = None
     code: str | None = None
     value: str | None = None
@@ -98,13 +102,13 @@ class Options(_Part):
 
     def updated(self, new: "Options") -> "Options":
         """These options overridden by `new` ones. Lists of exceptions, such as `exclude`, are added to."""
-        given, named = new.given(), {new.label, new.site_by, *(getattr(new, role) for role in _ROLES)}
+        given, named = new.given(), {new.label, new.follow_up, new.site_by, *(getattr(new, role) for role in _ROLES)}
         changed = [option for option, value in given.items() if value != getattr(self, option)]
         outdated = {option for other in changed for option in _OUTDATES.get(other, ())}
         kept = {option: value for option, value in self.given().items() if option not in outdated}
         for options, taken in (
             (("exclude", "category"), {*named, *new.exclude, *new.category}),
-            (("positive", "unknown", "known"), {*new.positive, *new.unknown, *new.known}),
+            (_OUTDATES["label"], {*new.positive, *new.unknown, *new.known, *new.competing}),
         ):
             for option in options:
                 kept[option] = [item for item in kept.get(option, ()) if item not in taken]
@@ -220,13 +224,14 @@ class Recipe(_Part):
     def with_options(self, given: Options) -> "Recipe":
         """The recipe with these options. If the id, time or code column changes, all other choices are dropped."""
         before, options = self.options, self.options.updated(given)
-        named = {*options.exclude, *options.category, options.label, options.site_by}
+        named = {*options.exclude, *options.category, options.label, options.follow_up, options.site_by}
         for found in (format.roles for format in self.formats):
             now = {role: getattr(options, role) or found.get(role) for role in _ROLES}
             was = {role: getattr(before, role) or found.get(role) for role in _ROLES}
             if now != was or named.intersection(found.values()):
                 return Recipe(source=self.source, options=options)
-        same_label = all(getattr(options, name) == getattr(before, name) for name in ("label", *_OUTDATES["label"]))
+        of_label = ("label", "follow_up", *_OUTDATES["label"])
+        same_label = all(getattr(options, name) == getattr(before, name) for name in of_label)
         changes: dict[str, object] = {"options": options, "label": self.label if same_label else None}
         changes["sites"] = self.sites if options.site_by == before.site_by else []
         return self.model_copy(update=changes)

@@ -20,6 +20,7 @@ from clinmm.data.importers.code_spellings import CodeSpellings
 from clinmm.data.importers.column_kinds import ColumnKinds
 from clinmm.data.importers.column_roles import Columns, with_found_roles
 from clinmm.data.importers.export import find_files
+from clinmm.data.importers.follow_up import FollowUp
 from clinmm.data.importers.header import words
 from clinmm.data.importers.job import Job
 from clinmm.data.importers.label_column import LabelColumn
@@ -67,7 +68,8 @@ def table_source(columns: Columns, job: Job, *, may_lack_label: bool = False) ->
 
 def _count_labels(events: pl.DataFrame) -> int:
     """The number of rows that have the outcome, a class or a number."""
-    return len(events.filter((pl.col("numeric_value") == 1) | pl.col("text_value").is_not_null(), code=LABEL_CODE))
+    is_other = pl.col("text_value").is_not_null() & pl.col("unit").is_null()
+    return len(events.filter((pl.col("numeric_value") == 1) | is_other, code=LABEL_CODE))
 
 
 class _TableReader:
@@ -76,6 +78,7 @@ class _TableReader:
     def __init__(self, columns: Columns, job: Job, *, may_lack_label: bool) -> None:
         self._asked, self._may_lack_label = columns, may_lack_label
         self._label_column = LabelColumn(columns, job.recipe) if columns.label else None
+        self._follow_up = FollowUp(columns.follow_up, columns.follow_up_unit) if columns.follow_up else None
         self._kinds, self._spellings = ColumnKinds(job), CodeSpellings(job)
         self._dealer = RowDealer(job.deal) if job.deal else None
         self._shape: tuple[bool, str] | None = None
@@ -94,7 +97,7 @@ class _TableReader:
 
     def _read_file(self, path: Path, name: str, job: Job) -> Iterator[pl.DataFrame]:
         asked = self._asked
-        spare = [asked.label] if self._may_lack_label else []
+        spare = [asked.label, asked.follow_up] if self._may_lack_label else []
         named = [name for name in filter(None, [*asked.roles(), *asked.category, job.site_by]) if name not in spare]
         file = TableFile(path, job, named, name=name)
         format = file.format
@@ -118,6 +121,8 @@ class _TableReader:
             )
         self._ids[f"the column {columns.subject} of a table" if columns.subject else ROWS_AS_PATIENTS] = None
         self._check_shape(path, columns, format)
+        if asked.follow_up and columns.code:
+            raise ClinmmError(f"{path}: --follow-up needs one row for each patient or visit. Widen the table.")
         if asked.predict_after and not (columns.code and columns.time):
             raise ClinmmError(f"{path}: --predict-after is for measurements with times, one to a row. Leave it out.")
         if columns.code and columns.time and columns.label and not asked.predict_after:
@@ -192,6 +197,8 @@ class _TableReader:
         labels = base.select("subject_id", "time")
         if self._label_column:
             labels = labels.with_columns(self._label_column.read(rows))
+        if self._follow_up:
+            labels = labels.with_columns(self._follow_up.read(rows))
         return (labels.unique() if is_long else labels).drop_nulls("time").with_columns(code=pl.lit(LABEL_CODE))
 
     def _column_events(self, rows: Rows, base: pl.DataFrame, column: str, header: str, kind: str) -> pl.DataFrame:
@@ -219,6 +226,7 @@ class _TableReader:
             labels = events.filter(is_label)
             events = events.filter(~is_label) if len(labels) else events
             labels = self._label_column.encoded(labels, is_long=is_long) if self._label_column else labels
+            labels = self._follow_up.of_first_rows(labels, job) if self._follow_up else labels
             if is_long:
                 labels = self._predictions_of(labels, events.filter(~is_fact) if self._has_facts else events, job)
             events = pl.concat([events, labels], how="diagonal")
@@ -243,6 +251,8 @@ class _TableReader:
         self._spellings.conclude()
         if self._label_column:
             job.remarks += self._label_column.conclude(where)
+        if self._follow_up:
+            job.remarks += self._follow_up.conclude(where)
         for column, count in self._words.items():
             if count:
                 job.remarks.append(f"{column} is read as numbers. Its {count:,} other cells were stored as words.")

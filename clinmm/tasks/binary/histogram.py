@@ -113,7 +113,7 @@ class Fit:
         if noise == 0:
             counts = noised.clip(min=0)
             return cls(counts, bins.shapes(counts), np.zeros(counts.size), np.eye(counts.size), covariance)
-        means, of_means = _smoothed(noised, bins.centres, covariance, noise)
+        means, of_means = smoothed(noised, bins.centres, covariance, noise)
         counts = means.reshape(2, -1)
         # A small site is treated as one of some size, so that its estimates stay nearly linear and can be pooled.
         shares = counts / counts.sum(1, keepdims=True) + counts.sum(0) / counts.sum()
@@ -150,7 +150,7 @@ class Fit:
         return (slopes.reshape(self.shapes.shape) * self.shapes).sum(-1).ravel()
 
 
-def _smoothed(noised: Floats, centres: Floats, covariance: Floats, noise: float) -> tuple[Floats, Floats]:
+def smoothed(noised: Floats, centres: Floats, covariance: Floats, noise: float) -> tuple[Floats, Floats]:
     """Return means [2 * bins] whose logs are smooth over the bins, and their Jacobian in the noised counts.
 
     It is penalised Fisher scoring, for Poisson counts with Gaussian noise.

@@ -31,22 +31,13 @@ def sections(metrics: Metrics, by_site: BySite, pooled: Pooled | None) -> list[S
     ]
     if not drawn:
         return [Section("Performance", performance)]
-    points = [point for result in drawn.values() for point in result.details["calibration"]]
-    top = min(1.0, 1.05 * max((max(point["predicted"], point["high"]) for point in points), default=1))
     calibration: list[Block] = [
         Text(
             "Do the predicted risks come true? An O:E ratio above 1 means that they are too low on average. A slope "
             "below 1 means that they are too extreme, and above 1 that they are too cautious."
         ),
         *forest(OE_RATIO, by_site, pooled, 1, "Observed over expected outcomes at each site, on a log scale."),
-        *panels(
-            "calibration",
-            "Observed against predicted risk, with 95% intervals. Above the dotted line the model underestimated.",
-            drawn,
-            partial(_calibration, top=top),
-            "Predicted risk",
-            "Observed rate",
-        ),
+        *calibration_panels(drawn),
     ]
     decisions: list[Block] = [
         Text(
@@ -84,6 +75,14 @@ def sections(metrics: Metrics, by_site: BySite, pooled: Pooled | None) -> list[S
         ),
     ]
     return [Section("Performance", performance), Section("Calibration", calibration), Section("Decisions", decisions)]
+
+
+def calibration_panels(by_site: BySite) -> list[Block]:
+    """Return a plot of each site's `calibration` points."""
+    points = [point for result in by_site.values() for point in result.details["calibration"]]
+    top = min(1.0, 1.05 * max((max(point["predicted"], point["high"]) for point in points), default=1))
+    caption = "Observed against predicted risk, with 95% intervals. Above the dotted line the model underestimated."
+    return panels("calibration", caption, by_site, partial(_calibration, top=top), "Predicted risk", "Observed rate")
 
 
 def _percent(risk: float) -> str:
