@@ -67,7 +67,6 @@ def test_a_steward_reads_without_changing_anything_and_then_approves(rig, monkey
     monkeypatch.setattr("clinmm_client.approval.doubts", lambda *noised: [])
     offered, site = offer(rig, "read"), rig.sites["a"]
     here = f"/studies/{offered}"
-    (site.home.path / "run.lock").touch()
     before = contents(site.home.path)
     steward = Visitor(SiteConsole(site.home.path))
     assert f"{MARKUP} {offered[:8]} Needs your decision {MARKUP}" in steward.read("/")
