@@ -6,9 +6,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from clinmm.models.network import Network
-from clinmm.models.saved import load_model, write_model
+from clinmm.models.saved import load_model, model_files, write_model
 from clinmm.runtime.errors import ClinmmError
 from clinmm.transport.fleet_grid import FleetGrid
+from clinmm_client.export import _is_model_of
 from clinmm_server.enrolment import revoke
 from clinmm_server.home import Home
 from clinmm_server.runner import run_study
@@ -102,6 +103,7 @@ def test_a_deadline_is_the_end_of_its_day():
 def test_a_validation_does_not_borrow_the_ethics_reference_of_the_training(home, tmp_path, model):
     first = submit_file(home, str(model), tmp_path / "run", (), ["a", "b"], ["about.purpose=Validation"])
     assert list(first.study.about.stated().values()) == ["Validation", "Not stated", "Not stated"]
+    assert _is_model_of(first, model_files(model))
     answer(home, first, a="withdrawn")
     second = resubmit(home, first.hash)
     assert (second.sites, second.validators, second.model_hash) == ((), ("b",), load_model(model).hash)
