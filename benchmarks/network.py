@@ -104,6 +104,7 @@ def seconds_a_round(done: Callable[[], int], first: int, last: int) -> list[floa
 def rounds(scratch: Path) -> None:
     header("Seconds a secure round with a DP step, 3 sites", "weights", "median", "slowest")
     settings = ["model.name=mstgca", "model.size=paper", "training.sampling_rate=0.05", "training.rounds=24"]
+    settings.append("training.final_rounds=24")
     with federation(scratch, settings) as (done, _):
         times = seconds_a_round(done, 3 * 24 + 2, 4 * 24 - 1)  # The final training is the one with all three.
     row(f"{len(Network(load_study('demo', settings)).weights()):,}", f"{median(times):.3f}", f"{max(times):.3f}")

@@ -35,7 +35,8 @@ def ours(secure: bool) -> Callable[[Path, Path, int], list[float]]:
     def timed(scratch: Path, cache: Path, weights: int) -> list[float]:
         rounds = rounds_for(weights)
         settings = [f"aggregation.secure={str(secure).lower()}", "training.strategy=fedavg", "evaluation.folds=2"]
-        with federation(scratch, [*settings, f"training.rounds={rounds}"], weights) as (done, _):
+        settings += [f"training.rounds={rounds}", f"training.final_rounds={rounds}"]
+        with federation(scratch, settings, weights) as (done, _):
             return seconds_a_round(done, 2 * rounds + WARM_UP, 3 * rounds)  # The final training has all three sites.
 
     return timed

@@ -59,6 +59,7 @@ if __name__ == "__main__":
     parser.add_argument("--set", action="append", default=[])
     parser.add_argument("--peers", type=Path, default=DEFAULT_CACHE, help="where the peers are installed")
     given = parser.parse_args()
+    given.set.append("training.final_rounds=10000")  # The peer trains its final model afresh.
     study = load_study("demo", given.set)
     header("A whole study", "Flower and Opacus", "seconds", "clinmm's", "times faster", "held-out AUROC", "clinmm's")
     with tempfile.TemporaryDirectory() as name:

@@ -80,6 +80,16 @@ def test_two_sites_run_and_the_report_says_what_that_means(sites, tmp_path):
     assert "rest on differential privacy alone" in (run.folder / "report.html").read_text()
 
 
+def test_with_no_folds_a_sites_own_report_says_that_the_model_has_seen_it(sites, tmp_path):
+    chosen = study(*QUICK, "evaluation.folds=0")
+    with pytest.raises(ClinmmError, match="A comparison needs held-out sites"):
+        simulate(chosen, sites, tmp_path / "run", compare=True)
+    run = simulate(chosen, sites, tmp_path / "run")
+    assert all(own["seen"] for own in run.exact.values())
+    assert "may be flattered" in (run.folder / "sites/synthetic-general/report.html").read_text()
+    assert run.results["pooled"]["auroc"] is None
+
+
 def test_names_stay_text_in_the_report_and_the_spreadsheet(sites, tmp_path):
     names = ["<img src=x onerror=alert(1)>", "=1+1", "$\\frac{$ [b]*", "Łódź 医院"]
     for name, site in zip(names, sorted(sites.iterdir()), strict=True):

@@ -2,15 +2,21 @@
 
 import numpy as np
 import pytest
+import torch
 
+from clinmm.data.site import load_cohort
+from clinmm.data.store import find_sites
+from clinmm.data.synthetic import write_synthetic_sites
 from clinmm.evaluation.results import Results
+from clinmm.models.network import Network
 from clinmm.models.saved import load_model
 from clinmm.report.statements import cautions
 from clinmm.runtime.errors import ClinmmError
+from clinmm.study.schema import Synthetic
 from clinmm_server.coordinator import Host
 from clinmm_server.results import write_results
 from tests.server.test_coordinator import SMALL, Leaving, failing
-from tests.support import TASKS, federation, study
+from tests.support import MODELS, TASKS, federation, random_inputs, study
 
 
 class Starts(Host):
@@ -52,6 +58,46 @@ def test_the_final_model_is_the_mean_of_the_folds_by_size_and_is_then_calibrated
     assert coordinator.model[:-1] == pytest.approx(slope * mean[:-1], abs=1e-6)
     assert load_model(tmp_path).trained_at == list(sites.plan.sites)
     assert f"is the mean of the models of {len(sizes)} folds" in (tmp_path / "report.html").read_text()
+
+
+def losses_of(sites, inputs, labels):
+    """Return the loss on these patients before training, of the folds on average, and of the final model."""
+    network, starts = Network(sites.plan.study), Starts()
+    final = sites.run(host=starts).model
+
+    @torch.no_grad()
+    def loss(weights):
+        network.set_weights(torch.tensor(weights))
+        return network.losses(inputs, labels).mean().item()
+
+    return loss(starts.weights[0]), np.mean([loss(fold) for fold in sites.scored.values()]), loss(final)
+
+
+@pytest.fixture(scope="module")
+def hospital(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hospitals")
+    write_synthetic_sites(folder, Synthetic(sites=2, patients=3000))
+    return find_sites(folder)[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", MODELS)
+def test_averaging_two_folds_loses_nothing_that_an_encoder_learned(tmp_path, hospital, model):
+    chosen = study(*MODELS[model], "model.steps=3", "model.direct=false", "training.rounds=25")
+    cohort = load_cohort(hospital, chosen).labelled()
+    sites = federation(tmp_path, chosen, (0, 0))
+    for site, rows in zip(sites.sites.values(), (slice(700), slice(700, 1400)), strict=True):
+        site.load(cohort.inputs[rows], cohort.labels[rows])
+    start, folds, final = losses_of(sites, cohort.inputs[1400:], cohort.labels[1400:])
+    assert final < min(0.92 * start, 1.01 * folds)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", TASKS)
+def test_the_mean_of_two_folds_beats_them_on_new_patients_for_every_task(tmp_path, task):
+    chosen = study("model.name=logistic", *TASKS[task], "training.rounds=25")
+    _, folds, final = losses_of(federation(tmp_path, chosen, (800, 800)), *random_inputs(chosen, 2000, seed=9))
+    assert final < folds
 
 
 def test_a_fold_that_was_given_up_is_left_out_of_the_mean(tmp_path):
