@@ -32,7 +32,7 @@ SITES = (4, 10, 30)
 SPREADS = (0, 0.2)
 """Between sites, of the calibration curve's intercept and of the log of its slope."""
 MEASURES = (AUROC, OE_RATIO)
-SCORES = np.arange(-11, 7, 0.025)
+SCORES = np.arange(-11, 7, 0.02) + 0.01
 STUDY = load_study("icu-mortality")
 METRICS = metrics_of(STUDY)
 

@@ -8,6 +8,10 @@ from clinmm.study.encoders import ENCODERS
 from clinmm.study.model import Model
 from clinmm.study.words import counted
 
+_CORRECTED_FIT = (
+    " Each measure was taken on a smooth fit to the noised histogram, and corrected to first order for what the fit "
+    "missed. The intervals of ratios are Fieller's."
+)
 _POOLED_SUMS = (
     " Ratios were pooled from the sites' noised sums by penalised quasi-likelihood, so a site counts even where it has "
     "no figure of its own. The prediction interval is at least as wide as the spread that chance could have hidden."
@@ -108,6 +112,8 @@ def methods(results: Results, metrics: TaskMetrics) -> Section:
     ]
     cap = results.study.task.max_stays
     stays = "one stay" if cap == 1 else f"up to {cap} stays"
+    stored = results.privacy and results.privacy.releases.get("evaluation")  # An earlier version's may differ.
+    summary = stored.text if stored else metrics.summary_text
     has_ratios = any("ratios" in result.details for result in results.held_out.values())
     clustering = " They allow for a patient's stays being alike, and err on the wide side." * (cap > 1)
     if trainings:
@@ -139,10 +145,10 @@ def methods(results: Results, metrics: TaskMetrics) -> Section:
         return Section("Methods", [*blocks, Text(design(results), lead="Validation")])
     blocks += [
         Text(
-            f"{design(results)} A site released {metrics.summary_text}, over {stays} of each patient. "
-            f"{metrics.method_text(private)} Intervals are 95%, by the delta method or a score test, and hold "
-            f"the sampling error{' and the privacy noise' * private}. They do not hold the chance in training itself."
-            f"{clustering}",
+            f"{design(results)} A site released {summary}, over {stays} of each patient. "
+            f"{metrics.method_text(private)}{_CORRECTED_FIT * has_ratios} Intervals are 95%, by the delta method or a "
+            f"score test, and hold the sampling error{' and the privacy noise' * private}. They do not hold the chance "
+            f"in training itself.{clustering}",
             lead="Validation",
         ),
         Text(

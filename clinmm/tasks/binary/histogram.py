@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import logit
+from scipy.special import logit, ndtr, ndtri
 
 from clinmm.statistics.estimates import Estimate, Floats, NoisedRatio, Scale, Statistic, interval, stretch
 
@@ -63,12 +63,15 @@ class Bins:
         """Return how each count is spread over its bin, going by its neighbours, [2, bins, parts].
 
         Putting it all at the bin's centre would make ties, which lower the AUROC and flatten the calibration slope.
+        The share below each edge is interpolated as a normal quantile, which is exact where scores are normal.
         """
         from scipy.interpolate import PchipInterpolator
 
+        below = np.pad(counts.cumsum(1), ((0, 0), (1, 0)))
+        below = ndtri((below + 1e-6) / (below[:, -1:] + 2e-6)).clip(-7, 7)
         with np.errstate(over="ignore"):  # It divides by a nearly empty bin's slope, and handles the infinity.
-            cumulative = PchipInterpolator(self._ends, np.pad(counts.cumsum(1), ((0, 0), (1, 0))), axis=1)
-        parts = np.diff(cumulative(self._cuts)).clip(min=0) + 1e-9
+            cumulative = PchipInterpolator(self._ends, below, axis=1)
+        parts = np.diff(ndtr(cumulative(self._cuts))).clip(min=0) + 1e-12
         return parts / parts.sum(-1, keepdims=True)
 
     def groups(self, counts: Floats, noise: float) -> NDArray[np.int64]:
@@ -83,9 +86,13 @@ class Bins:
 
 
 def is_crowded(counts: Floats) -> bool:
-    """Whether two neighbouring bins hold nearly everyone. Their counts would put the AUROC near 0.5, whatever it is."""
+    """Whether two neighbouring bins hold nearly everyone, or an event shares its bin with most other stays.
+
+    Their counts would put the AUROC near 0.5, whatever it is.
+    """
     stays = counts.sum(0)
-    return bool((stays[1:] + stays[:-1]).max() > _MOST_IN_TWO_BINS * stays.sum())
+    are_tied = counts[0] @ counts[1] > 0.5 * counts.sum(1).prod()
+    return bool(are_tied or (stays[1:] + stays[:-1]).max() > _MOST_IN_TWO_BINS * stays.sum())
 
 
 @dataclass(frozen=True)

@@ -136,11 +136,7 @@ class Metrics(Classifier):
         return self.task.labels or f"{self.task.outcome} {self.horizon_text()}"
 
     def method_text(self, private: bool) -> str:
-        smoothed = (
-            "Each measure was taken on a smooth fit to the histogram, and corrected to first order for what the fit "
-            "missed. The intervals of ratios are Fieller's. "
-        )
-        return f"{smoothed * private}Each bin's patients were spread over it by monotone interpolation."
+        return "Each bin's patients were spread over it by monotone interpolation."
 
     def findings(self, by_site: BySite) -> list[str]:
         ratios = estimates_of(measures.OE_RATIO, by_site)
