@@ -68,7 +68,7 @@ class Bins:
         from scipy.interpolate import PchipInterpolator
 
         below = np.pad(counts.cumsum(1), ((0, 0), (1, 0)))
-        below = ndtri((below + 1e-6) / (below[:, -1:] + 2e-6)).clip(-7, 7)
+        below = ndtri(below / below[:, -1:].clip(min=1e-300)).clip(-6, 6)
         with np.errstate(over="ignore"):  # It divides by a nearly empty bin's slope, and handles the infinity.
             cumulative = PchipInterpolator(self._ends, below, axis=1)
         parts = np.diff(ndtr(cumulative(self._cuts))).clip(min=0) + 1e-12
