@@ -105,14 +105,19 @@ def policy_template() -> str:
 
 
 def read_policy(path: Path) -> Policy:
-    text = _text(path, 100_000)
-    if _FIRST_LINE.startswith(text.strip()[: len(_FIRST_LINE)]) and _LAST_KEY not in text:
+    text = read_text(path, 100_000)
+    if not (settings := read_toml(text, path)):
+        raise ClinmmError(
+            f"{path} is empty, or has only comments, so this site will release nothing. Restore it from a backup, with "
+            "`clinmm-client restore FILE`. If you want the defaults, state one of them, as in require_dp = true."
+        )
+    if text.startswith(_FIRST_LINE) and _LAST_KEY not in text:
         raise ClinmmError(
             f"{path} ends before its last key, so this site will release nothing. Restore it from a backup, with "
             f"`clinmm-client restore FILE`. If you removed the rest yourself, add the line {_LAST_KEY} = false."
         )
     try:
-        return Policy.model_validate(read_toml(text, path))
+        return Policy.model_validate(settings)
     except ValidationError as error:
         raise_problems([explain_problem(problem, str(path), Policy) for problem in error.errors()])
         raise

@@ -50,6 +50,7 @@ def serve(
     idle_if_revoked: bool = False,
 ) -> None:
     """Run until interrupted or shut out. Only a simulation's own clients are given a seed, and keep no deadlines."""
+    home.ledger.database.check()
     proxy_for(home.enrolment.address, home.enrolment.proxy)
     client = _Client(home, seed, None if simulated else Clock())
     watched = (client.offers, client.health)

@@ -6,6 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+
 from clinmm.runtime.database import Database
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.files import read_text
@@ -90,5 +93,5 @@ class Home:
 def read_authority(path: Path) -> Authority:
     try:
         return Authority(read_text(path, 100_000))
-    except (ClinmmError, ValueError, TypeError, AssertionError):
+    except (ClinmmError, ValueError, TypeError, AssertionError, UnsupportedAlgorithm, x509.InvalidVersion):
         raise ClinmmError(f"{path} is missing or damaged. Restore it from a backup, with `restore FILE`.") from None

@@ -60,6 +60,7 @@ def serve(
         metrics_address, partial(metrics, home), lambda: time.monotonic() < last_pass + _STUCK_SECONDS
     )
     with running(home.path, "server.log"), failed_handshakes_logged(), monitoring:
+        home.database.check()
         home.database.change("UPDATE sites SET connected = 0")
         grid, started = FleetGrid(silence), set()
         desk = ControlService(home, grid, silence)

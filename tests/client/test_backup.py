@@ -156,6 +156,9 @@ def test_the_template_cut_at_any_length_is_refused_or_has_lost_no_setting(tmp_pa
             read_policy(path)
             assert tomllib.loads(text[:length]) == tomllib.loads(text)
     assert read_policy(path).min_sites == 4
+    path.write_text("# Agreed by the board, and then cut")
+    with pytest.raises(ClinmmError, match="only comments"):
+        read_policy(path)
 
 
 @pytest.mark.parametrize(
