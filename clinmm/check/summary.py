@@ -15,7 +15,6 @@ from clinmm.data.mapping.routes import Route
 from clinmm.data.mapping.suggest import evidence
 from clinmm.data.mapping.units import Conversion, is_unitless
 from clinmm.data.site import Cohort
-from clinmm.evaluation.characteristics import has_static
 from clinmm.study.features import CODED, EMBEDDED, MEASURED, Feature, names
 from clinmm.study.schema import Study
 
@@ -49,10 +48,12 @@ def summarise(cohort: Cohort, survey: Survey, study: Study) -> dict[str, Any]:
 
 def _features(cohort: Cohort, survey: Survey, study: Study) -> dict[str, Any]:
     inputs, sources = cohort.inputs, defaultdict(list)
+    static = (study.features[name] for name in names(study.features, "static"))
+    may_be_zero = torch.tensor([bool(feature.range) or feature.reference for feature in static], dtype=torch.bool)
     present = {
         MEASURED: inputs.seen.any(1),
         CODED: inputs.codes.any(1),
-        ("static",): torch.from_numpy(has_static(study, inputs)),
+        ("static",): inputs.known & (may_be_zero | (inputs.static != 0)),
         ("notes",): inputs.notes.any(3).any(1),
         ("images",): inputs.images.any(3).any(1),
     }

@@ -58,7 +58,9 @@ def build_inputs(events: pl.DataFrame, stays: pl.DataFrame, study: Study, folder
     )
     history = visits.reshape(size, layout.steps, layout.visit_size), earlier
     arrays = (patient, values, seen, summaries, codes, static, known, notes, images, *concepts, *history, *measurements)
-    return Inputs(*map(torch.from_numpy, arrays)), impossible + unread_notes + unread_images
+    numbers = rows.filter(pl.col("modality") == "static", pl.col("low").is_not_null())
+    last = _last_readings(measured, size, layout.measured), _last_readings(numbers, size, layout.static)
+    return Inputs(*map(torch.from_numpy, (*arrays, np.hstack(last)))), impossible + unread_notes + unread_images
 
 
 def _with_features(events: pl.DataFrame, features: Mapping[str, Feature]) -> pl.DataFrame:
@@ -188,6 +190,13 @@ def _series(
     summaries = np.zeros((size * layout.measured, len(SUMMARIES)), np.float32)
     summaries[runs.cell[runs.first]] = np.stack([computed[name] for name in SUMMARIES], axis=1)
     return values, seen, summaries.reshape(size, layout.measured, len(SUMMARIES))
+
+
+def _last_readings(rows: pl.DataFrame, size: int, width: int) -> NDArray[np.float32]:
+    runs = _Runs(rows.select("stay", "column", "time", "step", value=pl.col("reading").cast(pl.Float64)), width)
+    readings = np.zeros(size * width, np.float32)
+    readings[runs.cell[runs.last]] = runs.value[runs.last]
+    return readings.reshape(size, width)
 
 
 def _one_by_one(rows: pl.DataFrame, size: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:

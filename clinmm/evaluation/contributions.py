@@ -5,11 +5,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from clinmm.evaluation.characteristics import characteristic_cells
 from clinmm.evaluation.clusters import cluster_contributions
 from clinmm.evaluation.metrics import metrics_of
 from clinmm.evaluation.scoring import scored
 from clinmm.evaluation.subgroups import subgroups_of
+from clinmm.evaluation.table_one_sums import TableOneLayout
 from clinmm.models.inputs import Inputs
 from clinmm.models.network import Network
 from clinmm.privacy.query import Query
@@ -21,6 +21,7 @@ def contributions(query: Query, network: Network, inputs: Inputs, labels: Tensor
     """Return the function that gives the rows of some of these stays, under the network's present weights."""
     study = network.study
     metrics = metrics_of(study)
+    layout = TableOneLayout(study) if query.name == "characteristics" else None
 
     def rows(positions: NDArray[np.int64]) -> Floats:
         stays = torch.from_numpy(positions)
@@ -30,8 +31,8 @@ def contributions(query: Query, network: Network, inputs: Inputs, labels: Tensor
         if query.name == "clusters":
             return cluster_contributions(metrics, truth, inputs.patient[stays].numpy(), query.stays)
         own = inputs[stays]
-        if query.name == "characteristics":
-            return characteristic_cells(study, own)
+        if layout:
+            return layout.contributions(own, metrics.class_of(truth))
         results = metrics.contributions(scored(network, own, labels[stays], alone=True))
         if query.name == "subgroups":
             return np.hstack([results * group.holds(own)[:, None] for group in subgroups_of(study)])

@@ -1,12 +1,13 @@
 """The queries of every study, whatever its method: a count of the stays, and the results of a held-out model."""
 
-from clinmm.evaluation.characteristics import described
 from clinmm.evaluation.clusters import cluster_bound, cluster_cells
 from clinmm.evaluation.metrics import metrics_of
 from clinmm.evaluation.subgroups import subgroups_of
+from clinmm.evaluation.table_one_sums import TableOneLayout
 from clinmm.privacy.query import Query
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.schema import Study
+from clinmm.study.words import counted
 
 COUNT_SHARE = 0.01
 TALLIES_SHARE = 0.07
@@ -26,23 +27,30 @@ def count_query(study: Study) -> Query:
     return Query("count", metrics.count_text, size, float(cap), COUNT_SHARE, cap)
 
 
+def table_one_query(study: Study, share: float) -> Query:
+    layout = TableOneLayout(study)
+    text = (
+        f"for Table 1, how many patients have or lack each of {counted(len(layout.names), 'feature')}, and each "
+        f"number's sum, sum of squares and histogram{', by outcome' * bool(layout.classes)}"
+    )
+    return Query("characteristics", text, layout.size, layout.bound, share)
+
+
 def evaluation_queries(study: Study) -> list[Query]:
     """Return what a site releases when it scores a model that never saw it."""
     metrics = metrics_of(study)
     share = study.privacy.evaluation_share
-    features = len(described(study)) if study.evaluation.characteristics else 0
     cap = study.task.max_stays
     bound = cap * metrics.sensitivity
-    rest = 1 - CHARACTERISTICS_PART * bool(features) - CLUSTERS_PART * (cap > 1)
+    rest = 1 - CHARACTERISTICS_PART * study.evaluation.characteristics - CLUSTERS_PART * (cap > 1)
     found = [Query("evaluation", metrics.summary_text, metrics.cells, bound, share * rest, cap)]
     if cap > 1:
         text = "how many patients, stays, and pairs of stays of one patient those results hold"
         found.append(
             Query("clusters", text, cluster_cells(metrics), cluster_bound(metrics), share * CLUSTERS_PART, cap)
         )
-    if features:
-        text = f"how many patients have each of {features} features recorded, and above its typical value"
-        found.append(Query("characteristics", text, 3 * features, features**0.5, share * CHARACTERISTICS_PART))
+    if study.evaluation.characteristics:
+        found.append(table_one_query(study, share * CHARACTERISTICS_PART))
     if study.evaluation.subgroups:
         if not (groups := subgroups_of(study)):
             raise ClinmmError(

@@ -9,6 +9,7 @@ from clinmm.evaluation.metrics import metrics_of
 from clinmm.evaluation.performance import Performance, Pooled, every_estimate
 from clinmm.evaluation.records import Record, StoredFile
 from clinmm.evaluation.settings import StudySettings
+from clinmm.evaluation.table_one import FeatureRow
 from clinmm.statistics.estimates import Estimate
 
 
@@ -123,7 +124,9 @@ class Results(StoredFile):
     held_out: dict[str, Performance]
     pooled: Pooled
     subgroups: dict[str, Validation]
-    characteristics: dict[str, Characteristic]
+    table_one: dict[str, FeatureRow] = Field(default_factory=dict)
+    characteristics: dict[str, Characteristic] = Field(default_factory=dict)
+    """Only format 1 has them."""
     trainings: list[TrainingRecord]
     family: Literal["logistic", "linear", "poisson", "hazards"] | None = None
     coefficients: dict[str, Coefficient] = Field(default_factory=dict)

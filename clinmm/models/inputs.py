@@ -98,6 +98,7 @@ class Inputs:
     earlier: Tensor  # [B, MOST_EARLIER] likewise the distinct codes of all visits, the most often recorded first
     measurement_counts: Tensor  # [B] zero unless the encoder's entry in the registry asks for `measurements`
     measurements: Tensor  # [their sum, 3] time (0 to 1 over the window), column of F, and value; by stay, then time
+    readings: Tensor  # [B, F + S] each number's last value in its own unit, or 0: for describing, never a feature
 
     def __len__(self) -> int:
         return len(self.patient)

@@ -16,7 +16,8 @@ def make_awkward(inputs: Inputs, damage: float | None) -> None:
 
     Identical stays are a hub of any patient graph.
     """
-    for tensor in (inputs.values, inputs.summaries, inputs.static, inputs.notes, inputs.images, inputs.concepts):
+    numbers = inputs.values, inputs.summaries, inputs.static, inputs.readings
+    for tensor in (*numbers, inputs.notes, inputs.images, inputs.concepts):
         tensor[1:4] = tensor[0]
         if damage is not None:
             tensor[5], tensor[6, :1] = damage, -damage

@@ -9,6 +9,7 @@ from torch import Tensor
 from clinmm.models.inputs import SUMMARIES, Inputs, Layout
 from clinmm.models.network import Network
 from clinmm.study.encoders import reads_measurements
+from clinmm.study.features import MEASURED, names
 from clinmm.study.pretrained import CONCEPT_WIDTH
 from clinmm.study.schema import Study
 from clinmm.study.vocabulary import MOST_EARLIER
@@ -36,7 +37,16 @@ def random_inputs_for(study: Study, count: int, random: torch.Generator) -> Inpu
     structured = (values, seen, summaries, codes, static, known)
     measurements = _one_by_one(values, seen & reads_measurements(study.model.name))
     history = _history(layout, count, random)
-    return Inputs(torch.arange(count), *structured, notes, images, concepts, rows, *history, *measurements)
+    readings = _readings(study, torch.cat([summaries[..., SUMMARIES.index("last")], static], 1))
+    return Inputs(torch.arange(count), *structured, notes, images, concepts, rows, *history, *measurements, readings)
+
+
+def _readings(study: Study, scaled: Tensor) -> Tensor:
+    readings = torch.zeros_like(scaled)
+    for at, name in enumerate(names(study.features, *MEASURED, "static")):
+        if ends := study.features[name].range:
+            readings[:, at] = study.features[name].unscaled(scaled[:, at], torch).clamp(*ends)
+    return readings
 
 
 def fullest_inputs_for(study: Study, count: int, random: torch.Generator) -> Inputs:

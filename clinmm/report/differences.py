@@ -1,4 +1,4 @@
-"""The report's section on how the sites differ."""
+"""The report's section on how the sites differ, for results of format 1, which have no Table 1."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

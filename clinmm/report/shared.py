@@ -11,6 +11,7 @@ from clinmm.report.differences import differences
 from clinmm.report.findings import findings
 from clinmm.report.page import Block, Items, Page, Section, Text
 from clinmm.report.statements import cautions, privacy_statement
+from clinmm.report.table_one import table_one_sections
 from clinmm.report.tripod import tripod
 from clinmm.study.registry import TASKS
 
@@ -36,6 +37,7 @@ def shared_report(results: Results) -> Page:
             *TASKS.part(study.task.kind, "sections")(metrics, results.held_out, results.pooled),
             *([_subgroups(results.subgroups, metrics)] if results.subgroups else []),
             methods.participants(results, metrics),
+            *table_one_sections(results.table_one, sum(results.features.values()), study.task.max_stays),
             *([differences(results.characteristics, bool(results.privacy))] if results.characteristics else []),
             methods.privacy(results),
             methods.methods(results, metrics),

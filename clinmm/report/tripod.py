@@ -2,11 +2,12 @@
 
 from clinmm.evaluation.results import Results
 from clinmm.report.page import Section, Table, Text
+from clinmm.report.table_one import TITLE
 
 
 def tripod(results: Results) -> Section:
     trained, subgroups = bool(results.trainings), results.study.evaluation.subgroups
-    characteristics = "How the sites differ" if results.characteristics else ""
+    characteristics = "How the sites differ" if results.characteristics else TITLE * bool(results.table_one)
     ethics = "The study's reference" if results.study.about.ethics else ""
     rows = [
         ("1, 2 Title, abstract", "The opening finding", "Both, naming the population and the outcome"),

@@ -93,7 +93,7 @@ class Evaluation(Table):
     folds: Annotated[int, Field(ge=0, le=100)] | None = Field(
         None, description="More sites than this are held out in so many groups: by default 6. 0 holds none out."
     )
-    characteristics: bool = Field(True, description="Release noised counts that describe each site's patients.")
+    characteristics: bool = Field(True, description="Release the noised sums that Table 1 is made from.")
     subgroups: bool = Field(False, description="Release results by sex and age too. Training pays for them.")
     ages: list[Annotated[int, Field(ge=1, le=120)]] = Field(
         [65], min_length=1, max_length=5, description="The ages in years at which a new subgroup begins."

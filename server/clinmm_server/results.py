@@ -8,19 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from clinmm.evaluation.characteristics import Characteristic, characteristics
 from clinmm.evaluation.clusters import released_by_patient
 from clinmm.evaluation.metrics import metrics_of
 from clinmm.evaluation.results import PrivacyRecord, ReleaseRecord, Results, SiteRecord, TrainingRecord, Validation
 from clinmm.evaluation.settings import StudySettings
 from clinmm.evaluation.subgroups import subgroups_of
+from clinmm.evaluation.table_one import table_one
+from clinmm.evaluation.table_one_sums import TableOneLayout
 from clinmm.models.network import Network
 from clinmm.models.reliance import reliance
 from clinmm.models.saved import SavedModel
 from clinmm.planning.plan import Plan
 from clinmm.report.card import save_model
 from clinmm.report.shared import RESULTS, shared_report
-from clinmm.statistics.estimates import Estimates, whole_numbers
+from clinmm.statistics.estimates import Estimates, Floats, whole_numbers
 from clinmm.statistics.meta_analysis import pooled_metrics
 from clinmm_server.coordinator import Coordinator
 from clinmm_server.progress import Log, Progress
@@ -63,7 +64,7 @@ def write_results(
         held_out=overall.held_out,
         pooled=overall.pooled,
         subgroups={group.title: _validation(plan, progress, "subgroups", index) for index, group in enumerate(groups)},
-        characteristics=_characteristics(plan, progress),
+        table_one=table_one(TableOneLayout(study), _released(plan, progress, "characteristics")),
         trainings=[_training(plan, index, progress) for index in range(len(plan.trainings))],
         **(_of_final_model(coordinator) if plan.trainings and not stopped else {}),
     )
@@ -118,12 +119,13 @@ def _validation(plan: Plan, progress: Progress, query: str, index: int = 0) -> V
     return Validation(held_out=held_out, pooled=pooled_metrics(metrics.measures, held_out.values()))
 
 
-def _characteristics(plan: Plan, progress: Progress) -> dict[str, Characteristic]:
-    query = "characteristics"
-    sites = [site for site in plan.everyone if site in progress.summaries and query in plan.evaluations_at(site)]
-    counts = {site: np.array(progress.summaries[site].releases[query]) for site in sites}
-    noise = {site: plan.evaluations_at(site)[query].noise for site in sites}
-    return characteristics(plan.study, counts, noise) if sites else {}
+def _released(plan: Plan, progress: Progress, query: str) -> dict[str, tuple[Floats, float]]:
+    """Return a query's sums and their noise, at each site that has released it."""
+    return {
+        site: (np.array(progress.summaries[site].releases[query]), plan.evaluations_at(site)[query].noise)
+        for site in plan.everyone
+        if site in progress.summaries and query in plan.evaluations_at(site)
+    }
 
 
 def _privacy(plan: Plan, progress: Progress) -> PrivacyRecord:

@@ -140,7 +140,7 @@ def test_with_no_folds_only_validators_give_results_and_every_site_is_described(
     results = write_results(tmp_path, coordinator, seeded=True)
     assert [site for site, found in results["held_out"].items() if found["auroc"]] == list(validators)
     assert "evaluation" not in sites.ledgers["a"].releases(sites.frozen.hash)
-    assert results["characteristics"]["age"]["recorded"].keys() == set("abcd")
+    assert results["table_one"]["age"]["sites"].keys() == set("abcd")
     assert results["privacy"]["spent"]["a"] == pytest.approx(sites.plan.study.privacy.epsilon, rel=0.01)
     assert any("no training site was held out" in note for note in cautions(Results(**results)))
     assert "there is no held-out result" in (tmp_path / "report.html").read_text()
