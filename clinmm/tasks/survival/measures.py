@@ -36,27 +36,27 @@ def risks_of(scores: Floats) -> Floats:
     return -np.expm1(-np.exp(scores))
 
 
-def of_model(sets: RiskSets, scores: Floats, *, tied: bool = True) -> dict[str, Statistic | None]:
-    """Return each measure of a model. The events of a step are `tied`, or else spread over its interval."""
+def of_model(sets: RiskSets, scores: Floats) -> dict[str, Statistic | None]:
+    """Return each measure of a model."""
     levels = np.unique(scores, return_inverse=True)[1]
     risks = risks_of(scores)
     return {
-        C_INDEX.key: concordance(sets, levels, tied),
+        C_INDEX.key: concordance(sets, levels),
         AUROC.key: auroc(sets, levels),
         OE_RATIO.key: observed_over_expected(sets, risks),
-        SLOPE.key: calibration_slope(sets, scores, tied),
+        SLOPE.key: calibration_slope(sets, scores),
         BRIER.key: sets.mean(np.square(risks - (sets.endings == OUTCOME))),
     }
 
 
-def concordance(sets: RiskSets, levels: Places, tied: bool) -> Statistic | None:
+def concordance(sets: RiskSets, levels: Places) -> Statistic | None:
     """Return Harrell's C. A patient with a competing event never has the outcome (Wolbers et al., 2009)."""
     is_case = sets.endings == OUTCOME
     order = 2 * np.where(sets.endings == COMPETING, sets.last, sets.steps) + ~is_case
     counts = sets.counts
     cases = counts * is_case
     everyone, of_cases = (np.bincount(order, each) for each in (counts, cases))
-    within = 0 if tied else of_cases / 2
+    within = 0 if sets.tied else of_cases / 2
     after = (from_top(everyone) - everyone + within)[order]
     before = (of_cases.cumsum() - of_cases + within)[order]
     if (pairs := float(cases @ after)) <= 0:
@@ -111,14 +111,14 @@ def observed_over_expected(sets: RiskSets, risks: Floats) -> Statistic | None:
     return Statistic(float(value), slopes, bottom_slopes=risks / expected)
 
 
-def calibration_slope(sets: RiskSets, scores: Floats, tied: bool) -> Statistic | None:
+def calibration_slope(sets: RiskSets, scores: Floats) -> Statistic | None:
     """Return the score's coefficient in Cox's model, or with competing events Fine and Gray's, if it is finite.
 
     The events of one step leave its risk set halfway through, which comes close to Efron's rule.
     """
     is_case, competed = sets.endings == OUTCOME, sets.endings == COMPETING
     events = sets.by_step(sets.counts * is_case)
-    gone = (1 - tied / events.clip(min=1)) / 2
+    gone = (1 - sets.tied / events.clip(min=1)) / 2
     followed = sets.at_risk / sets.survival.clip(min=1e-12)
     kept_on = competed / followed[sets.steps]
     centred = scores - sets.counts @ scores / sets.at_risk[0]
@@ -154,7 +154,7 @@ def of_curves(sets: RiskSets, causes: int, step: int | None = None) -> dict[str,
     found = {OBSERVED.key: sets.incidence(OUTCOME, step)}
     if causes > 1:
         found[COMPETING_RISK.key] = sets.incidence(COMPETING, step)
-        found[KAPLAN_MEIER.key] = sets.censoring(COMPETING).incidence(OUTCOME, step)
+        found[KAPLAN_MEIER.key] = sets.kaplan_meier(step)
     # With nobody or everybody, the delta method would give an interval of no width.
     return {
         key: replace(one, out_of=float(sets.at_risk[0])) if not 1e-9 < one.value < 1 - 1e-9 else one

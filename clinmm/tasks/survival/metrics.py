@@ -112,7 +112,7 @@ class Metrics(TaskMetrics):
         if has_few and not noise:
             return found | reason
         fit = self.table.fit(table, noise)
-        statistics = measures.of_model(fit.sets, self.table.scores, tied=False)
+        statistics = measures.of_model(fit.sets, self.table.scores)
         if not ratios:
             statistics = {key: statistics[key] for key in (C_INDEX.key, SLOPE.key)}
             found["caution"] = "too few patients were followed to the horizon to estimate the risk at that time"
@@ -120,7 +120,8 @@ class Metrics(TaskMetrics):
             statistics[SLOPE.key] = None
         for measure in measures.OF_MODEL:
             if one := statistics.get(measure.key):
-                ratios[measure.key] = fit.ratio(one, measure.scale)
+                own = self.table.for_ranks(fit) if measure in (C_INDEX, measures.AUROC) else fit
+                ratios[measure.key] = own.ratio(one, measure.scale)
                 found[measure.key] = None if has_few else ratios[measure.key].estimate(measure.scale)
         found |= {"ratios": ratios} if noise else {}
         if not found[C_INDEX.key]:

@@ -1,12 +1,13 @@
 """Who was still followed at each time, and the Aalen-Johansen estimate that follows from it."""
 
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from clinmm.statistics.estimates import Floats, Statistic
-from clinmm.tasks.survival.config import CENSORED
+from clinmm.tasks.survival.config import CENSORED, COMPETING, OUTCOME
 
 Places = NDArray[np.int64]
 
@@ -18,7 +19,9 @@ class RiskSets:
     stay where times are exact, and a cell of a table where they are released.
     """
 
-    def __init__(self, steps: Places, endings: Places, counts: Floats, last: int) -> None:
+    def __init__(self, steps: Places, endings: Places, counts: Floats, last: int, *, tied: bool = True) -> None:
+        self.tied = tied
+        """Whether a step's events happened at one moment. Otherwise they are spread over its interval."""
         self.steps = steps
         self.endings = endings
         self.counts = counts
@@ -56,9 +59,18 @@ class RiskSets:
         """Return the cumulative incidence of an ending, up to this step or the horizon."""
         return self.mean((self.endings == ending) & (self.steps <= (self.last if step is None else step)))
 
-    def censoring(self, ending: int) -> Self:
-        """Return the same groups with this ending as censored, which gives the Kaplan-Meier estimate of the other."""
-        return type(self)(self.steps, np.where(self.endings == ending, CENSORED, self.endings), self.counts, self.last)
+    def kaplan_meier(self, step: int | None = None) -> Statistic:
+        """Return the outcome's incidence with competing events as censoring. Untied ones are at risk for half a step."""
+        competed = self.endings == COMPETING
+        sooner = np.flatnonzero(competed & (not self.tied))
+        counts = self.counts.copy()
+        counts[sooner] /= 2
+        endings = np.append(np.where(competed, CENSORED, self.endings), np.full(len(sooner), CENSORED))
+        steps = np.append(self.steps, self.steps[sooner] - 1)
+        found = RiskSets(steps, endings, np.append(counts, counts[sooner]), self.last).incidence(OUTCOME, step)
+        slopes, of_sooner = np.split(found.slopes, [len(counts)])
+        slopes[sooner] = (slopes[sooner] + of_sooner) / 2
+        return replace(found, slopes=slopes)
 
 
 def from_top(counts: Floats) -> Floats:

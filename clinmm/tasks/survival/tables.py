@@ -6,7 +6,7 @@ Each measure is taken on a positive fit to a table, and corrected to first order
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -75,7 +75,7 @@ class CurveTable:
         self.last = count + 1
         self.endings = np.repeat(np.arange(len(sizes)), sizes)
         self.steps = np.array([*range(count), self.last, *[*range(1, self.last)] * task.causes])
-        self.overlaps = block_diag(*(_overlaps(size, np.exp(-1.2 / count)) for size in sizes))
+        self.overlaps = block_diag(*(_overlaps(size, np.exp(-2 / count)) for size in sizes))
         self.recovery = np.linalg.inv(self.overlaps)
 
     def counted(self, labels: Floats) -> Floats:
@@ -92,7 +92,7 @@ class CurveTable:
     def sets(self, counts: Floats) -> RiskSets:
         """Return the risk sets of a table [..., cells]."""
         rows = counts.size // self.cells
-        return RiskSets(np.tile(self.steps, rows), np.tile(self.endings, rows), counts.ravel(), self.last)
+        return RiskSets(np.tile(self.steps, rows), np.tile(self.endings, rows), counts.ravel(), self.last, tied=False)
 
     def positive(self, counts: Floats, noise: float) -> Floats:
         """Return counts that are not negative, and whose running totals follow these."""
@@ -156,7 +156,7 @@ class RiskTable:
         self.cells = len(KNOTS) * curve.cells
         self.scores = KNOTS.repeat(curve.cells)
         # Between knots, a stay's three shares add up to a norm a little above 1.
-        self.overlaps = _overlaps(len(KNOTS), 0.9)
+        self.overlaps = _overlaps(len(KNOTS), 0.85)
         near = self._shared(np.linspace(KNOTS[1], KNOTS[2], 201)) @ self.overlaps
         self.overlaps /= (1 + 1e-6) * np.linalg.norm(near, axis=1).max()
         self.recovery = np.linalg.inv(self.overlaps)
@@ -200,6 +200,12 @@ class RiskTable:
             return _gram((through @ weights.reshape(-1, *table.shape) @ curve.recovery.T).reshape(len(weights), -1))
 
         return Fit(curve.sets(fitted + trust * misfit), (1 - trust) * misfit.ravel(), noise_of)
+
+    def for_ranks(self, fit: Fit) -> Fit:
+        """Return the fit, corrected for ties. Stays at one knot count as tied, which blurs ranks by spacing^2 / 12."""
+        counts = fit.sets.counts.reshape(len(KNOTS), -1)
+        bend = np.diff(np.pad(counts, ((1, 1), (0, 0)), "edge"), 2, axis=0)
+        return replace(fit, misfit=fit.misfit - bend.ravel() / 24)
 
     def spread(self, stays: Floats, hazards: Floats, totals: Floats) -> Floats:
         """Return the table with about these totals by knot and by cell, if the outcome's hazards are proportional."""
