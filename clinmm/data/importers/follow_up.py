@@ -1,7 +1,6 @@
 """Reading a plain table's times of follow-up, which make its label the start of a survival study."""
 
 import re
-from datetime import timedelta
 
 import polars as pl
 
@@ -37,14 +36,9 @@ class FollowUp:
         """Return each row's days, as the text that a label's `unit` holds."""
         if self.column not in rows.table:
             return pl.Series("unit", dtype=pl.String).clear(len(rows))
-        cells = rows.table[self.column]
-        if cells.dtype == pl.Duration:
-            self._unit = "days"
-            days = cells.dt.total_seconds() / timedelta(days=1).total_seconds()
-        elif cells.dtype.is_temporal():
-            raise ClinmmError(f"{rows.path}: {self.column} holds dates. Give --follow-up a column of lengths of time.")
-        else:
-            days = rows.number(self.column) * _UNITS[self._unit or "days"][1]
+        if rows.table[self.column].dtype.is_temporal():
+            raise ClinmmError(f"{rows.path}: {self.column} holds dates or times. Give --follow-up a column of numbers.")
+        days = rows.number(self.column) * _UNITS[self._unit or "days"][1]
         rows.refuse(days < 0, self.column, "is a negative follow-up. Correct it, or leave the cell empty")
         too_long = f"{self._unit or 'days'} is longer than a life. Correct it, or give --follow-up-unit"
         rows.refuse(days > _LONGEST, self.column, too_long)

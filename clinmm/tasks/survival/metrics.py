@@ -140,7 +140,7 @@ class Metrics(TaskMetrics):
         for rows in 1.0 * (np.unique(groups)[:, None] == groups):
             own_noise = noise * self.table.noise_of_rows(rows)
             own = self.curve.fit(rows @ table, own_noise)
-            if self.curve.followed_steps(own, own_noise / 3) == self.task.intervals and rows @ stays > 0:
+            if self.curve.followed_steps(own, own_noise / 4) == self.task.intervals and rows @ stays > 0:
                 observed = own.estimate(measures.of_curves(own.sets, 1)[OBSERVED.key])
                 yield from _point(np.average(risks_of(KNOTS), weights=rows * stays), observed, rows @ stays)
 

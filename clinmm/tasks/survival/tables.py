@@ -114,7 +114,11 @@ class CurveTable:
     def followed_steps(self, fit: Fit, noise: float) -> int:
         """Return the number of intervals through which enough patients were followed for an estimate."""
         sets = fit.sets
-        is_enough = sets.at_risk[1:-1] >= (FEWEST_PER_CLASS / 2 + 3 * noise) * sets.survival[1:-1]
+        at_risk, survival = sets.at_risk[1:-1], sets.survival[1:-1]
+        fewest = FEWEST_PER_CLASS / 2 + 5 * noise
+        # Few are needed where few are left without an event. But noise alone must not make it seem so.
+        left = survival.clip(min=survival[at_risk < fewest].max(initial=0)) if noise else survival
+        is_enough = at_risk >= fewest * left
         is_enough[-1] &= noise > 0 or sets.at_risk[-1] > 1e-9 or sets.survival[-1] < 1e-9
         return int(is_enough.cumprod().sum())
 
