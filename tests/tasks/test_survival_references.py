@@ -81,7 +81,6 @@ def test_the_rotterdam_equation_validates_at_gbsg_as_published(real_data):
     kind = survival_metrics(False)
     published = {"c_index": 0.652, "auroc": 0.677, "oe_ratio": 1.017, "calibration_slope": 1.056}
     for ours in (kind.exact(found, np.arange(len(days))), kind.released(kind.contributions(found).sum(0), 0)):
-        print({key: ours[key].estimate for key in published})
         assert {key: ours[key].estimate for key in published} == pytest.approx(published, abs=0.01)
 
 
@@ -92,7 +91,6 @@ def test_the_manuals_example_gives_the_published_risks_in_pbcseq(real_data, tmp_
         shell(command, tmp_path)
     curves = pl.read_csv(tmp_path / "run/tables/curves.csv").filter(site="All sites", days=3652)
     published = {"kaplan_meier_risk": 0.521, "observed_risk": 0.487, "competing_risk": 0.103}
-    print(curves, json.loads((tmp_path / "run/results.json").read_text())["pooled"])
     assert dict(curves.select("measure", "estimate").iter_rows()) == pytest.approx(published, abs=0.01)
     pooled = json.loads((tmp_path / "run/results.json").read_text())["pooled"]
     assert all(pooled[key]["low"] < value < pooled[key]["high"] for key, value in published.items())

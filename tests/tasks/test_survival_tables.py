@@ -110,6 +110,5 @@ def test_a_private_study_of_a_table_gives_calibrated_risks(competing):
     root = np.linspace(0, 1, 201)[1:, None] - 0.0025
     true = (hazard * np.exp(-hazard * root - competing * np.exp(0.5 * features[3]) * root**2)).mean(0)
     risks = run.model.predict(frame)["risk"].to_numpy()
-    print(run.metrics.filter(pl.col("site").is_null()), risks.mean() / true.mean(), np.abs(risks - true).mean())
     assert risks.mean() == pytest.approx(true.mean(), rel=0.06)
     assert np.abs(risks - true).mean() < 0.03

@@ -85,8 +85,7 @@ class Metrics(TaskMetrics):
         curve = self.curve
         reached, censored, *events = counts.clip(min=1e-6)
         widths = np.diff(curve.edges)
-        totals = np.concatenate([censored * np.convolve(widths, [0.5, 0.5]), *np.outer(events[::-1], widths)])
-        totals[curve.last - 1] += reached
+        totals = np.hstack([censored * np.convolve(widths, [0.5, 0.5]), reached, *np.outer(events[::-1], widths)])
         centres = np.linspace(-7, 1.5, 86)
         densities = np.exp(-np.square((KNOTS - centres[:, None]) / max(_LEAST_SPREAD, 1.3 * ndtri(auroc))) / 2)
         misses = densities @ risks_of(KNOTS) / densities.sum(1) - curve.sets(totals).incidence(OUTCOME).value

@@ -60,7 +60,7 @@ class RiskSets:
         return self.mean((self.endings == ending) & (self.steps <= (self.last if step is None else step)))
 
     def kaplan_meier(self, step: int | None = None) -> Statistic:
-        """Return the outcome's incidence with competing events as censoring. Untied ones are at risk for half a step."""
+        """Return the outcome's incidence with competing events as censoring. Untied ones leave halfway through."""
         competed = self.endings == COMPETING
         sooner = np.flatnonzero(competed & (not self.tied))
         counts = self.counts.copy()

@@ -115,7 +115,7 @@ def _at_risk(metrics: Metrics, by_site: BySite, unit: str, length: float) -> Tab
             rows.append([site, f"{result.stays or result.patients:,}", *(counts.get(round(t, 9), "") for t in times)])
     caption = f"The number still followed and free of any event, by {unit.lower()}."
     if any("follow_up" in result.details for result in by_site.values()):
-        caption += " A patient who was censored since the time before counts by the part for which they were followed."
+        caption += " Between the first and the last column it is approximate, since times are released by interval."
     return Table("at-risk", caption, ["Site", "0", *(f"{length * time:.3g}" for time in times)], rows)
 
 

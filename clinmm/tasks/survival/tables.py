@@ -24,7 +24,7 @@ from clinmm.statistics.estimates import (
 from clinmm.tasks.binary.histogram import smoothed
 from clinmm.tasks.survival.config import CENSORED, COMPETING, OUTCOME, Config
 from clinmm.tasks.survival.measures import of_curves
-from clinmm.tasks.survival.risk_sets import RiskSets
+from clinmm.tasks.survival.risk_sets import RiskSets, from_top
 
 SPACING = 0.3
 KNOTS = SPACING * np.arange(-25, 8)
@@ -63,25 +63,25 @@ class CurveTable:
     """The stays by how their follow-up ended, and in which interval. It needs no model.
 
     An event counts in its interval. A censored stay is split between the ends of its interval, so that the table
-    holds its time at risk.
+    holds its time at risk. Those who reached the horizon have the cell `last`.
     """
 
     def __init__(self, task: Config) -> None:
         self.edges = task.edges
         self.causes = task.causes
         count = task.intervals
-        sizes = [count + 1, *[count] * task.causes]
+        sizes = [count + 2, *[count] * task.causes]
         self.cells = sum(sizes)
         self.last = count + 1
         self.endings = np.repeat(np.arange(len(sizes)), sizes)
-        self.steps = np.array([*range(count), self.last, *[*range(1, self.last)] * task.causes])
+        self.steps = np.array([*range(self.last + 1), *[*range(1, self.last)] * task.causes])
         self.overlaps = block_diag(*(_overlaps(size, np.exp(-2 / count)) for size in sizes))
         self.recovery = np.linalg.inv(self.overlaps)
 
     def counted(self, labels: Floats) -> Floats:
         """Return what each stay adds to each cell, [B, cells]."""
         place = np.interp(np.nan_to_num(labels[:, :1]), self.edges, np.arange(self.last))
-        censored = (1 - abs(place - np.arange(self.last))).clip(min=0)
+        censored = (1 - abs(place + (labels[:, :1] >= 1) - np.arange(self.last + 1))).clip(min=0)
         happened = np.ceil(place).clip(min=1) == np.arange(1, self.last)
         return np.hstack([censored, *[happened] * self.causes]) * (labels[:, 1:] == self.endings)
 
@@ -103,7 +103,7 @@ class CurveTable:
             total = max(running[-1], 0)
             parts.append(np.diff(np.append(rising[:-1].clip(0, total), total), prepend=0) + 0.02 * noise)
         found = np.concatenate(parts)
-        found[self.last - 1] = max(found[self.last - 1], noise)
+        found[self.last] = max(found[self.last], noise)
         return found
 
     def fit(self, counts: Floats, noise: float) -> Fit:
@@ -114,13 +114,13 @@ class CurveTable:
     def followed_steps(self, fit: Fit, noise: float) -> int:
         """Return the number of intervals through which enough patients were followed for an estimate."""
         sets = fit.sets
-        at_risk, survival = sets.at_risk[1:-1], sets.survival[1:-1]
+        at_risk, survival = sets.at_risk[1:], sets.survival[1:]
         fewest = FEWEST_PER_CLASS / 2 + 5 * noise
         # Few are needed where few are left without an event. But noise alone must not make it seem so.
         left = survival.clip(min=survival[at_risk < fewest].max(initial=0)) if noise else survival
         is_enough = at_risk >= fewest * left
-        is_enough[-1] &= noise > 0 or sets.at_risk[-1] > 1e-9 or sets.survival[-1] < 1e-9
-        return int(is_enough.cumprod().sum())
+        is_enough[-2] &= is_enough[-1] if noise else at_risk[-1] > 1e-9 or survival[-1] < 1e-9
+        return int(is_enough[:-1].cumprod().sum())
 
     def released(self, counts: Floats, noise: float) -> Estimates:
         """Return the observed risks at the horizon with their `ratios`, and the `curves` that lead there."""
@@ -128,8 +128,8 @@ class CurveTable:
         steps = self.followed_steps(fit, noise)
         points = [of_curves(fit.sets, self.causes, step) for step in range(1, steps + 1)]
         estimates = [{key: fit.estimate(one) for key, one in point.items()} for point in points]
-        followed = counts.sum() - np.cumsum(np.bincount(self.steps, counts))[: self.last - 1]
-        reached = followed - np.bincount(self.steps, counts * (self.endings != CENSORED))[1 : self.last]
+        # Of those censored around an interval's end, about half had left by then. At the horizon all had.
+        reached = from_top(np.bincount(self.steps, counts))[2:] + np.append(counts[1 : self.last - 1] / 2, 0)
         found = {
             "follow_up": {"counts": counts.tolist(), "noise": noise},
             "curves": curves(self.edges[1:], estimates, reached),
@@ -226,7 +226,7 @@ class RiskTable:
                 share = -np.expm1(-scale * hazards)
             table[:, cell] = left * share
             left = left - table[:, cell]
-        table[:, curve.last - 1] = left
+        table[:, curve.last] = left
         return table
 
     def _shared(self, scores: Floats) -> Floats:
