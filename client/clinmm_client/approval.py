@@ -6,6 +6,7 @@ person's word, and never on an exact finding.
 
 import getpass
 import os
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from clinmm.check.count import approval_rows, doubts
 from clinmm.data.site import Cohort
 from clinmm.models.self_test import require_self_test
 from clinmm.planning.plan import plan_of
+from clinmm.privacy.deadline import Clock, Deadlines
 from clinmm.privacy.gate import Gate
 from clinmm.privacy.ledger import APPROVAL
 from clinmm.privacy.masking import Masks
@@ -36,6 +38,7 @@ from clinmm_client.policy_log import note_policy
 
 MOST_CHARACTERS = 200
 """Of an approver's name, and of a reference."""
+_DEADLINES, _LEAST_SECONDS = "approval-deadline.json", 0.25
 _DRAWN_BEFORE = "The count that judges the data is drawn only once, so it cannot speak for them as they are now."
 
 
@@ -57,7 +60,7 @@ class DoubtError(ClinmmError):
     def __init__(self, review: Review) -> None:
         remedy = (
             "Mend the data or mapping.toml until `clinmm-client check` passes, and then approve with --anyway, which "
-            "also accepts the data as they are. Or withdraw, which frees all of the reserved budget but the count's."
+            "also accepts the data as they are. Or withdraw: `clinmm-client studies` says what that frees."
         )
         super().__init__("\n".join(["Not approved yet.", *review.doubts, remedy]))
         self.review = review
@@ -103,6 +106,22 @@ def _standing(offers: Offers, study: str, anyway: bool) -> Review | None:
 
 
 def _approve(offers: Offers, frozen: FrozenStudy, anyway: bool, who: dict[str, str]) -> Review:
+    """The coordinator can time an approval from the check-in before it, so the work on patients ends at a deadline."""
+    home = offers.home
+    deadlines = Deadlines(home.folder(frozen.hash) / _DEADLINES, lambda work, seconds: None, Clock())
+    with ExitStack() as kept:
+        with deadlines.held(APPROVAL, _LEAST_SECONDS):
+            review, cohort, digest = _review(offers, frozen)
+            if review.doubts and not anyway:
+                home.ledger.note("doubted", study=frozen.hash, data_sha256=digest, **who)
+                raise DoubtError(review)
+            kept.enter_context(snapshot.taking(home, frozen.hash, cohort, digest))
+        home.ledger.approve(frozen.hash, data_sha256=digest, anyway=bool(review.doubts), **who)
+    return review
+
+
+def _review(offers: Offers, frozen: FrozenStudy) -> tuple[Review, Cohort, str]:
+    """Reserve the study and draw its count. Return that with the cohort, and the digest of the data."""
     home, study = offers.home, frozen.hash
     query = plan_of(frozen).queries_at(home.site)[APPROVAL]
     require_self_test(frozen.study)
@@ -119,13 +138,7 @@ def _approve(offers: Offers, frozen: FrozenStudy, anyway: bool, who: dict[str, s
     cohort = cohort.without_repeats(faults)
     was_drawn = home.ledger.value(study, APPROVAL) is not None
     found = doubts(frozen.study, _count(home, frozen, cohort, faults), query.noise) + [_DRAWN_BEFORE] * was_drawn
-    review = Review([cohort.labelled().summary(), folder.about_ids()], found, report)
-    if found and not anyway:
-        home.ledger.note("doubted", study=study, data_sha256=digest, **who)
-        raise DoubtError(review)
-    with snapshot.taking(home, study, cohort, digest):
-        home.ledger.approve(study, data_sha256=digest, anyway=bool(found), **who)
-    return review
+    return Review([cohort.labelled().summary(), folder.about_ids()], found, report), cohort, digest
 
 
 def _count(home: Home, frozen: FrozenStudy, cohort: Cohort, faults: pl.DataFrame) -> list[float]:

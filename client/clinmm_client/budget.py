@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from clinmm.data.ids import FORMER_IDS
 from clinmm.privacy.ledger import OPEN, Ids
 from clinmm.privacy.lifetime import Account, Budget
 from clinmm.runtime.codes import Code, RefusalError
@@ -30,12 +29,14 @@ def reserve(offers: Offers, study: str, patients: ArrayLike) -> Ids | None:
     cohort = (np.unique(np.asarray(patients, np.int64)), _former_ids(home)) if policy.patient_accounts else None
     plan = plan_of(frozen).reservation_at(home.site)
     home.ledger.reserve(study, frozen.study.name, cost_of(frozen), policy.lifetime, plan, cohort)
-    return home.ledger.patients(study)
+    if (charged := home.ledger.patients(study)) is None or cohort is None:
+        return charged
+    # A record that was merged into a patient's since they were charged brings its own spending.
+    return charged[home.ledger.room_of(charged, cohort[1], home.account()) >= -1e-9]
 
 
 def _former_ids(home: Home) -> Ids:
     """Return each patient who had another id, beside that id. Refuses ids that cannot outlast an import."""
-    from clinmm.data.numbering import numbered
     from clinmm_client.enrol import one_site
 
     site = one_site(Path(home.enrolment.data))
@@ -46,8 +47,7 @@ def _former_ids(home: Home) -> Ids:
             "import did not record where they came from. Import the data again, a table with --subject. "
             "Or turn patient_accounts off.",
         )
-    former = site.source_ids(FORMER_IDS)
-    return np.stack([former["subject_id"], numbered(former["source_id"])["subject_id"]], 1)
+    return site.merged_ids()
 
 
 def outlook(account: Account, cost: Budget | None = None) -> dict[str, Any]:

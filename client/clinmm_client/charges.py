@@ -11,9 +11,11 @@ from dataclasses import astuple
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from clinmm.privacy.accounting import Mechanism
+from clinmm.privacy.audit import verified
 from clinmm.privacy.ledger import Ledger, mechanisms_in
-from clinmm.privacy.lifetime import Budget
+from clinmm.privacy.lifetime import Account, Budget
 from clinmm.privacy.masking import digest, is_signed
+from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.service import log
 from clinmm.runtime.terminal import plain
 from clinmm.transport.control import MOST_NEW_CHARGES, Charge, CheckInReply
@@ -38,6 +40,7 @@ def newer_charges(ledger: Ledger, key: Ed25519PrivateKey, news: CheckInReply) ->
     """Return the charges that the coordinator lacks, as it does after it has been restored."""
     held = {charge.hash: charge.releases for charge in news.charges}
     behind = [study for study in news.studies if ledger.count_of_releases(study) > held.get(study, 0)]
+    behind = [study for study in behind if ledger.state(study) != "reserved"]  # It would time the approval's work.
     return [charge for study in behind[:MOST_NEW_CHARGES] if (charge := own_charge(ledger, key, study))]
 
 
@@ -70,13 +73,40 @@ def is_own(charge: Charge, key: Ed25519PrivateKey) -> bool:
 
 
 def count_in_full(ledger: Ledger, charge: Charge) -> None:
+    ledger.carry_over(charge.hash, charge.name, *_costs(charge))
+
+
+def settle_claims(ledger: Ledger, claims: list[Charge], lifetime: Budget, carry_over: bool | None) -> None:
+    """Count charges that have no proof, or pass them over, as the operator says. Ask if they have not said.
+
+    An answer holds only for the claims that the last question showed.
+    """
+    shown = digest(*(claim.model_dump_json() for claim in claims)).hex()
+    asked = [entry["sha256"] for entry in verified(ledger.database) if entry["event"] == "claimed"]
+    if carry_over is None or asked[-1:] not in ([], [shown]):
+        ledger.note("claimed", sha256=shown)
+        costs = [stated if mechanisms is None else mechanisms for stated, mechanisms in map(_costs, claims) if stated]
+        raise ClinmmError(
+            f"The coordinator says that this site has released to these studies, and this home's key did not sign "
+            f"that: {'; '.join(map(_describe, claims))}. On their own they would leave "
+            f"{Account(lifetime, costs).share_left:.0%} of its lifetime budget. If that was this hospital, under a key "
+            "that is lost, enrol again with --carry-over, which counts them for good. If it was not, enrol again with "
+            "--no-carry-over. The invitation is still good."
+        )
+    for claim in claims:
+        if carry_over:
+            count_in_full(ledger, claim)
+        else:
+            ledger.note("not carried over", study=claim.hash)
+
+
+def _costs(charge: Charge) -> tuple[Budget | None, list[Mechanism] | None]:
     stated = None if charge.epsilon is None else Budget(charge.epsilon, charge.delta or 0.0)
-    mechanisms = None if charge.mechanisms is None else [Mechanism(*each) for each in charge.mechanisms]
-    ledger.carry_over(charge.hash, charge.name, stated, mechanisms)
+    return stated, None if charge.mechanisms is None else [Mechanism(*each) for each in charge.mechanisms]
 
 
-def describe_charge(charge: Charge) -> str:
-    cost = "no DP" if charge.epsilon is None else f"epsilon {charge.epsilon:g}"
+def _describe(charge: Charge) -> str:
+    cost = "no DP" if charge.epsilon is None else f"epsilon {charge.epsilon:g}, delta {charge.delta or 0:g}"
     return plain(f"{charge.name!r} ({charge.hash[:8]}, {cost})")
 
 

@@ -116,7 +116,7 @@ def _data(home: Home) -> str:
     if not events:
         raise ClinmmError(f"{folder.path}: the site has no events. Import its data again.")
     text = f"{len(patients):,} patients and {events:,} events; {len(patients & home.opt_outs):,} have opted out."
-    if unknown := len(home.opt_outs - patients):
+    if unknown := len(home.opt_outs - patients - set(folder.merged_ids()[:, 1].tolist())):
         text += f" {unknown:,} on the opt-out list are not in the data: check that the list uses its subject_id."
     return text
 

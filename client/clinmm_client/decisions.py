@@ -79,7 +79,7 @@ def describe(offers: Offers, study: str) -> dict[str, Any]:
         "leaves": leaves,
         "sites": {member.name: "trains" if member.trains else "validates" for member in frozen.roster},
         "cost": cost and vars(cost),
-        "price": _price(cost, state),
+        "price": _price(home, study, cost),
         "left": vars(home.account(without=study).left),
         "outlook": outlook_text(home, cost, without=study),
     }
@@ -115,15 +115,20 @@ def _who_is_in(study: Study) -> list[str]:
     return [who, "The data count as they are at approval. Patients on the opt-out list are left out, then or later."]
 
 
-def _price(cost: Budget | None, state: str | None) -> str:
+def _price(home: Home, study: str, cost: Budget | None) -> str:
     if cost is None:
         return "UNBOUNDED, since it has no differential privacy."
+    price = f"Epsilon {cost.epsilon:g} and delta {cost.delta:g}."
+    row = home.ledger.study(study)
+    state = row["state"] if row else None
+    if (row["has_reservation"] and not row["mechanisms"]) if row else home.account().cost_within(cost) is cost:
+        return f"{price} It needs about the whole lifetime budget, so NONE OF IT COMES BACK once `approve` has run."
     when = {
         None: "Approval sets all of it aside, and what the study does not use comes back when it ends.",
         "reserved": "It is set aside, though the study is not yet approved. A withdrawal frees nearly all of it.",
         "approved": "It is set aside, and what the study does not use comes back when it ends.",
     }
-    return f"Epsilon {cost.epsilon:g} and delta {cost.delta:g}. {when.get(state, '')}".strip()
+    return f"{price} {when.get(state, '')}".strip()
 
 
 def _what_is_read(study: Study) -> dict[str, list[str]]:

@@ -17,9 +17,9 @@ from clinmm.transport import control
 from clinmm.transport.connection import Connection, UnreachableError
 from clinmm.transport.tls import Credentials, load_key, new_key, private_pem, public_pem, split_address
 from clinmm_client import home as names
-from clinmm_client.charges import count_in_full, describe_charge, take_charges
+from clinmm_client.charges import settle_claims, take_charges
 from clinmm_client.connectivity import first_failure
-from clinmm_client.home import Enrolment, Home, open_ledger, read_signing_key
+from clinmm_client.home import Enrolment, Home, open_ledger, read_signing_key, read_whole_policy
 from clinmm_client.policy import OPT_OUT_TEMPLATE, policy_template
 from clinmm_client.policy_log import note_policy
 
@@ -68,17 +68,9 @@ def enrol(
             raise ClinmmError(f"Cannot enrol. {cause} The invitation is still good.") from None
     with closing(Ledger(home / names.LEDGER)) as ledger:
         unproven = take_charges(ledger, signing_key, enrolled.charges)
-        if unproven and carry_over is None:
-            raise ClinmmError(
-                f"The coordinator says that a site called {invitation.site} has released to these studies, and this "
-                f"home's key did not sign that: {'; '.join(map(describe_charge, unproven))}. If that was this "
-                "hospital, under a key that is lost, enrol again with --carry-over, which counts them against its "
-                "budget. If it was not, enrol again with --no-carry-over. The invitation is still good."
-            )
-        for charge in unproven if carry_over else ():
-            count_in_full(ledger, charge)
-        declined = [] if carry_over else [charge.hash for charge in unproven]
-        ledger.note("enrolled", site=invitation.site, coordinator=invitation.address, not_carried_over=declined)
+        if unproven:
+            settle_claims(ledger, unproven, read_whole_policy(home / names.POLICY).lifetime, carry_over)
+        ledger.note("enrolled", site=invitation.site, coordinator=invitation.address)
     Enrolment(
         site=invitation.site,
         address=invitation.address,

@@ -167,7 +167,10 @@ def _read_opt_outs(path: Path, data: Path | None, stamps: object) -> frozenset[i
     from clinmm.data.store import find_sites
 
     tables = (site.source_ids(name) for site in find_sites(data) for name in (SOURCE_IDS, FORMER_IDS))
-    return read_opt_outs(path, (pair for table in tables for pair in table.iter_rows()))
+    listed = read_opt_outs(path, (pair for table in tables for pair in table.iter_rows()))
+    # A snapshot may hold such a patient under the id that they had before a merge.
+    pairs = (pair for site in find_sites(data) for pair in site.merged_ids().tolist())
+    return listed | {former for patient, former in pairs if patient in listed}
 
 
 def _has_row_numbers(data: Path) -> bool:

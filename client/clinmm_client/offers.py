@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 from functools import lru_cache
 from importlib.metadata import version
 from pathlib import Path
+from threading import RLock
 
 from cryptography import x509
 from pydantic import TypeAdapter, ValidationError
@@ -144,8 +145,13 @@ class Offers:
         running: bool | None = None,
         faulty: frozenset[str] = frozenset(),
         timeout: float = 30,
+        busy: "RLock | None" = None,
     ) -> control.CheckInReply:
-        """Tell the coordinator where this site stands, and take in its studies and a renewed certificate."""
+        """Tell the coordinator where this site stands, and take in its studies and a renewed certificate.
+
+        `busy` is held during work on patients. Studies are fetched only between such work, since the pace of several
+        calls in a row would show when it really ends.
+        """
         ledger = self.home.ledger
         self._seen_stages = None
         self.home.keep_accepted()
@@ -169,11 +175,17 @@ class Offers:
                 log.warning("Study %s: the coordinator has lost it. What it did not spend is free again.", study[:8])
             ledger.end(study, "", "ended")
         stages = self._kept(known, news.studies)
-        for study in (stages.keys() & news.studies.keys()) - self._whole:
-            if not self._stored(study):
-                self._fetch(connection, study)
-            self._whole.add(study)
-        self._whole &= stages.keys()
+        listed = stages.keys() & news.studies.keys()
+        missing = {study for study in listed - self._whole if not self._stored(study)}
+        busy = busy or RLock()
+        if missing and busy.acquire(timeout=1):
+            try:
+                while missing:
+                    self._fetch(connection, missing.pop())
+            finally:
+                busy.release()
+        stages = {study: stage for study, stage in stages.items() if study in known or study not in missing}
+        self._whole = listed - missing
         if stages != known:
             write_private(self.home.path / _STAGES, json_text({"studies": stages}))
             for study in known.keys() - stages.keys() - self._decided():

@@ -94,7 +94,8 @@ class _Client:
                 if connection is None:
                     dialled = self.home.enrolment
                     connection = dialled.connect()
-                news = self.offers.check_in(connection, True, self._workload.faulty(), timeout=max(5, 4 * heartbeat))
+                faulty, busy = self._workload.faulty(), self._workload.busy
+                news = self.offers.check_in(connection, True, faulty, max(5, 4 * heartbeat), busy)
                 if not self._node or (self._node.connection, self._node.node) != (connection, news.node):
                     self._node = FleetNode(connection, news.node)
                     log.info("Connected")
@@ -115,7 +116,7 @@ class _Client:
             if connection and (trouble or dialled != self.home.enrolment):
                 self._node = None
                 connection.close()
-                connection, pause = None, pause if trouble else 0
+                connection, pause = None, pause if trouble else SystemRandom().uniform(0.5, 1)
             self.health.report(trouble, self._workload.faulty(), _STUCK_SECONDS + 5 * heartbeat)
             with suppress(Empty):
                 if fault := self._wake.get(timeout=pause):

@@ -11,7 +11,7 @@ import time
 import zipfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -96,19 +96,23 @@ def delete(home: Home, study: str) -> None:
 
 def tidy(offers: "Offers") -> None:
     """Delete the snapshots that nothing needs, and then what is kept of the patients who have opted out."""
-    home, kept = offers.home, []
-    for path in sorted((home.path / FOLDER).glob("*.zip")):
-        study, state = path.stem, home.ledger.state(path.stem)
-        # A study ends in the ledger just before its last stage is stored.
-        is_finished = offers.stages().get(study) in ("finished", *ACTIVE)
-        awaits_export = state == "ended" and (is_finished or "evaluation" in home.ledger.releases(study))
-        with suppress(RefusalError, FileNotFoundError):
-            if state in OPEN or (awaits_export and time.time() < _ended(home, study) + KEPT_DAYS * 86400):
-                about(home, study)
-                kept.append(offers.study(study))
-                continue
-        delete(home, study)
-    _apply_opt_outs(home, kept)
+    for path in sorted((offers.home.path / FOLDER).glob("*.zip")):
+        if not _is_needed(offers, path.stem):
+            delete(offers.home, path.stem)
+    _apply_opt_outs(offers)
+
+
+def _is_needed(offers: "Offers", study: str) -> bool:
+    home = offers.home
+    state = home.ledger.state(study)
+    # A study ends in the ledger just before its last stage is stored.
+    is_finished = offers.stages().get(study) in ("finished", *ACTIVE)
+    awaits_export = state == "ended" and (is_finished or "evaluation" in home.ledger.releases(study))
+    try:
+        about(home, study)
+        return state in OPEN or (awaits_export and time.time() < _ended(home, study) + KEPT_DAYS * 86400)
+    except (RefusalError, FileNotFoundError):
+        return False
 
 
 def _ended(home: Home, study: str) -> float:
@@ -118,25 +122,28 @@ def _ended(home: Home, study: str) -> float:
     return marker.stat().st_mtime
 
 
-def _apply_opt_outs(home: Home, kept: "list[FrozenStudy]") -> None:
-    """If the opt-out list has changed, delete its patients from these snapshots and from the cache of embeddings.
+def _apply_opt_outs(offers: "Offers") -> None:
+    """If the opt-out list has changed, delete its patients from the snapshots and from the cache of embeddings.
 
     Each snapshot is written again, whether or not it held one of them.
     """
+    home = offers.home
     status, applied = (home.path / OPT_OUT).stat(), home.path / FOLDER / _APPLIED
-    stamp = f"{status.st_mtime_ns} {status.st_ctime_ns} {status.st_size}"
+    stamp = f"{status.st_mtime_ns} {status.st_ctime_ns} {status.st_size} {len(home.opt_outs)}"
     with _locked(home):
         if applied.exists() and applied.read_bytes() == stamp.encode():
             return
         if patients := set(home.opt_outs):
             from clinmm.pretrained.embedding import forget
 
-            for frozen in kept:
-                with suppress(RefusalError):
-                    cohort, ids, gone = _read(home, frozen)
+            for path in sorted((home.path / FOLDER).glob("*.zip")):
+                try:
+                    cohort, ids, gone = _read(home, offers.study(path.stem))
+                    with new_file(path, overwrite=True) as draft:
+                        _write(draft, about(home, path.stem), cohort, ids)
                     patients |= gone
-                    with new_file(_path(home, frozen.hash), overwrite=True) as draft:
-                        _write(draft, about(home, frozen.hash), cohort, ids)
+                except RefusalError:
+                    stamp = ""  # Its study's text may be fetched again.
             forget(patients)
         applied.write_text(stamp, encoding="ascii")
 

@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import Any, NoReturn, get_args
 
 import meds
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from clinmm.data.ids import FORMER_IDS, ROWS_AS_PATIENTS, SOURCE_IDS
+from clinmm.data.numbering import numbered
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.files import read_json, write_json
 from clinmm.study.roster import Origin
@@ -109,6 +112,11 @@ class SiteFolder:
         self.check_complete()
         path = self.path / name
         return read_parquet(path, IDS, IDS.names(), "a list of ids") if path.exists() else IDS.to_frame()
+
+    def merged_ids(self) -> NDArray[np.int64]:
+        """Return [pairs, 2]: each patient into whom the source has merged a record, and that record's `subject_id`."""
+        former = self.source_ids(FORMER_IDS)
+        return np.stack([former["subject_id"], numbered(former["source_id"])["subject_id"]], 1)
 
     def with_source_ids(self, table: pl.DataFrame) -> pl.DataFrame:
         """Return the table with `subject_id` as the source had it. It becomes text if any of the site's ids is."""

@@ -173,6 +173,8 @@ class Ledger:
             self._add(study, name, stated, "carried over")
             if not (own and own["has_reservation"]):
                 self._set_reservation(study, mechanisms, None)
+            elif own["state"] == "reserved":  # More patients may have been added since.
+                self._set_reservation(study, mechanisms_in(own), None)
         self._upload_path(study).unlink(missing_ok=True)
 
     def distrust(self) -> None:

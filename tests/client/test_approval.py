@@ -7,6 +7,7 @@ import subprocess
 from contextlib import closing
 from dataclasses import dataclass, fields
 from datetime import datetime, timedelta
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -16,13 +17,14 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from clinmm.check import check_for_approval
 from clinmm.check.count import doubts
 from clinmm.data import site as site_module
-from clinmm.data.ids import ROWS_AS_PATIENTS, hashed_id
+from clinmm.data.ids import FORMER_IDS, ROWS_AS_PATIENTS, hashed_id
 from clinmm.data.mapping.routes import Router
 from clinmm.data.site import load_cohort
 from clinmm.data.store import SiteWriter, find_sites
 from clinmm.planning.approval import approval_query
 from clinmm.privacy import gate
 from clinmm.privacy.audit import verified
+from clinmm.privacy.deadline import Clock
 from clinmm.privacy.ledger import Ledger
 from clinmm.runtime.codes import Code, RefusalError
 from clinmm.runtime.errors import ClinmmError
@@ -30,9 +32,12 @@ from clinmm.runtime.files import json_text
 from clinmm.runtime.service import write_private
 from clinmm.study.file import parse_study
 from clinmm.study.roster import Member, freeze
+from clinmm.transport.control import Charge
 from clinmm.transport.tls import private_pem
+from clinmm_client import offers as offers_module
 from clinmm_client import snapshot
 from clinmm_client.approval import DoubtError, approve
+from clinmm_client.charges import settle_claims
 from clinmm_client.decisions import describe, own_cohort, withdraw
 from clinmm_client.home import Enrolment, Home
 from clinmm_client.offers import Offers
@@ -337,6 +342,58 @@ def test_an_opt_out_is_erased_from_the_snapshot_though_a_later_import_lacks_the_
     (site.home.path / "opt-out.txt").write_text("# Nobody.")
     assert set(site.cohort().stays["subject_id"]) == set(range(PATIENTS)) - {7, 8}
     assert b"MRN-7" not in next(site.home.path.glob("snapshots/*.zip")).read_bytes()
+
+
+def test_an_opt_out_reaches_the_id_that_a_patient_had_before_a_merge(site):
+    site.approve(anyway=True)
+    (site.home.path / "opt-out.txt").write_text("100")
+    snapshot.tidy(site.offers)
+    merged = pl.DataFrame({"subject_id": [100], "source_id": ["200"]})
+    merged.write_parquet(Path(site.home.enrolment.data) / FORMER_IDS)
+    assert site.cohort().flow["excluded"] == {"opted out": 2}
+    snapshot.tidy(site.offers)
+    (site.home.path / "opt-out.txt").write_text("# Nobody.")
+    assert set(site.cohort().stays["subject_id"]) == set(range(PATIENTS)) - {100, 200}
+
+
+def test_a_snapshot_outlasts_damage_to_the_text_of_its_study(site):
+    site.approve(anyway=True)
+    text = (path := site.home.folder(site.study) / "study.json").read_text()
+    path.write_text(text[:99])
+    offers_module._read.cache_clear()
+    (site.home.path / "opt-out.txt").write_text("7")
+    snapshot.tidy(site.offers)
+    path.write_text(text)
+    snapshot.tidy(site.offers)
+    (site.home.path / "opt-out.txt").write_text("# Nobody.")
+    assert len(site.cohort().stays) == PATIENTS - 1
+
+
+def test_a_study_is_approved_only_when_the_deadline_of_its_work_has_passed(site, monkeypatch):
+    times, waits = iter([0, 1.3, 1.3]), []
+    clock = Clock(lambda: next(times), lambda seconds: waits.append((seconds, site.home.ledger.state(site.study))))
+    monkeypatch.setattr("clinmm_client.approval.Clock", lambda: clock)
+    site.approve(anyway=True)
+    assert waits == [(pytest.approx(0.7), "reserved")]
+
+
+def test_a_steward_is_told_when_nothing_would_come_back(site):
+    assert "comes back when it ends" in describe(site.offers, site.study)["price"]
+    (site.home.path / "policy.toml").write_text("lifetime_epsilon = 3\nlifetime_delta = 1e-5")
+    assert "NONE OF IT COMES BACK" in describe(site.offers, site.study)["price"]
+    site.approve(anyway=True)
+    assert "NONE OF IT COMES BACK" in describe(site.offers, site.study)["price"]
+
+
+def test_an_answer_to_unproven_charges_holds_only_for_those_that_were_shown(site):
+    ledger, lifetime = site.home.ledger, site.home.policy.lifetime
+    honest = Charge(hash="f" * 64, name="small", epsilon=0.1, delta=1e-5)
+    ruinous = honest.model_copy(update={"mechanisms": [(0.001, 1.0, 1.0, 1)]})
+    with pytest.raises(ClinmmError, match=r"would leave 9\d%"):
+        settle_claims(ledger, [honest], lifetime, None)
+    with pytest.raises(ClinmmError, match="would leave 0%"):
+        settle_claims(ledger, [ruinous], lifetime, True)
+    assert site.home.account().share_left == 1
 
 
 @pytest.mark.parametrize("loss", ["deleted", "cut short", "one bit", "row numbers"])

@@ -3,6 +3,7 @@
 import shutil
 import time
 from contextlib import closing
+from threading import Lock
 from types import SimpleNamespace
 
 import pytest
@@ -74,6 +75,17 @@ def test_a_restored_ledger_does_not_refill_the_budget(rig, tmp_path, backed_up):
         approve(restored, study)
     assert site.refresh() is None
     assert site.home.account().room > reserved
+
+
+def test_a_new_offer_is_not_fetched_during_work_on_patients(rig):
+    site, study = rig.sites["d"], rig.submit("privacy.epsilon=1", out="fetched later", approvers="")
+    busy = Lock()
+    with closing(site.home.enrolment.connect()) as connection:
+        with busy:
+            site.check_in(connection, busy=busy)
+        assert study not in site.stages()
+        site.check_in(connection, busy=busy)
+    assert site.study(study).hash == study
 
 
 def test_a_charge_that_the_site_did_not_sign_costs_it_nothing(rig):

@@ -172,6 +172,12 @@ def test_no_patient_ever_spends_more_than_the_lifetime_budget(empty, seed):
     assert 7 < max(totals) <= LIFETIME.epsilon
 
 
+def test_an_old_copy_does_not_know_the_patients_of_a_study_that_was_only_reserved(empty):
+    empty.reserve("one", "", Budget(8, 1e-5), LIFETIME, [ROUND], (np.array([1]), np.empty((0, 2), np.int64)))
+    empty.distrust()
+    assert empty.account(LIFETIME, by_patient=True).room == empty.account(LIFETIME).room < Account(LIFETIME).room
+
+
 def test_an_old_copy_counts_each_open_study_in_full_and_releases_nothing_more(empty):
     query = reserve(empty, "open", 3, patients=[1])
     before = empty.account(LIFETIME).room
