@@ -243,7 +243,7 @@ def test_homes_keep_their_studies_and_the_privacy_spent_and_then_run_a_new_study
     assert today.studies() == studies
     assert today.at_each_site("audit") == logs
     for site, ledger in today.at_each_site("ledger").items():
-        assert ledger["left"] == ledgers[site]["left"]
+        assert ledgers[site]["left"]["epsilon"] < ledger["left"]["epsilon"] < 10  # By the filter, and not by adding.
         assert_same_spending(ledger, ledgers[site])
 
     with today.coordinator_running(), today.clients_running():
@@ -258,7 +258,7 @@ def test_homes_keep_their_studies_and_the_privacy_spent_and_then_run_a_new_study
             assert {study["state"] for study in ledger["studies"]} == {"ended"}
             spent = {study["name"]: study["spent"] for study in ledger["studies"]}
             assert 0 < spent["killed"] < spent["finished"] <= 2
-            assert ledger["left"]["epsilon"] == 10 - 2 - 2  # The study that never started is not charged.
+            assert 0.88 < ledger["share_left"] < 0.945  # Over one study of epsilon 2, and less than two.
         assert [status["studies"] for status in today.at_each_site("status").values()] == [{}] * len(SITES)
 
         today.run(*(client(site, "export", studies["finished"]["id"], "--out", f"export-{site}") for site in "ab"))
@@ -271,7 +271,7 @@ def test_homes_keep_their_studies_and_the_privacy_spent_and_then_run_a_new_study
         today.submit("new", rounds=3)
         assert today.wait_until_ended("new")["stage"] == "finished"
     assert stored(folder / "new/results.json")["privacy"]["spent"] == pytest.approx(dict.fromkeys(SITES, 2), abs=0.05)
-    assert [ledger["left"]["epsilon"] for ledger in today.at_each_site("ledger").values()] == [4] * len(SITES)
+    assert all(0.82 < ledger["share_left"] < 0.89 for ledger in today.at_each_site("ledger").values())
     for site, log in today.at_each_site("audit").items():
         assert log[: len(logs[site])] == logs[site]
 

@@ -151,7 +151,7 @@ def site(tmp_path):
 
 @pytest.fixture
 def no_noise(monkeypatch):
-    monkeypatch.setattr(gate, "noised_counts", lambda exact, mechanism, randomness: exact)
+    monkeypatch.setattr(gate, "noised_counts", lambda exact, *rest: exact)
 
 
 @pytest.mark.usefixtures("no_noise")

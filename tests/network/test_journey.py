@@ -11,6 +11,7 @@ import polars as pl
 import pytest
 
 from clinmm.evaluation.queries import evaluation_queries
+from clinmm.planning.plan import make_plan
 from clinmm.simulate import simulate
 from tests.network.deployment import SITES, Process, Relay, free_port, run, until
 from tests.support import QUICK, command, study
@@ -52,9 +53,9 @@ def test_from_init_to_export_and_a_follow_up_at_a_new_hospital(tmp_path, sites, 
     opted_out = pl.read_parquet(sites / SITES["a"] / "data/0.parquet")["subject_id"].unique().sort()[:20]
     (tmp_path / "a/opt-out.txt").write_text("\n".join(map(str, opted_out)))
 
-    study_hash = server("submit", "demo", "--out", "run", *QUICK).split()[-1]
+    study_hash = server("submit", "demo", "--out", "run", *QUICK, "--set", "privacy.epsilon=8").split()[-1]
     shown = client("a", "studies")
-    assert all(part in shown for part in (study_hash, "lactate", "15 updates", "b (trains)", "Epsilon 8", "pending"))
+    assert all(part in shown for part in (study_hash, "lactate", "10 updates", "b (trains)", "Epsilon 8", "pending"))
     assert all(query.text in " ".join(shown.split()) for query in evaluation_queries(study()))
     assert "Patients are told apart by the source's own ids" in shown
     checked = client("a", "check")
@@ -70,11 +71,10 @@ def test_from_init_to_export_and_a_follow_up_at_a_new_hospital(tmp_path, sites, 
     results = finish("run")
 
     ledger = json.loads(client("a", "ledger", "--json"))
-    assert (ledger["left"]["epsilon"], ledger["studies"][0]["spent"]) == (2, results["privacy"]["spent"]["a"])
+    assert (ledger["more"]["studies"], ledger["studies"][0]["spent"]) == (2, results["privacy"]["spent"]["a"])
     assert "is whole" in client("a", "audit")
-    assert (
-        sum(entry["event"] == "release" for entry in json.loads(client("a", "audit", "--json"))) == 2 + 3 * (5 + 3) + 2
-    )
+    planned = sum(query.runs for query in make_plan(study("training.rounds=5"), "abc").queries.values())
+    assert sum(entry["event"] == "release" for entry in json.loads(client("a", "audit", "--json"))) == planned
     (tmp_path / "a/studies" / study_hash / "model/model.safetensors").write_bytes(b"damaged")
     client("a", "export", study_hash[:8], "--out", "ours")
     assert json.loads((tmp_path / "ours/metrics.json").read_text())["patients"] == 270 - 20
