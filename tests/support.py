@@ -187,7 +187,7 @@ class OpenSite:
             self.network.set_weights(torch.tensor(weights))
         if query.rounds:
             method = method_of(self.plan.study, self.plan.queries)
-            return method.contributions(query, method.trial_message(weights), *own)
+            return method.contributions(query, method.trial_message_of(query, weights), *own)
         return contributions(query, *own)
 
     def exact(self, name, weights, randomness, count=16.0):

@@ -155,10 +155,13 @@ def _what_leaves(frozen: FrozenStudy, site: str) -> list[str]:
         else "SOME OR ALL UNMASKED"
     )
     lines = [
-        f"{query.text.capitalize()}, {noise}, {hidden}." if query.rounds else f"Once, {noise}: {query.text}."
+        f"{query.text[0].upper()}{query.text[1:]}, {noise}, {hidden}."
+        if query.rounds
+        else f"Once, {noise}: {query.text}."
         for query in (training_queries(study, joined) if joined else validation_queries(study))
         if query.name != APPROVAL
     ]
+    lines += [f"The comparator {name} is {each.in_words()}." for name, each in study.comparators.items()]
     if (cap := study.task.max_stays) > 1:
         lines.append(f"Counts and results take up to {cap} stays of each patient, and any noise covers them all.")
     if least and not study.privacy.enabled:

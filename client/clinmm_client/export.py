@@ -155,7 +155,7 @@ def keep_own_results(offers: Offers, study: str, final: SavedModel | None) -> li
             notes.append("The approved data are no longer kept, so the results are of the data as they are now.")
         unseen = None
         if (folder / SCORED).exists():
-            unseen = Network(final.study if final else frozen.study.as_saved())
+            unseen = Network(frozen.study.as_saved())
             unseen.set_weights(torch.tensor(scored_weights(home, study)))
         with new_folder(folder / OWN, overwrite=True, is_ours=lambda folder: True) as draft:
             write_site_results(draft, home.site, frozen, cohort, unseen, final)

@@ -50,7 +50,10 @@ class Participant:
         self.network = Network(plan.study).to(device())
         self.size = len(self.network.weights())
         self._method = method_of(plan.study, plan.queries)
-        self._message_size = len(self._method.trial_message(self.network.weights().cpu().numpy()))
+        weights = self.network.weights().cpu().numpy()
+        self._message_sizes = {
+            name: len(self._method.trial_message_of(query, weights)) for name, query in plan.queries.items()
+        }
         self._classes = len(metrics_of(plan.study).classes)
         self._verified: dict[str, SignedCount] = {}
         masks = Masks(frozen.hash, site, signing_key, frozen.signing_keys)
@@ -59,6 +62,7 @@ class Participant:
     def load(self, inputs: Inputs, labels: torch.Tensor) -> None:
         """Take the labelled stays, at first or after a patient has opted out."""
         self.inputs, self.labels = inputs, labels
+        self._method.load(inputs)
         self.gate = self._gate_for(Patients(inputs.patient.numpy()))
 
     def answer(self, step: Step, weights: Weights | None) -> tuple[Answer, NDArray[np.uint32] | None]:
@@ -73,9 +77,9 @@ class Participant:
             case protocol.Advertise():
                 return protocol.Advert(key=self.gate.masks.key), None
             case protocol.Upload():
-                return protocol.Uploaded(uploaded=True), self._upload(step, _checked(weights, self._message_size))
+                return protocol.Uploaded(uploaded=True), self._upload(step, weights)
             case protocol.Evaluate():
-                return self._evaluate(_checked(weights, self.size)), None
+                return self._evaluate(_checked(weights, sum(self.network.scored_sizes))), None
 
     def _position(self) -> protocol.Position:
         reached: dict[int, int] = {}
@@ -93,12 +97,14 @@ class Participant:
         signature = self._signing_key.sign(digest(*protocol.count_statement(self.frozen, self.site, counts)))
         return SignedCount(counts=counts, tallies=sums[self._classes :], signature=signature)
 
-    def _upload(self, step: protocol.Upload, weights: Weights) -> NDArray[np.uint32]:
+    def _upload(self, step: protocol.Upload, weights: Weights | None) -> NDArray[np.uint32]:
         trainings = self.plan.trainings
         in_plan = step.training < len(trainings) and step.round < self.plan.rounds
         if not in_plan or self.site not in trainings[step.training].sites:
             raise RefusalError(Code.NOT_IN_PLAN)
         training = trainings[step.training]
+        query = self.plan.query_of(step.round)
+        weights = _checked(weights, self._message_sizes[query.name])
         if self.site not in step.counts or not step.counts.keys() <= set(training.sites):
             raise RefusalError(Code.PROTOCOL)
         if step.counts != self._verified:
@@ -107,7 +113,6 @@ class Participant:
             self._verified = step.counts
         name = f"training {step.training} round {step.round}"
         counts = step.counts[self.site].stays, protocol.total_stays(step.counts)
-        query = self.plan.query_of(step.round)
         own = self._method.contributions(query, weights, self.network, self.inputs, self.labels)
         return self.gate.upload(query, Round(name, training, step.keys, weights, *counts), own)
 

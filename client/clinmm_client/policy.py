@@ -66,7 +66,8 @@ class Policy(Table):
                 "Its ranges and categories were drafted from patients' data (allow_drafted). "
                 'Its author must check them, and then set drafted = "declared-public".'
             )
-        found += self.objections_to_model(study.model)
+        for model in filter(None, [study.model, *(each.model for each in study.comparators.values())]):
+            found += self.objections_to_model(model)
         joined = [training for training in trainings_of(study, frozen.sites) if site in training.sites]
         key = (
             "min_sites"

@@ -79,7 +79,7 @@ def _random_sum(
     weights = network.weights().cpu().numpy()
     method = method_of(plan.study, plan.queries)
     given = (
-        method.contributions(query, method.trial_message(weights), network, inputs, labels)
+        method.contributions(query, method.trial_message_of(query, weights), network, inputs, labels)
         if query.rounds
         else contributions(query, network, inputs, labels)
     )

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from clinmm.cli.arguments import Model, Sites
+from clinmm.cli.arguments import Model
 from clinmm.cli.flows import show_flows
 from clinmm.runtime.terminal import Overwrite, say
 from clinmm.study.words import counted, listed
@@ -18,7 +18,7 @@ _NOT_LISTED = "They are new, or were too rare for the study. If one means a know
 
 def predict(
     model: Model,
-    sites: Sites,
+    sites: Annotated[Path, typer.Argument(help="A folder of sites, one site, or a table with a row for each patient.")],
     out: Annotated[Path, typer.Option(metavar="FILE.csv", help="The file to write.")],
     recalibration: Annotated[
         Path | None, typer.Option(metavar="FILE.json", help="Correct the risks for one site, as its own report fitted.")
@@ -34,7 +34,7 @@ def predict(
     pages: Annotated[int, typer.Option(min=1, max=20_000, metavar="N", help="The most stays to explain.")] = 200,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write a saved model's risk, uncertainty and plan for each stay."""
+    """Write a saved model's risk, uncertainty and plan for each stay, or for each row of a table."""
     from clinmm.predict import predict
 
     table, flows = predict(

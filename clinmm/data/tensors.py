@@ -18,7 +18,7 @@ from clinmm.data.table_rows import with_rows
 from clinmm.data.windows import TIME, Windows
 from clinmm.models.inputs import MOST_MEASUREMENTS, SLOTS, SUMMARIES, Inputs, Layout
 from clinmm.study.encoders import reads_measurements
-from clinmm.study.features import CODED, HOURS_IN, MEASURED, Feature, names
+from clinmm.study.features import BOUND, CODED, HOURS_IN, MEASURED, Feature, names
 from clinmm.study.schema import Study
 from clinmm.study.spellings import NO, UNKNOWN, plain
 
@@ -38,7 +38,7 @@ def build_inputs(events: pl.DataFrame, stays: pl.DataFrame, study: Study, folder
     described = _with_features(events, study.features)
     has_history = pl.col("modality").is_in(["codes", "static"])
     rows = pl.concat(windows.of(described.filter(has_history == flag), with_history=flag) for flag in (False, True))
-    rows, impossible = _normalised(_current(rows), "end" if study.task.labels else "start", study.model.input_bound)
+    rows, impossible = _normalised(_current(rows), "end" if study.task.labels else "start", study.unbounded)
 
     measured = rows.filter(pl.col("modality").is_in(MEASURED))
     values, seen, summaries = _series(measured, size, layout)
@@ -105,7 +105,7 @@ def _current(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.filter((pl.col("expires") > pl.col("until")) | in_series | lasts)
 
 
-def _normalised(rows: pl.DataFrame, until: str, bound: float) -> tuple[pl.DataFrame, Counter[str]]:
+def _normalised(rows: pl.DataFrame, until: str, unbounded: set[str]) -> tuple[pl.DataFrame, Counter[str]]:
     """Return the rows with each value as `Feature.scaled` gives it, and the count of impossible ones by feature.
 
     Time elapses `until` the window's start, if that is an index event, and otherwise its end.
@@ -130,7 +130,8 @@ def _normalised(rows: pl.DataFrame, until: str, bound: float) -> tuple[pl.DataFr
         .then("answer")
         .otherwise(1.0)
     )
-    normal = pl.when(is_flag).then(flag).when(possible).then(distance.clip(-bound, bound))
+    distance = pl.when(pl.col("name").is_in(list(unbounded))).then(distance).otherwise(distance.clip(-BOUND, BOUND))
+    normal = pl.when(is_flag).then(flag).when(possible).then(distance)
     return rows.with_columns(value=normal, reading=value.cast(pl.Float32)).drop_nulls("value"), impossible
 
 

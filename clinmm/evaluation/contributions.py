@@ -6,8 +6,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from clinmm.evaluation.clusters import cluster_contributions
+from clinmm.evaluation.comparators import comparator_rows, has_model
 from clinmm.evaluation.metrics import metrics_of
-from clinmm.evaluation.scoring import scored
+from clinmm.evaluation.scoring import scored, scored_by_comparators
 from clinmm.evaluation.subgroups import subgroups_of
 from clinmm.evaluation.table_one_sums import TableOneLayout
 from clinmm.models.inputs import Inputs
@@ -33,6 +34,9 @@ def contributions(query: Query, network: Network, inputs: Inputs, labels: Tensor
         own = inputs[stays]
         if layout:
             return layout.contributions(own, metrics.class_of(truth))
+        if query.name == "comparators":
+            model = scored(network, own, labels[stays], alone=True) if has_model(study) else None
+            return comparator_rows(metrics, model, scored_by_comparators(network, own, labels[stays]))
         results = metrics.contributions(scored(network, own, labels[stays], alone=True))
         if query.name == "subgroups":
             return np.hstack([results * group.holds(own)[:, None] for group in subgroups_of(study)])

@@ -1,5 +1,7 @@
 """Stored results that are exact, and so not private: a site's metrics.json, and a simulation's comparison.json."""
 
+from pydantic import Field
+
 from clinmm.evaluation.performance import Performance
 from clinmm.evaluation.records import Record, StoredFile
 from clinmm.evaluation.settings import StudySettings
@@ -25,6 +27,13 @@ class Joining(Record):
     difference: Performance
 
 
+class AgainstComparator(Record):
+    """A comparator's measures on the stays that it could score, and the model's less its own on those."""
+
+    own: Performance
+    difference: Performance | None
+
+
 class SavedModelPerformance(Performance):
     trained_here: bool
 
@@ -44,6 +53,7 @@ class SiteResults(StoredFile, ExactPerformance):
     private: bool
     synthetic: bool
     joining: Joining | None
+    comparators: dict[str, AgainstComparator] = Field(default_factory=dict)
     final_model: SavedModelPerformance | None
     """None where the study stopped before it had one."""
     recalibration: Correction | None

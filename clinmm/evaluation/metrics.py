@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit
 
+from clinmm.evaluation.pairing import Factors
 from clinmm.evaluation.performance import BySite
 from clinmm.evaluation.settings import AnyStudy
 from clinmm.statistics.estimates import (
@@ -119,6 +120,20 @@ class TaskMetrics(ABC):
     @abstractmethod
     def target(self) -> str:
         """Return what is predicted, in words."""
+
+    def factors(self) -> Factors:
+        """Return how a summary is made of `score_sums` and `outcome_sums`. Only a task with comparators has these."""
+        raise NotImplementedError
+
+    def score_sums(self, outputs: Floats) -> Floats:
+        raise NotImplementedError
+
+    def outcome_sums(self, labels: Outcomes) -> Floats:
+        raise NotImplementedError
+
+    def rank_slopes(self, summary: Floats, noise: float) -> dict[str, Floats]:
+        """Return how one more stay would move each released measure of ranking, [scores, outcomes]."""
+        raise NotImplementedError
 
     def details(self, scored: Scored) -> Estimates:
         """Return the exact form of what `released` gives beside its measures."""

@@ -1,6 +1,7 @@
 """The queries of every study, whatever its method: a count of the stays, and the results of a held-out model."""
 
 from clinmm.evaluation.clusters import cluster_bound, cluster_cells
+from clinmm.evaluation.comparators import comparators_query
 from clinmm.evaluation.metrics import metrics_of
 from clinmm.evaluation.subgroups import subgroups_of
 from clinmm.evaluation.table_one_sums import TableOneLayout
@@ -51,6 +52,8 @@ def evaluation_queries(study: Study) -> list[Query]:
         )
     if study.evaluation.characteristics:
         found.append(table_one_query(study, share * CHARACTERISTICS_PART))
+    if study.comparators:
+        found.append(comparators_query(study))
     if study.evaluation.subgroups:
         if not (groups := subgroups_of(study)):
             raise ClinmmError(

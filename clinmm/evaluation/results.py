@@ -73,6 +73,13 @@ class Validation(Record):
     pooled: Pooled
 
 
+class ComparatorResults(Validation):
+    """How a comparator did on the stays that it could score. Each site also gives the others, as `unscored`."""
+
+    difference: Validation | None
+    """The model's measures of ranking less the comparator's, on those same stays. None where there is no model."""
+
+
 class Coefficient(Record):
     """One term of a regression: on the link's scale, for one of the feature's own units, with its 95% interval."""
 
@@ -124,6 +131,7 @@ class Results(StoredFile):
     held_out: dict[str, Performance]
     pooled: Pooled
     subgroups: dict[str, Validation]
+    comparators: dict[str, ComparatorResults] = Field(default_factory=dict)
     table_one: dict[str, FeatureRow] = Field(default_factory=dict)
     characteristics: dict[str, Characteristic] = Field(default_factory=dict)
     """Only format 1 has them."""

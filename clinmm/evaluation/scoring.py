@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 from clinmm.evaluation.metrics import Scored, metrics_of
+from clinmm.models.fixed import FixedScore
 from clinmm.models.inputs import SUMMARIES, Inputs
+from clinmm.models.narrowing import narrowed
 from clinmm.models.network import Network
 from clinmm.models.scoring import among, run
+from clinmm.statistics.estimates import Floats
 from clinmm.study.features import BOUND
 
 _PATTERNS = 251
@@ -16,6 +19,7 @@ _PATTERNS = 251
 
 def scored(network: Network, inputs: Inputs, labels: Tensor, *, alone: bool = False) -> Scored:
     """Run a network on some stays. With `alone`, as for every release, no result depends on another patient."""
+    inputs = narrowed(inputs, network.study, network.own_study)
     metrics, mode = metrics_of(network.study), None if alone else among(network, inputs)
     (outputs, plans, _), truth = run(network, inputs, mode), metrics.truth(labels.numpy())
     if metrics.input_noise:
@@ -24,6 +28,19 @@ def scored(network: Network, inputs: Inputs, labels: Tensor, *, alone: bool = Fa
         return Scored(outputs, truth)
     agreement = planner.agreement(plans, labels[:, 1:].long())
     return Scored(outputs, truth, planner.is_valid(plans).numpy(), agreement.double().numpy())
+
+
+def scored_by_comparators(network: Network, inputs: Inputs, labels: Tensor) -> dict[str, Scored]:
+    """Return the same stays under each of the study's comparators, in order of name. NaN stands for no score."""
+    study = network.study
+    truth = metrics_of(study).truth(labels.numpy())
+
+    def outputs(name: str) -> Floats:
+        if other := network.comparators.get(name):
+            return run(other, narrowed(inputs, study, other.study), None).outputs
+        return FixedScore(study, study.comparators[name])(inputs)
+
+    return {name: Scored(outputs(name), truth) for name in sorted(study.comparators)}
 
 
 def disturbed(inputs: Inputs, noise: float) -> Inputs:

@@ -5,6 +5,7 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator
 
 from clinmm.evaluation.records import Record
+from clinmm.study.comparators import Comparator
 from clinmm.study.features import Feature
 from clinmm.study.model import Model
 from clinmm.study.registry import METHODS, TASKS
@@ -27,6 +28,7 @@ class StudySettings(Record, extra="allow"):
     training: Annotated[SerializeAsAny[MethodConfig], BeforeValidator(METHODS.config)]
     aggregation: Aggregation
     evaluation: Evaluation
+    comparators: dict[str, Comparator] = Field(default_factory=dict)
     features: dict[str, Feature] = Field(default_factory=dict)
     """Only those that the task names."""
 

@@ -1,4 +1,4 @@
-"""Subgroups by sex and by age, as far as a study's static features tell them."""
+"""Subgroups by sex and by age, as far as a study's static features tell them, or by the categories that it lists."""
 
 import math
 import re
@@ -10,13 +10,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.features import HOURS_IN, Feature, names
 from clinmm.study.schema import Study
 from clinmm.study.spellings import NO, YES, age_unit, is_sex, plain, sex_flagged, sex_of
+from clinmm.study.terms import levels_of
 
 if TYPE_CHECKING:
     from clinmm.models.inputs import Inputs
 
+MOST_SUBGROUPS = 40
 _HOURS_IN = HOURS_IN | {"wk": 7 * 24.0, "mo": HOURS_IN["a"] / 12}
 _OTHER_SEX = {"male": "Female", "female": "Male"}
 _Static = list[tuple[str, Feature]]
@@ -47,9 +50,53 @@ class Subgroup:
 
 
 def subgroups_of(study: Study) -> list[Subgroup]:
-    """Return the subgroups by sex and then by age, as far as the study has such features."""
+    """Return the subgroups that the study lists, or else those by sex and by age, as far as it has such features."""
     static = [(name, study.features[name]) for name in names(study.features, "static")]
-    return [*next(_by_sex(static), ()), *next(_by_age(static, study.evaluation.ages), ())]
+    usual = {"sex": next(_by_sex(static), []), "age": next(_by_age(static, study.evaluation.ages), [])}
+    if not (isinstance(listed := study.evaluation.subgroups, list) and listed):
+        return [*usual["sex"], *usual["age"]]
+    found: list[Subgroup] = []
+    for name in listed:
+        is_age = any(own == name and at == usual["age"][0].column for at, (own, _) in enumerate(static) if usual["age"])
+        split = _by_category(static, name) or usual.get("age" if is_age else name.lower())
+        if not split:
+            raise ClinmmError(
+                f"Study {study.name!r}: evaluation.subgroups lists {name!r:.80}, which is no category. List the "
+                "column of one, a static feature that is yes or no, sex, or age."
+            )
+        if any(split[0].column == other.column for other in found):
+            raise ClinmmError(f"Study {study.name!r}: evaluation.subgroups lists {name} under two names. Remove one.")
+        found += split
+    if len(found) > MOST_SUBGROUPS:
+        raise ClinmmError(
+            f"Study {study.name!r}: evaluation.subgroups makes {len(found)} groups, and the limit is {MOST_SUBGROUPS}. "
+            "List fewer categories, or join some levels."
+        )
+    return found
+
+
+def _by_category(static: _Static, name: str) -> list[Subgroup]:
+    """A group for each level of a column and one for the rest, or else one with a flag and one without."""
+    places = {own: at for at, (own, _) in enumerate(static)}
+    features = dict(static)
+    levels = levels_of(features, name)
+    if len(levels) > 1:
+        columns = tuple((places[level], float(number)) for number, level in enumerate(levels))
+        first = columns[0][0]
+        titles = [_source(features[level])[1] for level in levels]
+        titles = [
+            title if title and titles.count(title) == 1 else own for title, own in zip(titles, levels, strict=True)
+        ]
+        groups = [Subgroup(f"{name}: {title}", first, at, at + 1, levels=columns) for at, title in enumerate(titles)]
+        return [*groups, Subgroup(f"{name}: not recorded", first, 0, 0, if_unknown=True, levels=columns)]
+    flag = name if name in features else levels[0] if levels else None
+    if not flag or features[flag].range:
+        return []
+    edge = -math.inf if features[flag].reference else 1e-6
+    return [
+        Subgroup(f"{flag}: yes", places[flag], edge, math.inf),
+        Subgroup(f"{flag}: no or not recorded", places[flag], -math.inf, edge, if_unknown=True),
+    ]
 
 
 def _source(feature: Feature) -> tuple[str, str]:

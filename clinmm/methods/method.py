@@ -62,6 +62,13 @@ class Method(ABC):
     ) -> Rows | Gradients:
         """Return how the gate can get each stay's contribution. `network` is the site's own copy, to use freely."""
 
+    def load(self, inputs: Inputs) -> None:  # noqa: B027
+        """Do at a site, before any request, whatever takes a time that depends on its patients."""
+
+    def start_comparators(self, weights: Mapping[str, Weights], training: Training, stays: float) -> State:
+        """Return what the trained comparators add to a training's first state, given each one's first weights."""
+        return {}
+
     def start(self, weights: Weights, training: Training, stays: float) -> State:
         """Return the state before a training's first round. `stays` is the released count at its sites."""
         return {"weights": weights}
@@ -86,6 +93,10 @@ class Method(ABC):
         """Return a round's message for these weights, of the length and the cost that `weights_for` gives."""
         return weights
 
+    def trial_message_of(self, query: Query, weights: Weights) -> Weights:
+        """Return the `trial_message` of the model that this query trains."""
+        return self.trial_message(weights)
+
     def weights_for(self, state: State, query: Query) -> Weights:
         """Return the weights to send in a round of this query, followed by whatever else its contributions need."""
         return state["weights"]
@@ -97,6 +108,10 @@ class Method(ABC):
     def model(self, state: State) -> Weights:
         return state["weights"]
 
+    def scored(self, state: State) -> Weights:
+        """Return what a held-out site is to score: the `model`, and then any comparators that were trained."""
+        return self.model(state)
+
     def details(self, state: State) -> dict[str, Any]:
         """Return what the results should record of a finished training, beside its rounds."""
         return {}
@@ -106,5 +121,14 @@ class Method(ABC):
         return {}
 
 
+def state_prefix(comparator: str) -> str:
+    """Return what begins the names of a comparator's part of the state. The study's own model has no name."""
+    return f"comparators/{comparator}/" if comparator else ""
+
+
 def method_of(study: Study, queries: Mapping[str, Query]) -> Method:
+    from clinmm.methods.together import Together
+
+    if study.of_model() is not study:
+        return Together(study, queries)
     return METHODS.part(study.training.method, "Method")(study, queries)

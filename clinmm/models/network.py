@@ -40,7 +40,10 @@ class Network(nn.Module):
 
     def __init__(self, study: Study) -> None:
         super().__init__()
-        self.study, layout = study, Layout.of(study)
+        self.study = study
+        self.own_study = study = study.of_model()
+        """That which it was built for. `narrowed` gives its inputs."""
+        layout = Layout.of(study)
         build = installed_encoder if study.model.package else resolve_name(ENCODERS[study.model.name].where)
         self.encoder: Encoder = Design(study) if build is Design else build(layout, study.model)
         has_direct_path = study.model.direct and not study.model.is_linear
@@ -108,6 +111,21 @@ class Network(nn.Module):
     def _summaries(self) -> Summaries | None:
         return self.encoder if isinstance(self.encoder, Summaries) else self.direct
 
+    @cached_property
+    def comparators(self) -> dict[str, "Network"]:
+        """The study's comparators that are trained. They are no part of this model."""
+        return {name: Network(own) for name, own in self.study.trained_comparators().items()}
+
+    @property
+    def scored_sizes(self) -> list[int]:
+        """The number of its weights, and then that of each of its `comparators`."""
+        return [sum(map(torch.numel, each.parameters())) for each in (self, *self.comparators.values())]
+
     def set_weights(self, weights: Tensor) -> None:
+        """Take its weights, and those of its `comparators` if they follow."""
+        if self.study.comparators and len(weights) == sum(sizes := self.scored_sizes):
+            weights, *others = weights.split(sizes)
+            for network, own in zip(self.comparators.values(), others, strict=True):
+                network.set_weights(own)
         device = next(self.parameters()).device
         nn.utils.vector_to_parameters(weights.to(device, copy=True), self.parameters())

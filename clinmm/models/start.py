@@ -56,6 +56,7 @@ def with_start(study: Study, start: SavedModel | None, sites: Collection[str]) -
 
 def _shape(study: Study) -> dict[str, Any]:
     """All that gives the encoder's weights their meaning."""
+    study = study.of_model()
     model = {f"model.{key}": value for key, value in study.model if key not in ("dropout", "graph")}
     inputs = {key: getattr(study, key) for key in ("notes", "images", "knowledge")}
     inputs["features"] = {name: each.model_dump(exclude=set(READING_KEYS)) for name, each in study.features.items()}

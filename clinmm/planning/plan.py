@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from clinmm.evaluation.queries import COUNT_SHARE, count_query, evaluation_queries
+from clinmm.methods.comparator_queries import comparator_queries
 from clinmm.planning.approval import approval_query
 from clinmm.planning.trainings import trainings_of
 from clinmm.privacy.accounting import ERROR, epsilon_of, fit_precision, sigma_for
@@ -106,7 +107,9 @@ def training_queries(study: Study, joined: Sequence[Training]) -> list[Query]:
     ]
     approval = approval_query(study)
     rest = 1 - count.share - approval.share - sum(query.share for query in evaluations)
-    own: list[Query] = METHODS.part(study.training.method, "queries")(study, rest)
+    trained = sum(bool(each.model) for each in study.comparators.values())
+    own: list[Query] = METHODS.part(study.training.method, "queries")(study.of_model(), rest / (1 + trained))
+    own += comparator_queries(study, rest * trained / (1 + trained))
     if own[0].share < COUNT_SHARE:
         raise ClinmmError(
             f"Study {study.name!r}: its other releases leave none of the budget for training. "

@@ -13,6 +13,7 @@ from clinmm.evaluation.metrics import describe_task, metrics_of
 from clinmm.models.saved import load_model
 from clinmm.predict.explanation import Contribution, Explanation
 from clinmm.predict.predictor import PASSES, Predictor
+from clinmm.predict.table_file import predict_file
 from clinmm.report.page import FORMULA, render
 from clinmm.runtime.errors import ClinmmError, raise_problems
 from clinmm.runtime.files import new_file, new_folder, write_json
@@ -38,6 +39,7 @@ def predict(
 ) -> tuple[pl.DataFrame, dict[str, Any]]:
     """Write a row for each stay in the study's cohort, outcome known or not. Return them, and each site's flow.
 
+    `sites` may instead be a table's file, which gets a row for each of its own.
     `explain` gets so many `pages`, for the stays with the highest risk among those of the `patients`, or of all.
     """
     paths = [path for path in (out, trajectories, explain) if path]
@@ -48,6 +50,10 @@ def predict(
     with ExitStack() as stack:
         drafts = {path: stack.enter_context(new_file(Path(path), overwrite=overwrite)) for path in paths}
         predictor = Predictor(model, recalibration)
+        if Path(sites).is_file():
+            if trajectories or explain:
+                raise ClinmmError("--explain and --trajectories need a site. Import the table, or leave them out.")
+            return write_csv([predict_file(predictor, Path(sites), passes)], drafts[out]), {}
         if trajectories or explain:
             predictor.check_explains()
         tables, by_step, flows, cohorts = [], [], {}, []
@@ -59,9 +65,9 @@ def predict(
                 by_step.append(predictor.trajectories(cohort).with_columns(marks))
             if explain:
                 cohorts.append(cohort)
-        table = _write_csv(tables, drafts[out])
+        table = write_csv(tables, drafts[out])
         if trajectories:
-            _write_csv(by_step, drafts[trajectories])
+            write_csv(by_step, drafts[trajectories])
         if explain:
             found = _explanations(predictor, cohorts, tables, _chosen(table, predictor.main_column, patients, pages))
             page = _explanation_pages(predictor, found, len(table), synthetic="note" in table)
@@ -69,7 +75,7 @@ def predict(
     return table, flows
 
 
-def _write_csv(tables: Sequence[pl.DataFrame], path: Path) -> pl.DataFrame:
+def write_csv(tables: Sequence[pl.DataFrame], path: Path) -> pl.DataFrame:
     """Write the tables as one, with no cell that a spreadsheet would run as a formula, and return it."""
     table = pl.concat(tables, how="vertical_relaxed")
     cells = pl.col(pl.String)

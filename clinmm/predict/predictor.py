@@ -11,7 +11,7 @@ from clinmm.data.stays import Stays
 from clinmm.data.store import SiteFolder, find_sites
 from clinmm.data.tensors import build_inputs
 from clinmm.evaluation.metrics import metrics_of
-from clinmm.models.saved import load_model
+from clinmm.models.saved import MANIFEST, load_model
 from clinmm.models.scoring import among, at_step, run
 from clinmm.predict.explanation import Explanation, explanations
 from clinmm.predict.input_problems import ProblemFinder, problem_counts, warnings_by_stay
@@ -42,7 +42,8 @@ class Predictor:
     """
 
     def __init__(self, model: str | Path, recalibration: str | Path | None = None) -> None:
-        self.model = load_model(Path(model))
+        self.folder = Path(model, "model") if Path(model, "model", MANIFEST).is_file() else Path(model)
+        self.model = load_model(self.folder)
         self.study = self.model.study
         self._network = self.model.network
         self._metrics = metrics_of(self.study)

@@ -45,6 +45,8 @@ class Query:
     """Whether shared noise applies to it though it has no descent."""
     final_only: bool = False
     """Folds go without it."""
+    comparator: str = ""
+    """The comparator that it trains, if any. Such a one is trained afresh in every training."""
     runs: int = 1
     """How often a site may release it in the whole study. The plan sets this and sigma."""
     sigma: float = 0.0
@@ -93,7 +95,7 @@ class Training:
         """Return how often each of its sites releases this query."""
         if query.final_only and self.held_out:
             return 0
-        return query.rounds - (self.first_round if query.descent else 0)
+        return query.rounds - (self.first_round if query.descent and not query.comparator else 0)
 
     def sharers(self, query: Query, listed: int) -> int:
         """Return the n for which a site adds 1 / n of the noise's variance, in a round of so many sites.

@@ -7,6 +7,7 @@ from clinmm.evaluation.results import Results, Validation
 from clinmm.report import methods
 from clinmm.report.blocks import about, measures_table, numbers_table
 from clinmm.report.coefficients import coefficient_findings, coefficient_sections
+from clinmm.report.comparators import comparator_findings, comparator_sections
 from clinmm.report.differences import differences
 from clinmm.report.findings import findings
 from clinmm.report.page import Block, Items, Page, Section, Text
@@ -28,6 +29,7 @@ def shared_report(results: Results) -> Page:
         [
             *about(study),
             *(Text(finding, "finding") for finding in (*coefficient_findings(results), *findings(results))),
+            *(Text(finding, "finding") for finding in comparator_findings(results)),
             Text(f"{metrics.headline.title} is {metrics.headline.meaning}. {privacy_statement(results)}", "small"),
             Items(cautions(results), "cautions"),
             numbers_table(metrics.measures, results.held_out, results.pooled),
@@ -35,6 +37,7 @@ def shared_report(results: Results) -> Page:
         [
             *coefficient_sections(results),
             *TASKS.part(study.task.kind, "sections")(metrics, results.held_out, results.pooled),
+            *comparator_sections(results),
             *([_subgroups(results.subgroups, metrics)] if results.subgroups else []),
             methods.participants(results, metrics),
             *table_one_sections(results.table_one, sum(results.features.values()), study.task.max_stays),

@@ -31,6 +31,7 @@ def site_report(results: SiteResults) -> Page:
         ],
         [
             *([_joining(results, results.joining, metrics)] if results.joining else []),
+            *([_comparators(results, metrics)] if results.comparators else []),
             *TASKS.part(study.task.kind, "sections")(metrics, {site: results}, None),
             *([_subgroups(results, metrics)] if results.subgroups else []),
             _recalibration(results, metrics),
@@ -82,10 +83,28 @@ def _joining(results: SiteResults, joining: Joining, metrics: TaskMetrics) -> Se
     return Section("Was it worth joining?", [Text(text), Table("joining", "With 95% intervals.", header, rows)])
 
 
+def _comparators(results: SiteResults, metrics: TaskMetrics) -> Section:
+    rows = [
+        [
+            name,
+            f"{found.own.details['unscored']:,}",
+            measure.label,
+            estimate_text(found.own[measure], measure.digits),
+            estimate_text(found.difference[measure], measure.digits, signed=True) if found.difference else "",
+        ]
+        for name, found in results.comparators.items()
+        for measure in metrics.brief
+        if found.own[measure] or measure == metrics.headline
+    ]
+    header = ["Comparator", "Stays with no score", "Measure", "Its value", "The study's model less it"]
+    caption = "On the stays that each could score, with 95% intervals. Differences are paired, by DeLong's method."
+    return Section("Comparators", [Table("comparators", caption, header, rows)])
+
+
 def _subgroups(results: SiteResults, metrics: TaskMetrics) -> Section:
     groups = {f"{title} ({found.stays:,})": found for title, found in results.subgroups.items()}
     rows, overall = {title: found[metrics.headline] for title, found in groups.items()}, results[metrics.headline]
-    caption = f"By sex and age. A subgroup needs {metrics.enough_text}."
+    caption = f"By subgroup. Each needs {metrics.enough_text}."
     blocks: list[Block] = [measures_table("subgroups", caption, metrics.brief, groups, first="Subgroup (stays)")]
     if overall and any(rows.values()):
         plot = forest_plot(metrics.headline, rows, None, overall.estimate)

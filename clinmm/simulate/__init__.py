@@ -13,6 +13,7 @@ from clinmm.models.saved import load_model
 from clinmm.models.self_test import require_self_test
 from clinmm.models.start import with_start
 from clinmm.planning.plan import make_plan
+from clinmm.predict.held_out import write_held_out
 from clinmm.predict.table_layout import TableLayout
 from clinmm.pretrained.store import with_encoders
 from clinmm.report.comparison import COMPARISON, NOT_PRIVATE
@@ -88,8 +89,9 @@ def simulate(
         else:
             scored = run_in_process(plan, cohorts, draft, seed, progress, start)
         results = read_json(draft / RESULTS, RESULTS_FORMAT)
-        if layout := TableLayout.of_sites(folders, study):
+        if layout := TableLayout.of_sites(folders, study.of_model()):
             layout.write(draft / "model")
+        write_held_out(draft / "sites", plan.study, cohorts, scored)
         if compare:
             write_comparison(draft / NOT_PRIVATE, results, plan, cohorts, scored, seed, progress, start)
     exact = {site: read_json(out / "sites" / site / METRICS) for site in plan.sites}

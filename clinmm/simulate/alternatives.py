@@ -64,7 +64,8 @@ def write_comparison(
     """Train and score the alternatives, and report them. `scored` has each site's model, which never saw it."""
     metrics = metrics_of(plan.study)
     same_folds = plan.study.evaluation.model_copy(update={"folds": len(plan.trainings) - 1})
-    others = alternatives(plan.study.model_copy(update={"evaluation": same_folds}))
+    fixed = {name: each for name, each in plan.study.comparators.items() if not each.model}
+    others = alternatives(plan.study.model_copy(update={"evaluation": same_folds, "comparators": fixed}))
     labelled = {site: cohorts[site].labelled() for site in plan.sites}
     each = (len(plan.trainings) - 1) * plan.study.training.rounds
 

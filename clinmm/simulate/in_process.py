@@ -102,7 +102,7 @@ def _federate(
         def save(self, progress: Progress, state: State | None) -> None:
             on_round(progress.rounds_done(plan)[0])
             if scoring := progress.asked_to_evaluate - scored.keys():
-                scored.update(dict.fromkeys(scoring, coordinator.model))
+                scored.update(dict.fromkeys(scoring, coordinator.scored))
 
     @cache
     def app_of(site: str) -> ClientApp:

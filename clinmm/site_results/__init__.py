@@ -7,13 +7,15 @@ import numpy as np
 import torch
 
 from clinmm.data.site import Cohort, label_problem
-from clinmm.evaluation.exact import ExactPerformance, Joining, SiteResults
+from clinmm.evaluation.comparators import meaningful
+from clinmm.evaluation.exact import AgainstComparator, ExactPerformance, Joining, SiteResults
 from clinmm.evaluation.metrics import Scored, exact_estimates, metrics_of
-from clinmm.evaluation.scoring import scored
+from clinmm.evaluation.scoring import scored, scored_by_comparators
 from clinmm.evaluation.settings import StudySettings
 from clinmm.evaluation.subgroups import subgroups_of
 from clinmm.models.inputs import Layout
 from clinmm.models.logistic import Summaries
+from clinmm.models.narrowing import narrowed
 from clinmm.models.network import Network
 from clinmm.models.saved import SavedModel
 from clinmm.report.page import REPORT_FILES
@@ -59,15 +61,36 @@ def against_own_model(study: Study, found: Scored, cohort: Cohort) -> Joining | 
     metrics = metrics_of(study)
     if not metrics.is_enough(found):
         return None
-    inputs = cohort.inputs
+    own_study = study.of_model()
+    inputs = narrowed(cohort.inputs, study, own_study)
     patients = inputs.patient.numpy()
-    summarise = Summaries(Layout.of(study), study.model)
+    summarise = Summaries(Layout.of(own_study), study.model)
     with torch.no_grad():
         features = np.vstack([summarise(inputs[at : at + 4096]).numpy() for at in range(0, len(inputs), 4096)])
     if not (own := metrics.own_model(features, found, patients)):
         return None
     alone = exact_estimates(metrics.measures, metrics.statistics(own), patients)
     return Joining(folds=FOLDS, alone=alone, difference=paired_differences(metrics, found, own, patients))
+
+
+def against_comparators(network: Network, found: Scored | None, cohort: Cohort) -> dict[str, AgainstComparator]:
+    """Return each comparator's exact measures on a labelled cohort, with DeLong's difference from what was `found`."""
+    study = network.study
+    metrics = metrics_of(study)
+    results = {}
+    for name, other in scored_by_comparators(network, cohort.inputs, cohort.labels).items():
+        known = ~np.isnan(other.outputs)
+        patients = cohort.inputs.patient.numpy()[known]
+        own = metrics.unestimated("too few stays")
+        difference = None
+        if metrics.is_enough(other[known]):
+            own = exact_estimates(metrics.measures, metrics.statistics(other[known]), patients)
+            if found:
+                both = paired_differences(metrics, found[known], other[known], patients)
+                difference = meaningful(study.comparators[name], both)
+        own = meaningful(study.comparators[name], own) | {"stays": int(known.sum()), "unscored": int((~known).sum())}
+        results[name] = AgainstComparator(own=own, difference=difference)
+    return results
 
 
 def write_site_results(
@@ -82,7 +105,11 @@ def write_site_results(
     recalibration = None
     of_final = None
     if final:
-        by_final = scored_cohort(final.network, cohort)
+        network = final.network
+        if study.of_model() is not study:  # The cohort has features that the saved model does not know of.
+            network = Network(study)
+            network.set_weights(final.network.weights())
+        by_final = scored_cohort(network, cohort)
         if recalibration := Recalibration.fit(site, final.hash, metrics, by_final):
             write_json(folder / RECALIBRATION, recalibration.model_dump())
         estimates = exact_estimates(metrics.brief, metrics.statistics(by_final), labelled.inputs.patient.numpy())
@@ -97,6 +124,7 @@ def write_site_results(
         private=False,
         synthetic=bool(final and final.synthetic) or any(member.origin == "synthetic" for member in frozen.roster),
         joining=against_own_model(study, found, labelled),
+        comparators=against_comparators(unseen, found, labelled),
         final_model=of_final,
         recalibration=recalibration and recalibration.model_dump(),
         **site_metrics(study, found, labelled),

@@ -15,6 +15,7 @@ from clinmm.study.terms import MOST_TERMS, TermOptions
 INPUTS = (*get_args(Modality), "knowledge")
 ModelName = Annotated[str, AfterValidator(known_encoder)]
 AnyModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
+FeatureNames = Annotated[list[str], Field(min_length=1, max_length=5000)]
 
 
 def _known_part(part: str) -> str:
@@ -44,6 +45,9 @@ class Model(Table):
         description="Switch off modalities, knowledge, or parts of the encoder, such as cross_modal, graph or nodes.",
     )
 
+    features: FeatureNames | None = Field(
+        None, description="The features that it reads: by default all but those that are a comparator's feature."
+    )
     family: Literal["logistic", "linear", "poisson"] | None = Field(
         None, description="For a glm of a number: linear (the default) or poisson."
     )

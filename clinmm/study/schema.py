@@ -1,23 +1,29 @@
 """The study: task, cohort, features, model, training, privacy and evaluation. It is data, never code."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
     Field,
     SerializeAsAny,
+    ValidationError,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
 
+from clinmm.study.comparators import KINDS, MOST_COMPARATORS, Comparator, ComparatorName
+from clinmm.study.encoders import reads_measurements
 from clinmm.study.features import EMBEDDED, MEASURED, MOST_EMBEDDED, Feature, built_in_dictionary, names
 from clinmm.study.model import Model
 from clinmm.study.pretrained import Digest, Images, Knowledge, Notes
 from clinmm.study.registry import METHODS, TASKS
 from clinmm.study.table import Table
 from clinmm.study.task import TaskConfig
+from clinmm.study.terms import named_features
 
 MOST_SITES = 100
 MOST_NUMBERS_A_STAY = 250_000
@@ -94,7 +100,9 @@ class Evaluation(Table):
         None, description="More sites than this are held out in so many groups: by default 6. 0 holds none out."
     )
     characteristics: bool = Field(True, description="Release the noised sums that Table 1 is made from.")
-    subgroups: bool = Field(False, description="Release results by sex and age too. Training pays for them.")
+    subgroups: bool | list[str] = Field(
+        False, description="Release results by sex and age too, or by a list of categories. Training pays for them."
+    )
     ages: list[Annotated[int, Field(ge=1, le=120)]] = Field(
         [65], min_length=1, max_length=5, description="The ages in years at which a new subgroup begins."
     )
@@ -105,6 +113,17 @@ class Evaluation(Table):
         if folds == 1:
             raise ValueError("one fold would hold every site out. Use 2 or more, or 0 for no held-out validation")
         return folds
+
+    @field_validator("subgroups", mode="before")
+    @classmethod
+    def _is_switch_or_list(cls, given: Any) -> Any:
+        """A shell leaves `--set evaluation.subgroups=["sex","ward"]` as `[sex,ward]`."""
+        if isinstance(given, str):
+            given = [name.strip() for name in given.strip("[]").split(",")]
+        is_list = isinstance(given, list) and len(given) <= 10 and all(isinstance(name, str) for name in given)
+        if not (is_list or isinstance(given, bool)):
+            raise ValueError('should be true, false, or a list of up to 10 categories, such as ["sex", "ward"]')
+        return list(dict.fromkeys(given)) if is_list else given
 
     @field_validator("thresholds", "ages")
     @classmethod
@@ -137,7 +156,65 @@ class Study(Table):
     )
     aggregation: Aggregation = Aggregation()
     evaluation: Evaluation = Evaluation()
+    comparators: dict[ComparatorName, Comparator] = Field({}, max_length=MOST_COMPARATORS)
     synthetic: Synthetic | None = None
+
+    def of_model(self) -> Self:
+        """Return the study as its model knows it: with the features that the model reads, and no comparators."""
+        if not (self.comparators or self.model.features):
+            return self
+        model = self.model.model_copy(update={"features": None})
+        features = self._features_of(self.model)
+        kinds = {feature.modality for feature in features.values()}
+        unread = {key: None for key in EMBEDDED if key not in kinds}
+        evaluation = self.evaluation
+        if len(features) < len(self.features):
+            evaluation = evaluation.model_copy(update={"subgroups": False})
+        own = {"model": model, "features": features, "evaluation": evaluation, "comparators": {}}
+        return self.model_copy(update=own | unread)
+
+    def trained_comparators(self) -> dict[str, "Study"]:
+        """Return, for each comparator that is a model, the study that it would be on its own."""
+        return {name: self._of_comparator(each) for name, each in sorted(self.comparators.items()) if each.model}
+
+    def _of_comparator(self, comparator: Comparator) -> "Study":
+        assert comparator.model
+        listed = comparator.features or comparator.model.features or self.model.features
+        model = comparator.model.model_copy(update={"features": listed})
+        if model.steps not in (self.model.steps, Model().steps):
+            raise ValueError("its model takes the steps of the study's own. Remove model.steps")
+        if reads_measurements(model.name) and not reads_measurements(self.model.name):
+            raise ValueError(f"{model.name} needs inputs of its own. Make it the study's model, and compare the other")
+        content = self.model_dump(exclude={"comparators": True, "training": {"start"}, "evaluation": {"subgroups"}})
+        content["features"] = {name: content["features"][name] for name in self._features_of(model)}
+        content["model"] = model.model_dump() | {"features": None, "steps": self.model.steps}
+        if model.method != self.model.method:
+            del content["training"]
+        if self.privacy.clip == self.usual_clip:
+            del content["privacy"]["clip"]
+        if listed or model.name == "glm":
+            del content["knowledge"]
+        return Study.model_validate(content)
+
+    def _features_of(self, model: Model) -> dict[str, Feature]:
+        if model.name == "none":
+            return self.features
+        if model.features:
+            read = named_features(self.features, model.features)
+        else:
+            in_terms = {name for entry in model.terms for name in entry.names}
+            read = self.features.keys() - ({each.feature for each in self.comparators.values()} - in_terms)
+        return {name: feature for name, feature in self.features.items() if name in read}
+
+    @property
+    def unbounded(self) -> set[str]:
+        """The features whose inputs are not held within `BOUND`, since a regression or an equation reads them."""
+        found = set(self.features) if self.model.name == "glm" else set()
+        for each in self.comparators.values():
+            found |= each.reads(self.features).keys()
+            if each.model and each.model.name == "glm":
+                found |= self._of_comparator(each).features.keys()
+        return found
 
     def settings(self) -> dict[str, Any]:
         """Return what results record of the study. Of its features, that is only those that the task requires."""
@@ -230,6 +307,38 @@ class Study(Table):
 
     @model_validator(mode="after")
     def _suits_its_task_and_method(self) -> Self:
-        self.task.check(self)
-        self.training.check(self)
+        if (own := self.of_model()) is self:
+            self.task.check(self)
+            self.training.check(self)
+            return self
+        if not own.features:
+            raise ValueError('the comparators leave the model no feature. Add some, or set model.name = "none"')
+        withheld = [feature for name, feature in self.features.items() if name not in own.features]
+        if self.knowledge and any(feature.modality != "static" for feature in withheld):
+            raise ValueError('concepts would tell the model what it is not to read. Set model.without = ["knowledge"]')
+        with _as_problem_of("its model"):
+            Study.model_validate(own.model_dump())
         return self
+
+    @model_validator(mode="after")
+    def _suits_its_comparators(self) -> Self:
+        if self.comparators and self.task.kind not in KINDS:
+            raise ValueError(f"comparators need a task of kind {' or '.join(KINDS)}. Remove them")
+        for name, each in self.comparators.items():
+            with _as_problem_of(f"comparators.{name}"):
+                if not each.model:
+                    each.check(self.task.kind, self.features)
+                elif "none" in (self.model.name, each.model.name):
+                    raise ValueError("a model is compared only with another model. Make it the study's own")
+                else:
+                    self._of_comparator(each)
+        return self
+
+
+@contextmanager
+def _as_problem_of(part: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+        raise ValueError(f"{part}: {cause.removeprefix('Value error, ')}") from None

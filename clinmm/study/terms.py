@@ -48,6 +48,11 @@ class TermOptions(Table):
             raise ValueError("min should be below max")
         return self
 
+    @property
+    def names(self) -> list[str]:
+        """The features, or the columns of categories, that it names."""
+        return self.interaction or [str(self.feature)]
+
     def transformed(self, value: Any, library: ModuleType) -> Any:
         """Return an array of values, capped and perhaps as logarithms. `library` is numpy or torch."""
         capped = value if self.min is None and self.max is None else value.clip(self.min, self.max)
@@ -117,6 +122,22 @@ def categories(features: Mapping[str, Feature]) -> dict[str, list[str]]:
         if feature.modality == "static" and not feature.range and ("//" in feature.codes[0] or feature.reference):
             found.setdefault(feature.codes[0].partition("//")[0], []).append(name)
     return {column: levels for column, levels in found.items() if any(features[each].reference for each in levels)}
+
+
+def named_features(features: Mapping[str, Feature], listed: Sequence[str]) -> set[str]:
+    """Return the features that a list names. A category's column stands for all of its levels."""
+    found = set()
+    for name in listed:
+        if not (own := [name] if name in features else levels_of(features, name)):
+            raise ValueError(f"{name} is no feature of the study. Use its name in [features], or a category's column")
+        found.update(own)
+    return found
+
+
+def levels_of(features: Mapping[str, Feature], column: str) -> list[str]:
+    """Return the static flags that are levels of a column, whose name may be in either case."""
+    flags = ((name, each) for name, each in sorted(features.items()) if each.modality == "static" and not each.range)
+    return [name for name, each in flags if each.codes[0].partition("//")[0].lower() == column.lower()]
 
 
 def terms_of(features: Mapping[str, Feature], entries: Sequence[TermOptions]) -> list[Term]:

@@ -9,16 +9,17 @@ from collections.abc import Collection
 import numpy as np
 
 from clinmm.evaluation.metrics import metrics_of
-from clinmm.methods.method import State, Weights, method_of
+from clinmm.methods.method import State, Weights, method_of, state_prefix
 from clinmm.models.saved import SavedModel, weights_hash
 from clinmm.models.start import starting_weights
 from clinmm.planning.forecast import hopeless
 from clinmm.planning.plan import Plan
 from clinmm.privacy.fixed_point import keeps_noise
-from clinmm.privacy.query import Training
+from clinmm.privacy.query import Query, Training
 from clinmm.runtime.codes import Code
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.roster import FrozenStudy
+from clinmm.study.schema import Study
 from clinmm.transport import protocol
 from clinmm_server.catch_up import RESTORED, skip_lost_rounds, take_position
 from clinmm_server.exchange import Sites
@@ -86,6 +87,11 @@ class Coordinator:
     def model(self) -> Weights:
         """That of the latest training, or the saved one."""
         return self.method.model(self.state) if self.plan.trainings else self.state["weights"]
+
+    @property
+    def scored(self) -> Weights:
+        """The `model`, followed by the comparators that were trained beside it."""
+        return self.method.scored(self.state) if self.plan.trainings else self.model
 
     def run(self, sites: Sites) -> None:
         self._sites, plan, progress = sites, self.plan, self.progress
@@ -190,6 +196,8 @@ class Coordinator:
             self._gather(training.sites, training.threshold)  # Too few sites are the plainer cause.
             causes = "; ".join(dict.fromkeys(str(each.given_up) for each in progress.logs.values()))
             raise StudyStoppedError(f"The final model is made from the folds, and each was given up: {causes}.")
+        others = {name: self._start_of(training, own)[0] for name, own in self.plan.study.trained_comparators().items()}
+        self.state |= self.method.start_comparators(others, training, stays)
         if any(earlier.start == log.start for earlier in progress.logs.values()):
             self._move_on(training, log)
         progress.logs[progress.training] = log
@@ -203,13 +211,14 @@ class Coordinator:
     def _counts_at(self, training: Training) -> dict[str, protocol.SignedCount]:
         return {site: self.progress.counts[site] for site in training.sites if site in self.progress.counts}
 
-    def _start_of(self, training: Training) -> tuple[Weights, float]:
+    def _start_of(self, training: Training, comparator: Study | None = None) -> tuple[Weights, float]:
         """Return a training's first weights and its number of stays. Neither depends on a site that it holds out."""
         counts = self._counts_at(training)
         sums = [count.counts + count.tallies for count in counts.values()]
         total = np.reshape(sums, (-1, len(self._metrics.classes) + self._metrics.tallies)).sum(0)
         seed = self.progress.seed if self._seed is None else self._seed
-        weights = starting_weights(self.plan.study, self._metrics.rates(total), seed, self.start)
+        start = None if comparator else self.start
+        weights = starting_weights(comparator or self.plan.study, self._metrics.rates(total), seed, start)
         return weights, max(1.0, protocol.total_stays(counts))
 
     def _save_state(self) -> None:
@@ -237,18 +246,19 @@ class Coordinator:
         if summed:
             self.method.advance(self.state, summed)
         else:
-            self._move_on(training, log)
+            self._move_on(training, log, query)
         self._save_state()
         return summed is not None
 
-    def _move_on(self, training: Training, log: Log) -> None:
-        """Without DP, a site answers the same weights for one set of sites only."""
+    def _move_on(self, training: Training, log: Log, query: Query | None = None) -> None:
+        """Without DP, a site answers the same weights for one set of sites only. With no query, all models move."""
         if training.masked and not self.plan.private:
             random = np.random.default_rng(
                 None if self._seed is None else [self._seed % 2**32, self.progress.training, log.rounds]
             )
-            weights = self.state["weights"]
-            self.state["weights"] = weights + NUDGE * random.standard_normal(len(weights), np.float32)
+            for name in [query.comparator] if query else ["", *self.plan.study.trained_comparators()]:
+                weights = self.state[key := f"{state_prefix(name)}weights"]
+                self.state[key] = weights + NUDGE * random.standard_normal(len(weights), np.float32)
 
     def _wait_for(self, sites: set[str]) -> set[str]:
         return self._host.gather(sites, 0, self._sites.trouble)
@@ -260,7 +270,7 @@ class Coordinator:
                 break
             progress.asked_to_evaluate |= present
             self._host.save(progress, None)
-            for site, (answer, _) in self._sites.exchange(present, protocol.Evaluate(), self.model).items():
+            for site, (answer, _) in self._sites.exchange(present, protocol.Evaluate(), self.scored).items():
                 sizes = {name: query.size for name, query in self.plan.evaluations_at(site).items()}
                 if isinstance(answer, protocol.Summary) and {k: len(v) for k, v in answer.releases.items()} == sizes:
                     progress.summaries[site] = answer

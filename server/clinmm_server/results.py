@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from clinmm.evaluation.clusters import released_by_patient
+from clinmm.evaluation.comparators import over_sites, released_at_site
 from clinmm.evaluation.metrics import metrics_of
 from clinmm.evaluation.results import PrivacyRecord, ReleaseRecord, Results, SiteRecord, TrainingRecord, Validation
 from clinmm.evaluation.settings import StudySettings
@@ -45,7 +46,7 @@ def write_results(
     results = Results(
         clinmm=version("clinmm"),
         study=StudySettings.of(study, hash=frozen.hash, model_hash=frozen.model_hash),
-        features=dict(sorted(Counter(feature.modality for feature in study.features.values()).items())),
+        features=dict(sorted(Counter(feature.modality for feature in study.of_model().features.values()).items())),
         weights=len(Network(study).weights()),
         synthetic=bool(saved and saved.synthetic) or any(member.origin == "synthetic" for member in frozen.roster),
         seeded=seeded,
@@ -64,19 +65,20 @@ def write_results(
         held_out=overall.held_out,
         pooled=overall.pooled,
         subgroups={group.title: _validation(plan, progress, "subgroups", index) for index, group in enumerate(groups)},
+        comparators={name: _comparator(plan, progress, name) for name in study.comparators},
         table_one=table_one(TableOneLayout(study), _released(plan, progress, "characteristics")),
         trainings=[_training(plan, index, progress) for index in range(len(plan.trainings))],
         **(_of_final_model(coordinator) if plan.trainings and not stopped else {}),
     )
     results.write(folder / RESULTS)
     if plan.trainings and not stopped:
-        save_model(folder / "model", study, coordinator.model, results, coordinator.start)
+        save_model(folder / "model", study.of_model(), coordinator.model, results, coordinator.start)
     shared_report(results).write(folder)
     return results.model_dump(exclude_unset=True)
 
 
 def _of_final_model(coordinator: Coordinator) -> dict[str, Any]:
-    network = Network(coordinator.plan.study)
+    network = Network(coordinator.plan.study.of_model())
     network.set_weights(torch.tensor(coordinator.model))
     effects = [each._asdict() for each in reliance(network)]
     return coordinator.method.results(coordinator.state) | ({"reliance": effects} if effects else {})
@@ -101,10 +103,8 @@ def _validation(plan: Plan, progress: Progress, query: str, index: int = 0) -> V
     cap = plan.study.task.max_stays
 
     def at(site: str) -> Estimates:
-        if query not in plan.evaluations_at(site):
-            return metrics.unestimated("no training site was held out (evaluation.folds = 0)")
-        if site not in progress.summaries:
-            return metrics.unestimated(progress.unevaluated.get(site, "the study stopped before its turn"))
+        if reason := _why_unreleased(plan, progress, site, query):
+            return metrics.unestimated(reason)
         releases = progress.summaries[site].releases
         noise = plan.evaluations_at(site)[query].noise
         summary = np.reshape(releases[query], (-1, metrics.cells))[index]
@@ -117,6 +117,27 @@ def _validation(plan: Plan, progress: Progress, query: str, index: int = 0) -> V
 
     held_out = {site: at(site) for site in plan.everyone}
     return Validation(held_out=held_out, pooled=pooled_metrics(metrics.measures, held_out.values()))
+
+
+def _comparator(plan: Plan, progress: Progress, name: str) -> Estimates:
+    study = plan.study
+    comparator = study.comparators[name]
+
+    def at(site: str) -> tuple[Estimates, Estimates]:
+        if reason := _why_unreleased(plan, progress, site, "comparators"):
+            return metrics_of(study).unestimated(reason), {}
+        releases = progress.summaries[site].releases
+        sums = np.reshape(releases["comparators"], (len(study.comparators), -1))[sorted(study.comparators).index(name)]
+        clusters = np.array(releases["clusters"]) if "clusters" in releases else None
+        return released_at_site(study, comparator, sums, plan.evaluations_at(site)["comparators"].noise, clusters)
+
+    return over_sites(study, comparator, {site: at(site) for site in plan.everyone})
+
+
+def _why_unreleased(plan: Plan, progress: Progress, site: str, query: str) -> str | None:
+    if query not in plan.evaluations_at(site):
+        return "no training site was held out (evaluation.folds = 0)"
+    return None if site in progress.summaries else progress.unevaluated.get(site, "the study stopped before its turn")
 
 
 def _released(plan: Plan, progress: Progress, query: str) -> dict[str, tuple[Floats, float]]:

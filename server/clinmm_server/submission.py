@@ -142,7 +142,7 @@ def _offer(
     frozen = freeze(study, roster, model_from_files(saved).hash if saved else None, approve_by)
     plan_of(frozen)
     require_self_test(study)
-    if 4 * len(Network(study).weights()) > MOST_MESSAGE_BYTES // 2:
+    if 4 * sum(Network(study).scored_sizes) > MOST_MESSAGE_BYTES // 2:
         raise ClinmmError(f"The model is over the limit of {MOST_MESSAGE_BYTES // 8:,} weights. Use fewer features.")
     out = out.resolve()
     check_new_folder(out)

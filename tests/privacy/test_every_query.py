@@ -81,6 +81,28 @@ def test_no_patient_moves_a_regressions_query_past_its_sensitivity(task, family,
     assert_every_query_is_bounded(plan, inputs, labels, weights, is_tight=damage == "ordinary" and task == "binary")
 
 
+COMPARED = [
+    'model.without=["knowledge"]',
+    'comparators.risk={feature = "labs2", scale = "percent"}',
+    'comparators.rank={coefficients = {labs1 = 1, "vitals1:static1" = -2}, scale = "score", '
+    'terms = [{interaction = ["vitals1", "static1"]}]}',
+    'comparators.small={model = {name = "logistic"}, features = ["vitals1", "labs2", "notes", "static2"]}',
+    'evaluation.subgroups=["static1", "static2"]',
+]
+
+
+@pytest.mark.parametrize(
+    ("task", "cap", "damage"),
+    [*(("binary", 1, damage) for damage in DAMAGE), ("binary", 3, "ordinary"), ("competing", 3, "overflowing")],
+)
+def test_no_patient_moves_a_comparators_query_past_its_sensitivity(task, cap, damage):
+    simple = ['comparators.simple={model = {name = "glm"}, features = ["vitals1", "static1"]}'] * (task == "binary")
+    plan, inputs, labels, weights = returning("logistic", task, cap, damage, *COMPARED, *simple)
+    assert {"comparators", "subgroups", "training of small", "calibration of small"} <= plan.queries.keys()
+    assert ("newton of simple" in plan.queries) == bool(simple)
+    assert_every_query_is_bounded(plan, inputs, labels, weights, is_tight=False)
+
+
 def assert_every_query_is_bounded(plan, inputs, labels, weights, *, is_tight):
     site = OpenSite(plan, inputs, labels)
     site.network.chunk_size, weights = 32, 5 * weights.numpy()

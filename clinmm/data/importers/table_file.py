@@ -86,7 +86,9 @@ class TableFile:
                 f"{self.path}: has no column {', '.join(missing)}. Its columns are: {', '.join(self.columns[:60])}."
             )
 
-    def batches(self, columns: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Rows]:
+    def batches(
+        self, columns: Sequence[str], optional: Sequence[str] = (), *, keep_empty: bool = False
+    ) -> Iterator[Rows]:
         """Yield batches of these columns. An `optional` column that the file lacks is all null."""
         self.require(columns)
         wanted = [column for column in dict.fromkeys([*columns, *optional]) if column in self.headers]
@@ -104,7 +106,7 @@ class TableFile:
                 numbers = pl.int_range(next_row, next_row + len(table), eager=True)
                 next_row += len(table)
                 rows = Rows(self.path, table.with_columns(absent), self.job, numbers, self._parser)
-                used = table.select(pl.any_horizontal(pl.all().is_not_null())).to_series()
+                used = table.select(pl.any_horizontal(pl.all().is_not_null())).to_series() | keep_empty
                 self.job.left_out["empty rows"] += len(table) - int(used.sum())
                 if used.any():
                     yield rows if used.all() else rows.filter(used)

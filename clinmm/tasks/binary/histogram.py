@@ -153,6 +153,10 @@ class Fit:
         top = float(one.value * bottom + slopes @ self.misfit)
         return NoisedRatio(top, float(bottom), top_noise, shared_noise, bottom_noise, dispersion)
 
+    def slopes(self, one: Statistic) -> Floats:
+        """Return the slopes of a corrected statistic in the recovered counts, [2, bins]."""
+        return (self._by_bin(one.slopes) @ self.jacobian).reshape(2, -1)
+
     def _by_bin(self, slopes: Floats) -> Floats:
         return (slopes.reshape(self.shapes.shape) * self.shapes).sum(-1).ravel()
 

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from scipy.special import expit, logit, ndtr, ndtri
 
 from clinmm.evaluation.classifier import Classifier
-from clinmm.evaluation.metrics import Scored
+from clinmm.evaluation.metrics import Outcomes, Scored
+from clinmm.evaluation.pairing import Factors
 from clinmm.evaluation.performance import BySite, estimates_of
 from clinmm.evaluation.settings import AnyStudy
 from clinmm.statistics.estimates import (
@@ -20,6 +21,7 @@ from clinmm.statistics.estimates import (
     Scale,
     Statistic,
     interval,
+    one_hot,
     too_few,
     whole_numbers,
 )
@@ -71,9 +73,22 @@ class Metrics(Classifier):
         return (counts[:, None] * np.diff(below) @ self.bins.overlaps).ravel()
 
     def contributions(self, scored: Scored) -> Floats:
-        added = self.bins.overlaps[self.bins.of(scored.outputs)]
+        added = self.score_sums(scored.outputs)
         is_event = (scored.labels != 0)[:, None]
         return np.hstack([added * ~is_event, added * is_event])
+
+    def factors(self) -> Factors:
+        return Factors(self.bins.recovery, np.eye(2), outcome_first=True)
+
+    def score_sums(self, outputs: Floats) -> Floats:
+        return self.bins.overlaps[self.bins.of(outputs)]
+
+    def outcome_sums(self, labels: Outcomes) -> Floats:
+        return one_hot(labels != 0, 2)
+
+    def rank_slopes(self, summary: Floats, noise: float) -> dict[str, Floats]:
+        fit = Fit.of(self.histogram(summary), self.bins, noise)
+        return {measures.AUROC.key: fit.slopes(measures.auroc(fit.table)).T}
 
     def histogram(self, summary: Floats) -> Floats:
         """Return the counts by outcome and bin that a summary stands for, [2, bins]."""

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from scipy.special import expit, ndtri
 
 from clinmm.evaluation.metrics import Columns, Outcomes, Scored, TaskMetrics
+from clinmm.evaluation.pairing import Factors
 from clinmm.evaluation.performance import BySite, estimates_of
 from clinmm.evaluation.settings import AnyStudy
 from clinmm.statistics.estimates import (
@@ -93,6 +94,20 @@ class Metrics(TaskMetrics):
 
     def contributions(self, scored: Scored) -> Floats:
         return self.table.contributions(scores_of(scored.outputs), scored.labels)
+
+    def factors(self) -> Factors:
+        return Factors(self.table.recovery, self.curve.recovery)
+
+    def score_sums(self, outputs: Floats) -> Floats:
+        return self.table.by_score(scores_of(outputs))
+
+    def outcome_sums(self, labels: Outcomes) -> Floats:
+        return self.curve.contributions(labels)
+
+    def rank_slopes(self, summary: Floats, noise: float) -> dict[str, Floats]:
+        sets = self.table.fit(self.table.recovered(summary), noise).sets
+        found = measures.of_model(sets, self.table.scores)
+        return {key: one.slopes.reshape(len(KNOTS), -1) for key, one in found.items() if one}
 
     def released_curves(self, counts: Floats, noise: float) -> Estimates:
         """Return all of a `Performance` that needs no model, from the recovered counts of a `CurveTable`."""

@@ -165,8 +165,11 @@ class RiskTable:
         self.overlaps /= (1 + 1e-6) * np.linalg.norm(near, axis=1).max()
         self.recovery = np.linalg.inv(self.overlaps)
 
+    def by_score(self, scores: Floats) -> Floats:
+        return _mixed(self._shared(scores), self.overlaps)
+
     def contributions(self, scores: Floats, labels: Floats) -> Floats:
-        by_score = _mixed(self._shared(scores), self.overlaps)
+        by_score = self.by_score(scores)
         return (by_score[:, :, None] * self.curve.contributions(labels)[:, None]).reshape(len(scores), self.cells)
 
     def summary(self, counts: Floats) -> Floats:
