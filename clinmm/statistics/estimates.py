@@ -121,7 +121,7 @@ class NoisedRatio:
         a, b, c = np.array([self.bottom**2, -2 * self.top * self.bottom, self.top**2]) - Z**2 * variance
         ends = (-b + np.array([-1, 1]) * max(0, b**2 - 4 * a * c) ** 0.5) / (2 * a)
         value, low, high = np.clip([self.top / self.bottom, *ends], *RANGES[scale]).tolist()
-        se = float(max(0, np.polyval(variance, value)) ** 0.5 / self.bottom)
+        se = max(0.0, float(np.polyval(variance, value))) ** 0.5 / self.bottom
         return Estimate(value, se, min(low, value), max(high, value)) if low < high else None
 
 

@@ -164,7 +164,7 @@ def _random_effects(values: Floats, variances: Floats, scale: Scale, widening: f
     low, high = _BACK[scale](mean + sides * stdtrit(count - 1, 0.975) * of_mean**0.5).tolist()
     prediction_low, prediction_high = _BACK[scale](mean + sides * ahead).tolist()
     i_squared = float(between / (between + (count - 1) / np.trace(residual)))
-    estimate = float(_BACK[scale](mean))
+    estimate = float(_BACK[scale](np.asarray(mean)))
     return PooledEstimate(estimate, low, high, prediction_low, prediction_high, between**0.5, i_squared, count)
 
 

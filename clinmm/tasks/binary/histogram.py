@@ -45,11 +45,11 @@ class Bins:
         """[bins, parts]: the score that stands for each part of each bin."""
         self.centres: Floats = self.grid.mean(1)
         places = np.arange(len(self))
-        self.overlaps: Floats = np.linalg.cholesky(_OVERLAP ** abs(places[:, None] - places))
+        self.overlaps = np.linalg.cholesky(_OVERLAP ** abs(places[:, None] - places))
         """[bins, sums]: what a patient in each bin adds to each released sum."""
-        self.recovery: Floats = np.linalg.inv(self.overlaps)
+        self.recovery = np.linalg.inv(self.overlaps)
         """[sums, bins]: from the sums back to the counts."""
-        self.covariance: Floats = np.kron(np.eye(2), self.recovery.T @ self.recovery)
+        self.covariance = np.kron(np.eye(2), self.recovery.T @ self.recovery)
         """That of both outcomes' recovered counts, for a noise of 1 on each sum."""
 
     def __len__(self) -> int:

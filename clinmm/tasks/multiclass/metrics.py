@@ -67,10 +67,11 @@ class Metrics(Classifier):
         gap = ndtri(auroc)
         luck = np.random.default_rng(0).normal(size=(1000, len(counts)))
         valid = np.arange(len(luck)) % 10 > 0
+        agreement = np.where(valid, 0.5, 0.0)
 
         def of_class(label: int) -> Floats:
             outputs = np.log(self.rates(counts)) + gap * (luck + gap * (np.arange(len(counts)) == label))
-            return self.contributions(Scored(outputs, np.full(len(luck), label), valid, 0.5 * valid)).mean(0)
+            return self.contributions(Scored(outputs, np.full(len(luck), label), valid, agreement)).mean(0)
 
         return counts @ np.array([of_class(label) for label in range(len(counts))])
 

@@ -22,6 +22,7 @@ from clinmm.statistics.estimates import (
     Measure,
     Statistic,
     interval,
+    stretch,
     whole_numbers,
 )
 from clinmm.statistics.means import Bounded, Mean, Means
@@ -143,9 +144,7 @@ class Metrics(TaskMetrics):
         if not counted.any():
             return self.unestimated("too few patients with any phenotype, by the released count") | stored
         together = _correlation(having / max(patients, 1), number)
-        macros = {
-            one.key: _macro([own[key] for own in compress(each, counted)], together) for key, one in MACROS.items()
-        }
+        macros = {one.key: _macro(list(compress(each, counted)), key, together) for key, one in MACROS.items()}
         return stored | macros | self._by_phenotype(each)
 
     def statistics(self, scored: Scored) -> dict[str, Statistic | None]:
@@ -204,10 +203,17 @@ def _correlation(rates: Floats, number: Mean | None) -> float:
     return float(np.clip((number.spread - spreads @ spreads) / pairs, 0, 1)) if number and pairs > 0 else 1.0
 
 
-def _macro(of_each: Sequence[Estimate | None], correlation: float) -> Estimate | None:
-    """None if a phenotype that counts has no estimate, since the mean of the rest would be another measure."""
-    if len(estimates := list(filter(None, of_each))) < len(of_each):
+def _macro(of_each: Sequence[Estimates], key: str, correlation: float) -> Estimate | None:
+    """None if a phenotype that counts has no estimate, since the mean of the rest would be another measure.
+
+    The phenotypes share their patients, and so their sampling errors go together. Their noise does not.
+    """
+    if not all(own[key] for own in of_each):
         return None
-    errors = np.array([one.se for one in estimates])
-    variance = (1 - correlation) * errors @ errors + correlation * errors.sum() ** 2
-    return interval(float(np.mean([one.estimate for one in estimates])), float(variance) / len(errors) ** 2, "logit")
+    values, errors = np.array([(own[key].estimate, own[key].se) for own in of_each]).T
+    sampling = errors.copy()
+    for place, own in enumerate(of_each):
+        if "unresolved" not in own and (ratio := own.get("ratios", {}).get(key)):
+            sampling[place] = (ratio.dispersion * stretch(values[place], "logit")) ** 0.5 / ratio.bottom
+    variance = errors @ errors + correlation * (sampling.sum() ** 2 - sampling @ sampling)
+    return interval(float(values.mean()), float(variance) / len(errors) ** 2, "logit")
