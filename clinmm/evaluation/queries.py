@@ -10,8 +10,9 @@ from clinmm.runtime.errors import ClinmmError
 from clinmm.study.schema import Study
 from clinmm.study.words import counted
 
-COUNT_SHARE = 0.01
-TALLIES_SHARE = 0.07
+COUNT_SHARE = 0.03
+"""With less, the noise would often hide that a study is hopeless, or make a sound one seem so."""
+TALLIES_SHARE = 0.05
 """On top of that, where the count has tallies. There are thousands, and the largest noise must stay below the real."""
 CHARACTERISTICS_PART, CLUSTERS_PART = 0.1, 0.1
 """Of the evaluation's share."""
