@@ -75,6 +75,8 @@ class TaskMetrics(ABC):
     """Where `design_effect` tells the labels 0, 1 and so on apart: how many there are."""
     calibration_intercepts = 0
     """The intercepts that calibration fits: one for all of the head's log-odds, one for each, or none to skip it."""
+    linear_name = ""
+    """What a linear model of this task is called, if that is not the model's own name."""
     own_model_text = ""
     """What `own_model` is, in words. Empty if the task has none."""
     enough_text = f"{2 * FEWEST_PER_CLASS} stays"
@@ -272,6 +274,7 @@ def describe_task(study: AnyStudy, *, in_words: bool = False) -> str:
     name = model.name if model.is_linear else f"{model.size} {model.name}"
     name = "generalised linear" if name == "glm" else name
     metrics = metrics_of(study)
+    name = (metrics.linear_name if model.is_linear else None) or name
     if in_words:
         metrics.task = task_in_words(study.task)
     return f"A {name} model predicts {metrics.target()}, from {metrics.inputs_text()}."

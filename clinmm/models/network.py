@@ -104,8 +104,8 @@ class Network(nn.Module):
         end = first + summaries.overlapping
         if not self.weighs_stays:
             return SparseWeights(places[:, :end].ravel())
-        plain = places[0, end : end + summaries.layout.coded + summaries.layout.static]
-        return SparseWeights(places[0, :end], plain, first + np.array(summaries.abnormalities, np.int64))
+        plain = places[:, end : end + summaries.layout.coded + summaries.layout.static].ravel()
+        return SparseWeights(places[:, :end].ravel(), plain, first + np.array(summaries.abnormalities, np.int64))
 
     @property
     def _summaries(self) -> Summaries | None:

@@ -16,7 +16,7 @@ from clinmm.evaluation.performance import Performance
 from clinmm.models.network import Network
 from clinmm.runtime.errors import ClinmmError
 from clinmm.tasks.survival import measures
-from clinmm.tasks.survival.head import PACE
+from clinmm.tasks.survival.head import COMPETING_WEIGHT, PACE
 from clinmm.tasks.survival.risk_sets import RiskSets
 from clinmm.tasks.survival.sections import sections
 from tests.support import START, TASKS, event_table, study
@@ -130,8 +130,9 @@ def test_the_risk_and_the_loss_are_those_of_integrating_the_hazards():
     risks = (hazards[:, 0] * np.exp(-summed)).mean(-1)
     assert expit(head.explained(outputs, outputs).numpy()) == pytest.approx(risks, abs=1e-3)
     losses = head.loss(outputs, torch.tensor([[1.0, 0], [0.3, 1], [0.6, 2]])).detach().numpy()
-    events = np.log([1, hazards[1, 0, 30_000], hazards[2, 1, 60_000]])
-    assert losses == pytest.approx(summed[[0, 1, 2], [-1, 30_000, 60_000]] - events, abs=2e-3)
+    events = np.log([[1, 1], [hazards[1, 0, 30_000], 1], [1, hazards[2, 1, 60_000]]])
+    at_risk = hazards.cumsum(-1)[[0, 1, 2], :, [-1, 30_000, 60_000]] / len(times)
+    assert losses == pytest.approx((at_risk - events) @ [1, COMPETING_WEIGHT], abs=2e-3)
 
 
 def followed(events, *settings):

@@ -64,6 +64,8 @@ def calibration_rows(network: Network, inputs: Inputs, labels: Tensor, stays: Te
         directions = torch.cat([constant, rest[:, None]], 1)  # [B, unknowns, outputs]
         equations = head.calibration_gain * torch.cat([constant, _SLOPE_GAIN * rest.clamp(-_REACH, _REACH)[:, None]], 1)
         losses = head.loss(outputs.squeeze(-1), (truth[:, 0] if network.planner else truth).double())
+        if head.steepest:  # A weight that does not look at the label shortens a gradient, and adds no bias.
+            losses = losses / head.steepest(outputs.detach().squeeze(-1)).clamp(min=1)
         gradient = (equations * torch.autograd.grad(losses.sum(), outputs, create_graph=True)[0][:, None]).sum(-1)
         bends = [torch.autograd.grad(each.sum(), outputs, retain_graph=True)[0] for each in gradient.unbind(1)]
         jacobian = _JACOBIAN_GAIN * (torch.stack(bends, 1) @ directions.mT).flatten(1)

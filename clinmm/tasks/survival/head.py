@@ -12,6 +12,8 @@ from clinmm.tasks.survival.config import Config
 
 PACE = 4.0
 """The baseline's weights count so many times, with no longer a gradient, so that few rounds can take them far."""
+COMPETING_WEIGHT = 0.4
+"""That of the competing cause's likelihood. Its hazard matters less to the risk, so it gets less of the clip norm."""
 _LARGEST_LOG_HAZARD = 20.0
 
 
@@ -25,7 +27,7 @@ class Head(TaskHead):
 
     encoder_gain = 0.25
     is_sparse = True
-    calibration_gain = 0.35
+    calibration_gain = 0.8
 
     def __init__(self, width: int, study: Study) -> None:
         task = study.task
@@ -48,11 +50,11 @@ class Head(TaskHead):
         interval = (time > self.edges[1:-1]).sum(1, keepdim=True)
         causes, intervals = (torch.arange(size, device=outputs.device) for size in baseline.shape[1:])
         happened = (ending == causes + 1)[:, :, None] & (interval == intervals)[:, None]
-        return (log_hazards.exp() * exposure[:, None] - log_hazards * happened).sum((1, 2))
+        return self._weighted((log_hazards.exp() * exposure[:, None] - log_hazards * happened).sum(-1)).sum(-1)
 
     def steepest(self, outputs: Tensor) -> Tensor:
         """A stay's slope is its cumulative hazard less its events. The margin is for the baseline's gradient."""
-        return 1.1 * self._hazards(outputs).sum(-1).norm(dim=-1).clamp(min=1)
+        return 1.1 * self._weighted(self._hazards(outputs).sum(-1)).norm(dim=-1).clamp(min=1)
 
     def reported(self, outputs: Tensor, inputs: Inputs, change: Tensor) -> tuple[Tensor, Tensor]:
         outputs, varied = super().reported(outputs, inputs, change)
@@ -60,6 +62,9 @@ class Head(TaskHead):
 
     def explained(self, outputs: Tensor, real: Tensor) -> Tensor:
         return self._log_odds(outputs)
+
+    def _weighted(self, by_cause: Tensor) -> Tensor:
+        return torch.cat([by_cause[:, :1], COMPETING_WEIGHT * by_cause[:, 1:]], 1)
 
     def _log_hazards(self, outputs: Tensor, baseline: Tensor) -> Tensor:
         by_cause = outputs[..., None] if self.linear.out_features == 1 else outputs

@@ -20,7 +20,7 @@ from clinmm.statistics.estimates import (
     interval,
     whole_numbers,
 )
-from clinmm.study.words import code_in_words, duration_in_words, listed
+from clinmm.study.words import code_in_words, duration_in_words, listed, task_in_words
 from clinmm.tasks.binary import metrics as binary
 from clinmm.tasks.binary.measures import OE_RATIO, SLOPE
 from clinmm.tasks.survival import measures
@@ -43,6 +43,7 @@ class Metrics(TaskMetrics):
     task: Config
     brief = (C_INDEX, OE_RATIO, SLOPE)
     count_text = "how many patients have the outcome, a competing event or neither, and how many are censored early"
+    linear_name = "proportional hazards"
     enough_text = f"{FEWEST_PER_CLASS} stays with the outcome"
 
     def __init__(self, study: AnyStudy) -> None:
@@ -61,6 +62,7 @@ class Metrics(TaskMetrics):
             f"overlapping sums of a table of patients by predicted risk, by how their follow-up ended, and by when, in "
             f"{task.intervals} fixed intervals"
         )
+        self._rivals = listed(map(code_in_words, task.competing_events))
         self._binary = binary.Metrics(study)
 
     def truth(self, labels: NDArray[np.float32]) -> Outcomes:
@@ -199,28 +201,27 @@ class Metrics(TaskMetrics):
     def target(self) -> str:
         task = self.task
         outcome = f"the event in {task.labels}" if task.labels else task.outcome
-        return f"the risk of {outcome} {self.horizon_text()}" + ", allowing for competing events" * (task.causes > 1)
+        rivals = "other events" if task.labels else self._rivals
+        return f"the risk of {outcome} {self.horizon_text()}" + f", with {rivals} competing" * bool(self._rivals)
 
     def cohort_text(self) -> str:
         task = self.task
         horizon = duration_in_words(task.horizon)
         if task.labels:
             start = f"Each site's label files for {task.labels} gave the start of follow-up, its length and its end."
-            rivals = f"The values {listed(task.competing_events)} were" if task.competing else ""
         else:
-            last_seen = f"each patient's last {task.followed_until}" if task.followed_until else None
+            last_seen = f"each patient's last {code_in_words(task.followed_until)}" if task.followed_until else None
             ends = " or ".join(filter(None, (last_seen or "the end of an observation period", task.data_until)))
             start = (
-                f"Follow-up began {duration_in_words(task.observe)} after {task.index}, for patients who had had no "
-                f"event by then, and ended at {ends}."
+                f"Follow-up began {duration_in_words(task.observe)} after {task_in_words(task).index}, for patients "
+                f"with no event by then, and ended at {ends}."
             )
-            rivals = f"Any of {listed(map(code_in_words, task.competing_events))} was" if task.causes > 1 else ""
-        competing = f" {rivals} taken to compete with the outcome, as one cause." * bool(rivals)
+        competing = f" Competing events ({self._rivals}) counted as one cause." * bool(self._rivals)
         return f"{start} Patients with no event were censored at the end of follow-up, or at {horizon}.{competing}"
 
     def method_text(self, private: bool) -> str:
         task = self.task
-        ends = ", ".join(f"{day:.4g}" for day in task.days * task.edges[1:])
+        ends = ", ".join(f"{day:.0f}" if day >= 100 else f"{day:.3g}" for day in task.days * task.edges[1:])
         estimator, slope = ("Aalen-Johansen", "Fine and Gray's") if task.causes > 1 else ("Kaplan-Meier", "Cox's")
         corrected = (
             " Each measure was taken on a smooth fit to the table, and corrected to first order for what the fit "

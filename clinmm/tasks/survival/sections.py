@@ -1,5 +1,6 @@
 """What a report shows of a survival task."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -9,10 +10,11 @@ from clinmm.evaluation.performance import BySite, Performance, Pooled
 from clinmm.report.blocks import forest, measures_table
 from clinmm.report.figures import ACCENT, INK, panels
 from clinmm.report.page import Block, Section, Table, Text
+from clinmm.statistics.estimates import Measure
 from clinmm.study.words import duration_in_words
 from clinmm.tasks.binary.measures import OE_RATIO
 from clinmm.tasks.binary.sections import calibration_panels
-from clinmm.tasks.survival.measures import C_INDEX, COMPETING_RISK, KAPLAN_MEIER, OBSERVED, OF_MODEL
+from clinmm.tasks.survival.measures import C_INDEX, COMPETING_RISK, OBSERVED, OF_MODEL
 from clinmm.tasks.survival.metrics import Metrics
 
 ALL_SITES = "All sites"
@@ -53,10 +55,14 @@ def curve_section(metrics: Metrics, by_site: BySite, pooled: Pooled | None) -> S
     unit, length = ("Years", task.days / 365.25) if task.days > 700 else ("Days", task.days)
     unit, length = ("Hours", 24 * task.days) if task.days <= 3 else (unit, length)
     keys = [measure.key for measure in metrics.observed]
-    ends = [point[key][2] for points in drawn.values() for point in points for key in keys if point[key]]
-    top = min(1.0, 1.05 * max(ends, default=1))
+
+    def plots(name: str, caption: str, title: str, *shown: Measure, survival: bool = False) -> list[Block]:
+        ends = [one[2] for points in drawn.values() for point in points for m in shown if (one := point[m.key])]
+        top = min(1.0, 1.05 * max(ends, default=1))
+        draw = partial(_curves, shown=shown, length=length, top=top, survival=survival)
+        return panels(name, caption, drawn, draw, unit, title)
+
     text = "The observed risk is one minus the Kaplan-Meier estimate of survival."
-    lines = {OBSERVED.key: (INK, "-")}
     blocks: list[Block] = []
     if task.causes > 1:
         text = (
@@ -64,14 +70,11 @@ def curve_section(metrics: Metrics, by_site: BySite, pooled: Pooled | None) -> S
             "Kaplan-Meier risk treats competing events as censoring, and so overstates how many have the outcome."
         )
         caption = "Cumulative incidence of the outcome (solid) and of competing events (dashed), with 95% intervals."
-        draw = partial(_curves, lines=lines | {COMPETING_RISK.key: (ACCENT, "--")}, length=length, limits=(0, top))
-        blocks += panels("incidence", caption, drawn, draw, unit, "Cumulative incidence")
-        lines = {KAPLAN_MEIER.key: (INK, "-")}
+        blocks += plots("incidence", caption, "Cumulative incidence", OBSERVED, COMPETING_RISK)
     caption = "Kaplan-Meier curves, with 95% intervals." + " Competing events are censored." * (task.causes > 1)
-    draw = partial(_curves, lines=lines, length=length, limits=(1 - top, 1), survival=True)
-    blocks += panels("kaplan-meier", caption, drawn, draw, unit, "Free of the outcome")
+    blocks += plots("kaplan-meier", caption, "Free of the outcome", metrics.observed[-1], survival=True)
     if ALL_SITES in by_site:
-        text += f" {ALL_SITES} is one estimate from all of their patients. Pooled is that of the average site."
+        text += f" “{ALL_SITES}” counts every patient alike, and “Pooled” is the average site."
     caption = f"Risks at {duration_in_words(task.horizon)}, with 95% intervals."
     rows = [
         [site, point["time"] * task.days, point["at_risk"], key, *point[key]]
@@ -122,14 +125,14 @@ def _at_risk(metrics: Metrics, by_site: BySite, unit: str, length: float) -> Tab
 def _curves(
     axes: Axes,
     points: list[dict[str, list[float]]],
-    lines: dict[str, tuple[str, str]],
+    shown: Sequence[Measure],
     length: float,
-    limits: tuple[float, float],
-    survival: bool = False,
+    top: float,
+    survival: bool,
 ) -> None:
-    for key, (colour, style) in lines.items():
+    for key, colour, style in zip((measure.key for measure in shown), (INK, ACCENT), ("-", "--"), strict=False):
         time, *risks = np.array([[0] * 4, *([point["time"], *point[key]] for point in points if point[key])]).T
         estimate, low, high = 1 - np.array(risks) if survival else risks
         axes.fill_between(length * time, low, high, color=colour, alpha=0.18, linewidth=0)
         axes.plot(length * time, estimate, color=colour, linestyle=style)
-    axes.set(xlim=(0, length), ylim=limits)
+    axes.set(xlim=(0, length), ylim=(1 - top, 1) if survival else (0, top))
