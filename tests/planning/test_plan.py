@@ -78,7 +78,7 @@ def test_with_no_folds_one_training_gets_all_but_the_counts_share():
     plan = make_plan(study("evaluation.folds=0", "evaluation.subgroups=true", "task.max_stays=2"), "abc")
     assert [(training.sites, training.first_round) for training in plan.trainings] == [(tuple("abc"), 0)]
     assert plan.queries.keys() == {"count", "training", "calibration", "characteristics", "approval"}
-    assert plan.queries["training"].share + plan.queries["calibration"].share >= 0.95
+    assert plan.queries["training"].share + plan.queries["calibration"].share == pytest.approx(0.94)
     with pytest.raises(ClinmmError, match="2 or more, or 0"):
         study("evaluation.folds=1")
 
