@@ -132,7 +132,7 @@ def _review(offers: Offers, frozen: FrozenStudy) -> tuple[Review, Cohort, str]:
     if folder.digest() != digest:
         raise ClinmmError(f"{folder.path} changed while it was read. Approve again when the import has finished.")
 
-    patients = cohort.stays["subject_id"].unique()
+    patients = cohort.patients
     if (charged := reserve(offers, study, patients)) is not None:
         cohort = cohort.without(np.setdiff1d(patients, charged).tolist(), "cannot afford the study")
     cohort = cohort.without_repeats(faults)

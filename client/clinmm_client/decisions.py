@@ -104,6 +104,8 @@ def _who_is_in(study: Study) -> list[str]:
     task = study.task
     if task.labels:
         who = f"Every patient in this site's label files for {task.labels}, at the times that those give."
+    elif task.kind == "none":
+        who = f"Every patient with a stay that began with {task.index}, unless it had ended after {task.observe}."
     elif task.visit_history:
         who = f"Every patient with a visit that ended in {task.index} and has one of the study's codes."
     else:
@@ -112,7 +114,9 @@ def _who_is_in(study: Study) -> list[str]:
             f"{'discharge, ' * (task.horizon == 'discharge')}death or the outcome {duration_in_words(task.observe)} "
             "later, or if its outcome is unknown."
         )
-    return [who, "The data count as they are at approval. Patients on the opt-out list are left out, then or later."]
+    counted = ["A patient who is left out still counts in the flow, and so spends privacy."] * bool(study.flow_reasons)
+    approved = "The data count as they are at approval. Patients on the opt-out list are left out, then or later."
+    return [who, *study.cohort.sentences(study.features), *counted, approved]
 
 
 def _price(home: Home, study: str, cost: Budget | None) -> str:
@@ -136,6 +140,9 @@ def _what_is_read(study: Study) -> dict[str, list[str]]:
     if visits := study.task.visit_history:
         name = "the codes of every visit"
         read[name] = [*read.get(name, ()), *visits.codes]
+    if codes := study.cohort.codes:
+        name = "the codes of the cohort's rules"
+        read[name] = [*read.get(name, ()), *codes]
     if study.knowledge:
         name = f"concepts (from {' '.join(study.knowledge.codes) or 'no further codes'})"
         read[name] = [*read.get(name, ()), *study.knowledge.codes]
@@ -158,7 +165,7 @@ def _what_leaves(frozen: FrozenStudy, site: str) -> list[str]:
         f"{query.text[0].upper()}{query.text[1:]}, {noise}, {hidden}."
         if query.rounds
         else f"Once, {noise}: {query.text}."
-        for query in (training_queries(study, joined) if joined else validation_queries(study))
+        for query in (training_queries(study, joined) if site in frozen.sites else validation_queries(study))
         if query.name != APPROVAL
     ]
     lines += [f"The comparator {name} is {each.in_words()}." for name, each in study.comparators.items()]
@@ -168,6 +175,8 @@ def _what_leaves(frozen: FrozenStudy, site: str) -> list[str]:
         lines.append("With no noise, the masks hide nothing from a dishonest coordinator.")
     if any(training.noise_sharers > 1 for training in joined):
         lines.append(_shared_noise_text(frozen, joined))
+    if not study.has_model:
+        return [*lines, "No model is trained or scored."]
     if joined and study.evaluation.folds == 0:
         return [*lines, "No site is held out, so no scores leave this one."]
     if joined:

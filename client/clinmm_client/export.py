@@ -61,7 +61,8 @@ def keep_outputs(offers: Offers, connection: Connection, study: str) -> None:
 
 
 def _has_model(offers: Offers, study: str) -> bool:
-    return offers.stages().get(study) == "finished" or bool(offers.study(study).model_hash)
+    frozen = offers.study(study)
+    return bool(frozen.model_hash) or (frozen.study.has_model and offers.stages().get(study) == "finished")
 
 
 def _fetch_outputs(offers: Offers, connection: Connection, study: str) -> None:

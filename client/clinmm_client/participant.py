@@ -3,14 +3,16 @@
 import re
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from clinmm.evaluation.contributions import contributions
+from clinmm.evaluation.flow import FLOW, flow_rows
 from clinmm.evaluation.metrics import metrics_of
 from clinmm.methods.method import Weights, method_of
 from clinmm.models.inputs import Inputs
@@ -59,8 +61,10 @@ class Participant:
         masks = Masks(frozen.hash, site, signing_key, frozen.signing_keys)
         self._gate_for = partial(Gate, ledger, frozen.hash, masks=masks, on_failure=on_failure, seed=seed)
 
-    def load(self, inputs: Inputs, labels: torch.Tensor) -> None:
-        """Take the labelled stays, at first or after a patient has opted out."""
+    def load(self, inputs: Inputs, labels: torch.Tensor, steps: ArrayLike = ()) -> None:
+        """Take the labelled stays, at first or after a patient has opted out. `steps` are as `Cohort.steps`."""
+        self._steps = np.asarray(steps, np.int64)
+        self._in_flow = Patients(np.arange(len(self._steps)))
         self.inputs, self.labels = inputs, labels
         self._method.load(inputs)
         self.gate = self._gate_for(Patients(inputs.patient.numpy()))
@@ -128,6 +132,8 @@ class Participant:
         return Summary(releases={name: self._release(query) for name, query in queries.items()})
 
     def _release(self, query: Query) -> list[float]:
+        if query.name == FLOW:
+            return replace(self.gate, patients=self._in_flow).release(query, flow_rows(query, self._steps))
         return self.gate.release(query, contributions(query, self.network, self.inputs, self.labels))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from clinmm.evaluation.contributions import contributions
+from clinmm.evaluation.flow import FLOW, flow_rows
 from clinmm.evaluation.metrics import metrics_of
 from clinmm.methods.method import method_of
 from clinmm.models.network import Network
@@ -27,6 +28,8 @@ SLACK_SECONDS = 0.03
 """On top of the margin, for the pauses that any process meets."""
 STAYS_IF_UNCOUNTED = 20_000
 """Stands in for the released count, for the count itself and at a site that only validates."""
+PATIENTS_IN_FLOW = 2_000_000
+"""No released count says how many patients the rules leave out."""
 _DISTINCT_STAYS = 256
 _MOST_TIMED_ROWS = 4096
 """The time of a sum of rows is in proportion to its stays, so no more than these are timed."""
@@ -38,6 +41,7 @@ def deadline_of(
 ) -> float:
     """Return the seconds to allow for one sum, over a sample of a site that has released these counts, or none yet."""
     counted, most = _stays(query, plan, counts) if counts else (STAYS_IF_UNCOUNTED, STAYS_IF_UNCOUNTED)
+    most = PATIENTS_IN_FLOW if query.name == FLOW else most
     timed = most if query.descent else min(most, _MOST_TIMED_ROWS)
     work = _random_sum(query, plan, network, label_shape, _costliest_patients(timed, query.stays), counted)
     times = []
@@ -74,6 +78,9 @@ def _random_sum(
     query: Query, plan: Plan, network: Network, label_shape: torch.Size, patients: Patients, counted: float
 ) -> Callable[[], object]:
     """The gate's own sum, at the network's present weights. A few random stays take turns, to spare memory."""
+    if query.name == FLOW:
+        steps = flow_rows(query, np.zeros(len(patients), np.int64))
+        return lambda: summed_rows(query, patients, steps, query.size or 0, _draws(), _raise)
     inputs = fullest_inputs_for(plan.study, _DISTINCT_STAYS, torch.Generator().manual_seed(0))
     labels = torch.zeros(_DISTINCT_STAYS, *label_shape)
     weights = network.weights().cpu().numpy()

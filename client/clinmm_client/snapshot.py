@@ -163,6 +163,7 @@ def _read(home: Home, frozen: "FrozenStudy") -> tuple["Cohort", list[tuple[int, 
         with zipfile.ZipFile(_path(home, frozen.hash)) as archive:
             rest = json.loads(archive.read("cohort.json"))
             stays = pl.read_ipc(archive.read("stays.arrow"))
+            dropped = pl.read_ipc(archive.read("dropped.arrow"))
             arrays = [np.load(io.BytesIO(archive.read(f"{field.name}.npy"))) for field in fields(Inputs)]
     except _DAMAGE:
         _path(home, frozen.hash).unlink(missing_ok=True)
@@ -174,6 +175,7 @@ def _read(home: Home, frozen: "FrozenStudy") -> tuple["Cohort", list[tuple[int, 
         Inputs(*map(torch.from_numpy, arrays)),
         rest["events"],
         warnings=tuple(rest["warnings"]),
+        dropped=dropped,
         **{key: Counter(rest[key]) for key in _COUNTERS},  # type: ignore[arg-type]
     )
     # A later import may lack a patient who has opted out, and with them the spelling of their id.
@@ -183,7 +185,7 @@ def _read(home: Home, frozen: "FrozenStudy") -> tuple["Cohort", list[tuple[int, 
 
 def _write(path: Path, details: dict[str, Any], cohort: "Cohort", ids: list[Any]) -> None:
     """A zip file has a checksum for each of its parts."""
-    patients = set(cohort.stays["subject_id"])
+    patients = set(cohort.patients)
     rest = {key: getattr(cohort, key) for key in ("events", *_COUNTERS)}
     rest |= {"warnings": cohort.flow["warnings"], "ids": [pair for pair in ids if pair[0] in patients]}
     path.touch(0o600)
@@ -191,6 +193,7 @@ def _write(path: Path, details: dict[str, Any], cohort: "Cohort", ids: list[Any]
         archive.writestr("about.json", json.dumps(details))
         archive.writestr("cohort.json", json.dumps(rest))
         archive.writestr("stays.arrow", cohort.stays.write_ipc(None).getvalue())
+        archive.writestr("dropped.arrow", cohort.dropped.write_ipc(None).getvalue())
         for field in fields(cohort.inputs):
             with archive.open(f"{field.name}.npy", "w", force_zip64=True) as part:
                 np.save(part, getattr(cohort.inputs, field.name).numpy())

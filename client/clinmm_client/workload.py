@@ -137,7 +137,9 @@ class Workload:
         )
         with deadlines.held("loading", LOADING_SECONDS) if deadlines else nullcontext():
             cohort = own_cohort(home, frozen).labelled()
-            participant.load(_capped(frozen, cohort.inputs) if deadlines else cohort.inputs, cohort.labels)
+            participant.load(
+                _capped(frozen, cohort.inputs) if deadlines else cohort.inputs, cohort.labels, cohort.steps
+            )
             del cohort  # Freeing it takes time too.
             if clock and deadlines:
                 participant.gate = replace(participant.gate, deadline=_SumDeadline(participant, deadlines, clock))

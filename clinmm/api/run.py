@@ -12,6 +12,7 @@ from clinmm.api.model import Model
 from clinmm.api.scratch import ScratchFolder
 from clinmm.evaluation.metrics import metrics_of
 from clinmm.evaluation.results import Results
+from clinmm.evaluation.table_one import FIGURE_COLUMNS, every_figure
 from clinmm.report.findings import findings
 from clinmm.report.shared import RESULTS
 from clinmm.report.statements import cautions, privacy_statement
@@ -33,6 +34,9 @@ class Run:
     metrics : polars.DataFrame
         What the sites released. There is a row for each held-out `site` and `measure`, with the `estimate` and the
         `low` and `high` ends of its 95% interval. With enough sites, the rows of "pooled" have their meta-analysis.
+    table_one : polars.DataFrame
+        Table 1, with a row for each `feature`, group and `figure`, such as "mean". A group is a `site`, an `outcome`,
+        or with neither all patients. Where the noise has `swamped` an `estimate`, read only `low` and `high`.
     folder : Path
         Where the run's files are. A temporary one lasts as long as this object: `save` keeps a copy.
     report : Path
@@ -49,6 +53,7 @@ class Run:
         self._sentences = [findings(self._results)[0], privacy_statement(self._results), *cautions(self._results)]
         self._model = Model.load(folder) if (folder / "model").is_dir() else None
         self.metrics = pl.DataFrame(self._results.rows(), _METRICS, orient="row").fill_null(POOLED)
+        self.table_one = pl.DataFrame(list(every_figure(self._results.table_one)), FIGURE_COLUMNS, orient="row")
 
     @classmethod
     def open(cls, path: PathLike) -> Self:
@@ -73,6 +78,8 @@ class Run:
     @property
     def model(self) -> Model:
         """The final model, which trained at all sites. It stays usable after the run's folder is gone."""
+        if not self._results.study.has_model:
+            raise ClinmmError(f"{self.folder}: its study only describes the patients. Give the study a model.name.")
         if self._model is None:
             raise ClinmmError(f"{self.folder}: has no model, since its study ended early. Run the study again.")
         return self._model
@@ -111,6 +118,7 @@ class Run:
         for (site,), own in self.metrics.group_by("site", maintain_order=True):
             found = {measure: numbers for _, measure, *numbers in own.rows()}
             rows.append(row("td", [site, *(_interval(found.get(each.key), each.digits) for each in measures)]))
+        rows = rows if len(rows) > 1 or self._results.study.has_model else []
         title = f"<h3>{escape(self._results.study.name)}</h3>"
         text = "".join(f"<p>{escape(sentence)}</p>" for sentence in self._sentences)
         # A notebook would typeset whatever lies between two dollar signs.

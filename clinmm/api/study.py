@@ -398,6 +398,8 @@ def _toml_value(key: str, value: object) -> object:
     value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
     if isinstance(value, list | tuple):
         return [_toml_value(key, each) for each in value]
+    if isinstance(value, Mapping):
+        return _merged({}, value)
     if not isinstance(value, str | int | float | date):
         raise ClinmmError(f"{key} is {described(value)}. Give text, a number, True or False, a list or a dict.")
     return value

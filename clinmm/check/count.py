@@ -95,5 +95,5 @@ def _too_few(target: TaskLabels, outcomes: NDArray[np.float64], noise: float) ->
     rarer = outcomes[1:] if target.may_all_contrast else np.sort(outcomes)[:-1]
     if passes_for_none(outcomes, SMALL_COHORT):
         yield "The cohort is empty, or too small to tell from an empty one."
-    elif passes_for_none(rarer, LOW_RATE * outcomes.sum()):
+    elif target.has_outcome and passes_for_none(rarer, LOW_RATE * outcomes.sum()):
         yield "All of the cohort's patients have the same outcome, or so nearly all that noise hides the rest."

@@ -46,13 +46,16 @@ def _task_events(survey: Survey, summary: _Summary) -> Iterator[Finding]:
     router, task = survey.router, survey.router.study.task
     found = {code for each in survey.usage if each.route.to for code in router.task.find(each.route.to)}
     codes = list(dict.fromkeys(each.route.code for each in survey.usage if not each.numbers))
-    for code in task.codes:
-        if code not in found and code in task.model_dump().values() and summary["events"]:
+    groups = [task.index_codes, task.outcome_codes, *(rule.codes or [] for rule in router.study.cohort.rules)]
+    groups += [[code] for code in task.codes if code in task.model_dump().values() and [code] not in groups]
+    for group in groups:
+        if group and found.isdisjoint(group) and summary["events"]:
+            code = group[0]
             close = difflib.get_close_matches(code, codes, 3)
             remedy = f"Map the site's code for it in {NAME}{f' (the nearest: {listed(close)})' if close else ''}:"
-            text = f"No event has the code {code}, which the task needs."
+            text = f"No event has the code {' or '.join(group[:5])}, which the task needs."
             line = f'"LOCAL CODE" = {quoted(code.removesuffix("*"))}'
-            yield Finding("task", text, remedy, line, is_error=code == task.index)
+            yield Finding("task", text, remedy, line, is_error=group == task.index_codes)
 
 
 def _few_outcomes(flow: _Summary) -> Iterator[Finding]:

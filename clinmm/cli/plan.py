@@ -53,6 +53,8 @@ def plan(
     _show_plan(explained)
     if explained["forecast"]:
         _show_forecast(explained["forecast"], loaded, is_exact=not sizes)
+    elif not loaded.has_model:
+        _show_margins(explained)
     elif not (folders or sizes):
         say("\nTo see how wide its intervals will be, add --patients N --rate R, or --data SITES.")
 
@@ -100,7 +102,27 @@ def _show_forecast(forecast: Mapping[str, Any], study: "Study", *, is_exact: boo
         say("These figures come from the sites' exact counts, so they are not private.")
 
 
+def _show_margins(plan: Mapping[str, Any]) -> None:
+    if privacy := plan["privacy"]:
+        flow, table = (
+            1.96 * privacy["releases"][name]["sigma"] * privacy["releases"][name]["sensitivity"]
+            for name in ("flow", "characteristics")
+        )
+        say(
+            f"\nAt each site, the noise will move a count of the flow by up to about {flow:.0f} patients, and one of "
+            f"Table 1 by {table:.0f} in each group of the outcome. Fewer features make the second smaller."
+        )
+
+
 def _show_plan(plan: Mapping[str, Any]) -> None:
+    if plan["trainings"]:
+        _show_trainings(plan)
+    else:
+        say(f"Study {plan['study']}: {len(plan['sites'])} sites, and no model. It only describes the patients.")
+    _show_privacy(plan)
+
+
+def _show_trainings(plan: Mapping[str, Any]) -> None:
     say(f"Study {plan['study']}: {len(plan['sites'])} sites, {plan['model']} with {plan['weights']:,} weights.\n")
     print_table(
         ["Training", "Sites", "Rounds", "Steps", "Secure sum"],
@@ -119,6 +141,9 @@ def _show_plan(plan: Mapping[str, Any]) -> None:
         say("\nThe final model starts as the mean of the folds' models.")
     elif len(plan["trainings"]) == 1:
         say("\nNo site is held out, so only sites that validate would give a result.")
+
+
+def _show_privacy(plan: Mapping[str, Any]) -> None:
     if (privacy := plan["privacy"]) is None:
         say("\nDifferential privacy is off: nothing is noised.")
         return

@@ -59,7 +59,7 @@ def simulate(
 
         where = f"Comparison, which is not private: {run.folder / NOT_PRIVATE / 'report.html'}"
         say("\n".join(["", *comparison_findings(Comparison(**run.comparison)), where]))
-    say(f"\nReport: {run.folder / 'report.html'}\nModel:  {run.folder / 'model'}")
+    say(f"\nReport: {run.folder / 'report.html'}" + f"\nModel:  {run.folder / 'model'}" * loaded.has_model)
 
 
 def _show_run(run: "Run") -> None:
@@ -71,7 +71,7 @@ def _show_run(run: "Run") -> None:
     say(f"\nStudy {results.study.name}{' (synthetic data)' if results.synthetic else ''}\n")
     if results.study.evaluation.folds != 0:
         _show_held_out(results, run)
-    else:
+    elif results.study.has_model:
         say("No site was held out. Each site's own report has exact figures for the final model, which trained there.")
     show_flows(run.exact)
     found = [*coefficient_findings(results), findings(results)[0]]

@@ -41,24 +41,32 @@ def follow_stays(events: pl.DataFrame, task: TaskConfig, find_outcome: FindOutco
     outcome is the first event with the task's code for it.
     """
     assert task.index
-    named = filter(None, (task.index, task.outcome, task.discharge, task.followed_until))
+    named = filter(None, (*task.index_codes, *task.outcome_codes, task.discharge, task.followed_until))
     needed = matches([*named, meds.death_code, "HOSPITAL_DISCHARGE", "ICU_DISCHARGE", PERIOD_START, PERIOD_END])
     timed = with_deaths_in_their_stays(events.drop_nulls("time").filter(needed))
 
-    def times(code: str, name: str) -> pl.DataFrame:
-        return timed.filter(matches([code])).select("subject_id", pl.col("time").alias(name)).unique().sort(name)
+    def times(codes: list[str], name: str) -> pl.DataFrame:
+        return (
+            timed.filter(matches(codes) if codes else False)
+            .select("subject_id", pl.col("time").alias(name))
+            .unique()
+            .sort(name)
+        )
 
     def with_next(stays: pl.DataFrame, code: str, name: str, *, at_index: bool) -> pl.DataFrame:
-        return join_next(stays, "index_time", times(code, name), name, strict=not at_index)
+        return join_next(stays, "index_time", times([code], name), name, strict=not at_index)
 
-    stays = times(task.index, "index_time")
+    stays = times(task.index_codes, "index_time")
     now = pl.col("index_time") + duration(task.observe)
     if not task.outcome:
         stays = stays.with_columns(outcome=pl.lit(None, stays["index_time"].dtype))
     elif find_outcome:
         stays = find_outcome(stays.with_columns(prediction_time=now), timed)
     else:  # A stay is not its own readmission.
-        stays = with_next(stays, task.outcome, "outcome", at_index=task.outcome != task.index)
+        for name, is_index in (("outcome", False), ("again", True)):
+            codes = [code for code in task.outcome_codes if (code in task.index_codes) == is_index]
+            stays = join_next(stays, "index_time", times(codes, name), name, strict=is_index)
+        stays = stays.with_columns(outcome=pl.min_horizontal("outcome", "again")).drop("again")
     stays = with_next(stays, task.discharge, "discharge", at_index=True)
     stays = with_next(stays, task.discharge, "later_discharge", at_index=False)
     # A discharge at the very time of the index event ends the stay before, if that one is still open.
@@ -66,7 +74,7 @@ def follow_stays(events: pl.DataFrame, task: TaskConfig, find_outcome: FindOutco
     stays = stays.with_columns(discharge=pl.when(is_transfer).then("later_discharge").otherwise("discharge"))
     stays = with_next(stays, f"{task.discharge}//{UNTIMED}", "untimed", at_index=True)
     stays = stays.with_columns(untimed=(pl.col("untimed") == pl.col("discharge")).fill_null(False))
-    stays = stays.join(times(meds.death_code, "death"), on="subject_id", how="left", maintain_order="left")
+    stays = stays.join(times([meds.death_code], "death"), on="subject_id", how="left", maintain_order="left")
 
     outcome, death = pl.col("outcome"), pl.col("death")
     excluded = (
@@ -111,16 +119,22 @@ def _with_end_of_follow_up(stays: pl.DataFrame, events: pl.DataFrame, task: Task
     if task.followed_until:
         return stays.with_columns(followed=pl.max_horizontal("followed", "outcome", "death"))
     stays = stays.with_columns(asked=start + duration(task.observe))
-    stays = join_next(stays, "asked", _period_bounds(events), "time", strict=True)
+    stays = join_next(stays, "asked", period_bounds(events).drop("start"), "time", strict=True)
     # Where the next bound is a start, or there is none, the prediction lies outside every period.
     followed = pl.when(pl.col("followed").is_not_null()).then(pl.when("ends").then(moment).otherwise(start))
     return stays.with_columns(followed=followed).drop("asked", "time", "ends")
 
 
-def _period_bounds(events: pl.DataFrame) -> pl.DataFrame:
-    """The `time` of each start and end, in order, and whether it `ends`. Periods that touch or overlap are one."""
+def period_bounds(events: pl.DataFrame) -> pl.DataFrame:
+    """Return the `time` of each start and end, in order, whether it `ends`, and its period's `start`.
+
+    Periods that touch or overlap are one.
+    """
     ends, moment = pl.col("ends"), pl.col("time")
     bounds = events.filter(matches([PERIOD_START, PERIOD_END])).select("subject_id", "time", ends=matches([PERIOD_END]))
     bounds = bounds.with_columns(time=pl.when(ends).then(moment).otherwise(moment - timedelta(seconds=1)))
     open_periods = pl.when(ends).then(-1).otherwise(1).cum_sum().over("subject_id")
-    return bounds.sort("time", "ends").filter(open_periods <= pl.when(ends).then(0).otherwise(1))
+    bounds = bounds.sort("time", "ends").filter(open_periods <= pl.when(ends).then(0).otherwise(1))
+    return bounds.with_columns(
+        start=pl.when(~ends).then(moment + timedelta(seconds=1)).forward_fill().over("subject_id")
+    )

@@ -7,7 +7,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from clinmm.data.codes import matches
-from clinmm.data.windows import TIME, Windows
+from clinmm.data.windows import TIME, Windows, is_recent
 from clinmm.knowledge.base import KnowledgeBase
 from clinmm.knowledge.store import load_knowledge
 from clinmm.study.features import Feature
@@ -28,6 +28,7 @@ def link_concepts(
     base = load_knowledge(study.knowledge)
     coded = events.filter(matches(study.knowledge.codes)) if study.knowledge.codes else events.clear()
     coded = windows.of(coded.select("subject_id", TIME, value="code"), with_history=True)
+    coded = coded.filter(is_recent(study.cohort.lookback))
     coded = pl.concat([coded.select("stay", "time", "value"), *_abnormal(readings, study.features)])
     links = pl.concat([_by_code(coded, base), _by_mention(notes, base)])
     kept = (

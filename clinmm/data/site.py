@@ -6,8 +6,10 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
+import numpy as np
 import polars as pl
 import torch
+from numpy.typing import NDArray
 
 from clinmm.data.cohort import NO_END
 from clinmm.data.duplicates import RECORDS, duplicate_patients, record_hashes
@@ -29,6 +31,7 @@ from clinmm.study.words import counted
 MOST_LOST = 0.1
 """The share of stays whose follow-up may end early. Leaving out more would bias the rest."""
 OPTED_OUT = "opted out"
+_DROPPED = pl.Schema({"subject_id": pl.Int64(), "step": pl.Int64()})
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,20 @@ class Cohort:
     """As `TaskLabels.suspect_events` counts them."""
     warnings: tuple[str, ...] = ()
     """The doubts about the mapping, in a cohort that was stored without its mapper."""
+    dropped: pl.DataFrame = field(default_factory=_DROPPED.to_frame)
+    """If the study releases a flow: the `subject_id` of the stays that were left out, and the `step` of each."""
+
+    @property
+    def patients(self) -> pl.Series:
+        """Everyone who can add to a release: those with a stay here, and those who only count in the flow."""
+        return pl.concat([self.stays["subject_id"], self.dropped["subject_id"]]).unique().sort()
+
+    @property
+    def steps(self) -> NDArray[np.int64]:
+        """The furthest step of the flow that each of `patients` reached. The last is the cohort."""
+        last = len(self.target.study.flow_reasons)
+        kept = self.stays.select("subject_id", step=last - pl.col("label").is_null().cast(pl.Int64))
+        return pl.concat([kept, self.dropped]).group_by("subject_id").max().sort("subject_id")["step"].to_numpy()
 
     @property
     def labels(self) -> torch.Tensor:
@@ -75,17 +92,22 @@ class Cohort:
         """Return a sentence that counts a labelled cohort's stays, and those left out."""
         left_out = "".join(f"; {count:,} left out as they {why}" for why, count in self.flow["excluded"].items())
         found = self.target.counts(self.stays)
-        return f"{len(self.stays):,} stays, {', '.join(f'{n:,} {name}' for name, n in found.items())}{left_out}."
+        return f"{len(self.stays):,} stays{''.join(f', {n:,} {name}' for name, n in found.items())}{left_out}."
 
     def labelled(self) -> Self:
         """Return the cohort without the stays whose outcome is not yet known."""
-        return self._without_stays(self.stays["label"].is_null(), self.target.unknown)
+        unknown = self.stays["label"].is_null()
+        smaller = self._without_stays(unknown, self.target.unknown)
+        if not (steps := len(self.target.study.flow_reasons)) or not unknown.any():
+            return smaller
+        dropped = self.stays.filter(unknown).select("subject_id", step=pl.lit(steps - 1, pl.Int64))
+        return replace(smaller, dropped=pl.concat([self.dropped, dropped]))
 
     def without(self, patients: Collection[int], why: str) -> Self:
         """Return the cohort without these patients. `why` follows "left out as they"."""
         gone = pl.col("subject_id").is_in(_ids(patients))
         smaller = self._without_stays(self.stays.select(gone).to_series(), why)
-        return replace(smaller, records=self.records.filter(~gone))
+        return replace(smaller, records=self.records.filter(~gone), dropped=self.dropped.filter(~gone))
 
     def without_repeats(self, more: pl.DataFrame) -> Self:
         """Return the cohort with one id for each person who is there twice. `more` has further rows on patients.
@@ -105,6 +127,9 @@ class Cohort:
             key = record, repr(tables), hashlib.sha256(b"".join(parts)).digest()
             repeats += [patient] * (key in seen)
             seen.add(key)
+        outside = self.dropped.join(self.stays, "subject_id", "anti").group_by("subject_id").max()
+        outside = outside.join(suspects, "subject_id").sort("subject_id")
+        repeats += outside.filter(~pl.struct("record", "step").is_first_distinct())["subject_id"].to_list()
         return self.without(repeats, "repeat another patient's whole record")
 
     def _without_stays(self, gone: pl.Series, why: str) -> Self:
@@ -134,6 +159,8 @@ def load_cohort(
     suspect: Counter[str] = Counter()
 
     finder = Stays(folder, study)
+    dropped = [_DROPPED.to_frame()]
+    steps = {reason: step for step, reason in reversed(list(enumerate(study.flow_reasons)))}
     gone = pl.col("subject_id").is_in(_ids(opted_out))
 
     def add(recorded: pl.DataFrame) -> None:
@@ -148,6 +175,9 @@ def load_cohort(
         lost.update(stays["lost"].drop_nulls() if "lost" in stays else ())
         tables.append(stays.select("subject_id", "prediction_time", *finder.target.columns))
         parts.append(inputs)
+        if steps:  # The task's own reasons are all the first step.
+            step = pl.col("excluded").replace_strict(steps, default=0, return_dtype=pl.Int64)
+            dropped.append(found.drop_nulls("excluded").select("subject_id", step=step).unique())
         impossible.update(left_out)
         suspect.update(nearly)
 
@@ -166,7 +196,8 @@ def load_cohort(
     if not stays["index"].is_sorted():
         inputs = inputs[torch.tensor(stays["index"].to_numpy(), dtype=torch.int64)]
     stays, hashes = stays.drop("index"), pl.concat(records)
-    return Cohort(folder, finder.target, stays, inputs, total, +excluded, impossible, mapper, lost, hashes, suspect)
+    cohort = Cohort(folder, finder.target, stays, inputs, total, +excluded, impossible, mapper, lost, hashes, suspect)
+    return replace(cohort, dropped=pl.concat(dropped))
 
 
 def _without_failures(work: Callable[[pl.DataFrame], None], events: pl.DataFrame, folder: SiteFolder) -> None:
@@ -220,7 +251,8 @@ def input_problem(cohort: Cohort, study: Study) -> str | None:
         return f"{where}: no event has the index code {study.task.index!r}. Check task.index against the site's codes."
     if not len(inputs):
         reasons = "; ".join(f"{count:,} {reason}" for reason, count in cohort.excluded.items())
-        return f"{where}: no stay is left ({reasons}). Check {cohort.target.keys}."
+        keys = "the rules under [cohort], and " * study.cohort.has_rules + cohort.target.keys
+        return f"{where}: no stay is left ({reasons}). Check {keys}."
     for modality in EMBEDDED:
         readable = getattr(inputs, modality).any(-1).sum((0, 1))
         for name, count in zip(names(study.features, modality), readable, strict=True):

@@ -3,6 +3,7 @@
 import polars as pl
 
 from clinmm.data.labels import LABELS, read_labels
+from clinmm.data.rules import with_rules
 from clinmm.data.store import SiteFolder
 from clinmm.data.task_labels import TaskLabels, labels_of
 from clinmm.study.schema import Study
@@ -24,7 +25,7 @@ class Stays:
         else:
             self._seen.append(events["subject_id"].unique())
             stays = self._listed.filter(pl.col("subject_id").is_in(self._seen[-1].implode()))
-        return self.target.completed(stays, events)
+        return with_rules(self.target.completed(stays, events), events, self.target.study)
 
     def without_events(self) -> int:
         """How many labels were for patients in none of the shards so far."""

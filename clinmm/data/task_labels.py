@@ -29,6 +29,7 @@ class TaskLabels:
     """The settings to check when no stay is left."""
     columns: tuple[str, ...] = ("label",)
     """What a cohort keeps of each stay, beside its patient and time."""
+    has_outcome = True
     is_number = False
     """Whether the label is a number, so that `contrast` only says on which side of its centre a stay is."""
     wants: str | None = None

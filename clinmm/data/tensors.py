@@ -15,7 +15,7 @@ from clinmm.data.codes import Patterns
 from clinmm.data.concepts import link_concepts
 from clinmm.data.embedded import embedded, recorded
 from clinmm.data.table_rows import with_rows
-from clinmm.data.windows import TIME, Windows
+from clinmm.data.windows import TIME, Windows, is_recent
 from clinmm.models.inputs import MOST_MEASUREMENTS, SLOTS, SUMMARIES, Inputs, Layout
 from clinmm.study.encoders import reads_measurements
 from clinmm.study.features import BOUND, CODED, HOURS_IN, MEASURED, Feature, names
@@ -38,6 +38,8 @@ def build_inputs(events: pl.DataFrame, stays: pl.DataFrame, study: Study, folder
     described = _with_features(events, study.features)
     has_history = pl.col("modality").is_in(["codes", "static"])
     rows = pl.concat(windows.of(described.filter(has_history == flag), with_history=flag) for flag in (False, True))
+    if lookback := study.cohort.lookback:
+        rows = rows.filter(~pl.col("modality").is_in(CODED) | is_recent(lookback))
     rows, impossible = _normalised(_current(rows), "end" if study.task.labels else "start", study.unbounded)
 
     measured = rows.filter(pl.col("modality").is_in(MEASURED))

@@ -1,9 +1,12 @@
 """Giving each stay the events that it may see, and the time step of each."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 
 import numpy as np
 import polars as pl
+
+from clinmm.study.table import duration
 
 _ALWAYS = np.iinfo(np.int64).min // 2  # The time of an event that has none.
 TIME = pl.col("time").dt.epoch("us").fill_null(_ALWAYS)
@@ -25,6 +28,13 @@ def join_next(
         allow_exact_matches=not strict,
         check_sortedness=False,
     )
+
+
+def is_recent(length: str | None) -> pl.Expr:
+    """Return whether a row of `Windows.of` lies within this time of the prediction. With None, every row does."""
+    if length is None:
+        return pl.lit(True)
+    return pl.col("time") >= pl.col("end") - duration(length) // timedelta(microseconds=1)
 
 
 class Windows:

@@ -73,10 +73,13 @@ def draft_study(
     given: dict[str, Any] = {"task": task, "privacy": Privacy().model_dump(include={"epsilon", "delta"})}
     is_series = any(keys["modality"] in ("vitals", "labs") for each in used for keys in each.features.values())
     given["model"] = {"name": "kstamm", "steps": 6} if is_series else {"name": "logistic", "steps": 1}
+    if asked.kind == "none":
+        given["model"] = {"name": "none", "steps": 1}
     top = _TOP + tomli_w.dumps({"name": name[:100] or "study", "drafted": "from-data"})
     features = _FEATURES + "".join(_feature_lines(candidates, sample.codes, by_description=not asked.labels))
     study = parse_study(top + tomli_w.dumps(given) + features, str(sites))
     target = task.get("labels") or f"{task.get('outcome') or built_in}, {task['observe']} after {task['index']},"
+    target = target if study.has_model else "the patients alone, since there is no outcome to predict,"
     count = sum(not feature.reference for feature in study.features.values())
     remarks = [f"Drafted a study of {target} with {count:,} features, from {len(sample.stays):,} patients' data."]
     if order := task.get("classes"):

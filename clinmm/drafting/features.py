@@ -32,7 +32,7 @@ def choose_features(sample: Sample, task: TaskConfig) -> tuple[list[Candidate], 
 
     Candidates are the built-in dictionary's features that the sites have, their columns, and their commonest codes.
     """
-    of_task = filter(None, (task.index, task.outcome, task.discharge, task.followed_until))
+    of_task = filter(None, (*task.index_codes, *task.outcome_codes, task.discharge, task.followed_until))
     unwanted = [*_BOUNDS, *_EMBEDDED.values(), *of_task]
     is_spellable = ~pl.col("code").str.ends_with("*") & (pl.col("code").str.len_chars() <= 200)
     codes = sample.facts.select("code").unique().filter(~matches(unwanted), is_spellable)
@@ -52,7 +52,7 @@ def choose_features(sample: Sample, task: TaskConfig) -> tuple[list[Candidate], 
         *(draft_column(name, rows, sample, has_window=window > 0) for name, rows in columns.items()),
         *_flags(flags.clear() if task.hidden_codes else flags, sample, window > 0),  # Any code may restate a diagnosis.
     ]
-    if task.labels:
+    if task.labels and task.kind != "none":
         found = [each.left_out_if(leaks.leak_by_name(each.source, task.labels)) for each in found]
     untimed = {code for code in facts.filter(pl.col("last").is_null())["code"].unique() if is_standard(canonical(code))}
     found = [each.left_out_if(_NO_TIME * (each.source in untimed)) for each in found] + identifying

@@ -13,7 +13,7 @@ from clinmm.data.codes import matches
 from clinmm.data.cohort import PERIOD_END
 from clinmm.data.labels import label_names, read_labels
 from clinmm.data.site import MOST_LOST
-from clinmm.data.store import SiteFolder
+from clinmm.data.store import LABELS_FOLDER, UNLABELLED, SiteFolder
 from clinmm.drafting.classes import ordered_classes
 from clinmm.drafting.sample import Sample
 from clinmm.drafting.scaling import round_outwards, scaling
@@ -31,7 +31,10 @@ _HORIZONS = ("3652d", "1826d", "1095d", "730d", "365d", "180d", "90d", "60d", "3
 
 
 def choose_task(sites: Sequence[SiteFolder], labels: str | None, order: Sequence[str]) -> dict[str, Any]:
-    """The task for the labels that all sites have or, with none, for death in hospital after a day of care."""
+    """The task for the labels that all sites have or, with none, for death in hospital after a day of care.
+
+    A table with no label gets a task with no outcome.
+    """
     names = [set(label_names(site)) for site in sites]
     if labels:
         return _labelled_task(sites, labels, order)
@@ -45,6 +48,8 @@ def choose_task(sites: Sequence[SiteFolder], labels: str | None, order: Sequence
     kinds = [_kinds_of_event(site) for site in sites]
     everywhere = set.intersection(*kinds)
     index = next((code for code in _ADMISSIONS if code in everywhere), None)
+    if index is None and all((site.path / LABELS_FOLDER / UNLABELLED).is_dir() for site in sites):
+        return {"kind": "none", "labels": "rows", "observe": "0m"}
     if index is None:
         raise ClinmmError(
             f"{sites[0].path}: there are no labels, and not every site has {' or '.join(_ADMISSIONS)} events, so what "

@@ -31,6 +31,8 @@ def contributions(query: Query, network: Network, inputs: Inputs, labels: Tensor
             return np.hstack([one_hot(metrics.class_of(truth), len(metrics.classes)), metrics.tally(truth)])
         if query.name == "clusters":
             return cluster_contributions(metrics, truth, inputs.patient[stays].numpy(), query.stays)
+        if query.name == "outcome":
+            return metrics.outcome_contributions(truth)
         own = inputs[stays]
         if layout:
             return layout.contributions(own, metrics.class_of(truth))

@@ -2,9 +2,11 @@
 
 from pydantic import Field
 
+from clinmm.evaluation.flow import Flow
 from clinmm.evaluation.performance import Performance
 from clinmm.evaluation.records import Record, StoredFile
 from clinmm.evaluation.settings import StudySettings
+from clinmm.evaluation.table_one import FeatureRow
 
 
 class ExactPerformance(Performance):
@@ -57,6 +59,10 @@ class SiteResults(StoredFile, ExactPerformance):
     final_model: SavedModelPerformance | None
     """None where the study stopped before it had one."""
     recalibration: Correction | None
+    flow: Flow | None = None
+    table_one: dict[str, FeatureRow] | None = None
+    outcome: Performance | None = None
+    """Of a study with no model."""
 
 
 class SavedModelResults(Record):

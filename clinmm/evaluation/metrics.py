@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from scipy.special import expit
 from clinmm.evaluation.pairing import Factors
 from clinmm.evaluation.performance import BySite
 from clinmm.evaluation.settings import AnyStudy
+from clinmm.statistics.distributions import share_of
 from clinmm.statistics.estimates import (
     FEWEST_PER_CLASS,
     Estimates,
@@ -94,6 +95,7 @@ class TaskMetrics(ABC):
 
     def __init__(self, study: AnyStudy) -> None:
         self.task = study.task
+        self.has_model = study.has_model
 
     @property
     def headline(self) -> Measure:
@@ -169,6 +171,32 @@ class TaskMetrics(ABC):
     def count(self, labels: Outcomes) -> Floats:
         """Return the number of stays in each of `classes`."""
         return one_hot(self.class_of(labels), len(self.classes)).sum(0)
+
+    @property
+    def outcome_cells(self) -> int:
+        """The length of the sums that describe the outcome in a study with no model. Zero if there are none."""
+        return len(self.classes) * (len(self.classes) > 1)
+
+    def outcome_contributions(self, labels: Outcomes) -> Floats:
+        """Return what each stay adds to those sums, [B, outcome_cells], with a norm of at most 1."""
+        return one_hot(self.class_of(labels), len(self.classes))
+
+    def outcome_released(self, sums: Floats, noise: float) -> Estimates:
+        """Return the keys of a `Performance` from those sums: `patients`, the outcome's `rate`, and any details."""
+        total = float(sums.sum())
+        errors = noise**2 * np.array([[1, 1], [1, len(sums)]])
+        is_clear = total >= max(1, 4 * errors[1, 1] ** 0.5)
+        shares = [asdict(share_of(count, total, errors)) if is_clear else None for count in sums.tolist()]
+        return {"patients": max(0, round(total)), "shares": shares, "rate": shares[-1]}
+
+    def outcome_exact(self, labels: Outcomes) -> Estimates:
+        """Return the same from one stay of each patient, at the site."""
+        return self.outcome_released(self.outcome_contributions(labels).sum(0), 0)
+
+    def rate_text(self) -> str:
+        """Return what the `rate` is, to begin a sentence."""
+        last = self.classes[-1]
+        return f"The share of patients {last if last.startswith('with') else f'in the class {last}'}"
 
     def tally(self, labels: Outcomes) -> Floats:
         """Return what each stay adds to further sums that are released with the count: [B, tallies], of norm <= 1."""
@@ -277,4 +305,7 @@ def describe_task(study: AnyStudy, *, in_words: bool = False) -> str:
     name = (metrics.linear_name if model.is_linear else None) or name
     if in_words:
         metrics.task = task_in_words(study.task)
+    if not study.has_model:
+        outcome = f" and of their outcome, {metrics.target()}" * bool(metrics.outcome_cells)
+        return f"A description of the patients{outcome}. No model is fitted."
     return f"A {name} model predicts {metrics.target()}, from {metrics.inputs_text()}."

@@ -1,7 +1,10 @@
 """The queries of every study, whatever its method: a count of the stays, and the results of a held-out model."""
 
+from dataclasses import replace
+
 from clinmm.evaluation.clusters import cluster_bound, cluster_cells
 from clinmm.evaluation.comparators import comparators_query
+from clinmm.evaluation.flow import FLOW, flow_query
 from clinmm.evaluation.metrics import metrics_of
 from clinmm.evaluation.subgroups import subgroups_of
 from clinmm.evaluation.table_one_sums import TableOneLayout
@@ -17,6 +20,10 @@ TALLIES_SHARE = 0.05
 CHARACTERISTICS_PART, CLUSTERS_PART = 0.1, 0.1
 """Of the evaluation's share."""
 SUBGROUPS_SHARE = 0.15
+FLOW_SHARE = 0.01
+WITHOUT_MODEL = {FLOW: 0.05, "outcome": 0.2, "characteristics": 0.75}
+"""The queries that read no model, each with its part of the budget where they have all of it."""
+COMPARATORS_WITHOUT_MODEL = 1.0
 
 
 def count_query(study: Study) -> Query:
@@ -38,8 +45,28 @@ def table_one_query(study: Study, share: float) -> Query:
     return Query("characteristics", text, layout.size, layout.bound, share)
 
 
+def clusters_query(study: Study, share: float) -> Query:
+    metrics = metrics_of(study)
+    text = "how many patients, stays, and pairs of stays of one patient those results hold"
+    return Query("clusters", text, cluster_cells(metrics), cluster_bound(metrics), share, study.task.max_stays)
+
+
+def description_queries(study: Study) -> list[Query]:
+    """Return what a site releases in a study with no model. The plan scales the shares to fill the budget."""
+    found = [flow_query(study, WITHOUT_MODEL[FLOW]), table_one_query(study, WITHOUT_MODEL["characteristics"])]
+    if cells := metrics_of(study).outcome_cells:
+        text = "how many patients had each outcome" + ", and when" * (cells > len(metrics_of(study).classes))
+        found.append(Query("outcome", text, cells, 1.0, WITHOUT_MODEL["outcome"]))
+    if study.comparators:
+        found.append(replace(comparators_query(study), share=COMPARATORS_WITHOUT_MODEL))
+        found += [clusters_query(study, CLUSTERS_PART)] * (study.task.max_stays > 1)
+    return found
+
+
 def evaluation_queries(study: Study) -> list[Query]:
     """Return what a site releases when it scores a model that never saw it."""
+    if not study.has_model:
+        return description_queries(study)
     metrics = metrics_of(study)
     share = study.privacy.evaluation_share
     cap = study.task.max_stays
@@ -47,14 +74,13 @@ def evaluation_queries(study: Study) -> list[Query]:
     rest = 1 - CHARACTERISTICS_PART * study.evaluation.characteristics - CLUSTERS_PART * (cap > 1)
     found = [Query("evaluation", metrics.summary_text, metrics.cells, bound, share * rest, cap)]
     if cap > 1:
-        text = "how many patients, stays, and pairs of stays of one patient those results hold"
-        found.append(
-            Query("clusters", text, cluster_cells(metrics), cluster_bound(metrics), share * CLUSTERS_PART, cap)
-        )
+        found.append(clusters_query(study, share * CLUSTERS_PART))
     if study.evaluation.characteristics:
         found.append(table_one_query(study, share * CHARACTERISTICS_PART))
     if study.comparators:
         found.append(comparators_query(study))
+    if study.flow_reasons:
+        found.append(flow_query(study, FLOW_SHARE))
     if study.evaluation.subgroups:
         if not (groups := subgroups_of(study)):
             raise ClinmmError(

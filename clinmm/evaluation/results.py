@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, Self
 from pydantic import Field, model_validator
 
 from clinmm.evaluation.characteristics import Characteristic
+from clinmm.evaluation.flow import Flow
 from clinmm.evaluation.metrics import metrics_of
 from clinmm.evaluation.performance import Performance, Pooled, every_estimate
 from clinmm.evaluation.records import Record, StoredFile
@@ -102,6 +103,13 @@ class Reliance(Record):
     effect: float
 
 
+class Outcome(Record):
+    """The outcome's `rate`, with its shares or its curves."""
+
+    overall: Performance
+    sites: dict[str, Performance]
+
+
 class Row(NamedTuple):
     """One estimate with its 95% interval. A pooled one has no site."""
 
@@ -132,6 +140,9 @@ class Results(StoredFile):
     pooled: Pooled
     subgroups: dict[str, Validation]
     comparators: dict[str, ComparatorResults] = Field(default_factory=dict)
+    flow: Flow | None = None
+    outcome: Outcome | None = None
+    """Of a study with no model."""
     table_one: dict[str, FeatureRow] = Field(default_factory=dict)
     characteristics: dict[str, Characteristic] = Field(default_factory=dict)
     """Only format 1 has them."""

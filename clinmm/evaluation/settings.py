@@ -5,6 +5,7 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator
 
 from clinmm.evaluation.records import Record
+from clinmm.study.cohort import Criteria
 from clinmm.study.comparators import Comparator
 from clinmm.study.features import Feature
 from clinmm.study.model import Model
@@ -23,6 +24,7 @@ class StudySettings(Record, extra="allow"):
     drafted: str | None = None
     about: About = About()
     task: Annotated[SerializeAsAny[TaskConfig], BeforeValidator(TASKS.config)]
+    cohort: Criteria = Criteria()
     privacy: Privacy
     model: Model
     training: Annotated[SerializeAsAny[MethodConfig], BeforeValidator(METHODS.config)]
@@ -31,6 +33,10 @@ class StudySettings(Record, extra="allow"):
     comparators: dict[str, Comparator] = Field(default_factory=dict)
     features: dict[str, Feature] = Field(default_factory=dict)
     """Only those that the task names."""
+
+    @property
+    def has_model(self) -> bool:
+        return self.model.name != "none"
 
     @classmethod
     def of(cls, study: Study, **hashes: str | None) -> Self:

@@ -1,7 +1,7 @@
 """Table 1: each feature in its own unit, overall, by site and by outcome, from the sites' released sums."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import reduce
 from operator import add
 from typing import Any
@@ -15,6 +15,8 @@ from clinmm.statistics.distributions import Figure, Moments, share_of, standardi
 from clinmm.statistics.estimates import Floats
 
 QUANTILES = {"lower_quartile": 0.25, "median": 0.5, "upper_quartile": 0.75}
+FIGURE_COLUMNS: dict[str, Any] = {"feature": str, "site": str, "outcome": str, "patients": int, "figure": str}
+FIGURE_COLUMNS |= {"estimate": float, "low": float, "high": float, "swamped": bool}
 _CLEAR_OF_NOISE = 4
 """Nothing is said of patients whose count is under so many standard deviations of its noise."""
 
@@ -50,6 +52,21 @@ class FeatureRow(Record):
     overall: Description
     sites: dict[str, Description] = Field(default_factory=dict)
     outcomes: dict[str, Description] = Field(default_factory=dict)
+
+    def groups(self) -> Iterator[tuple[str | None, str | None, Description]]:
+        """Yield each group's site, outcome and description."""
+        yield None, None, self.overall
+        yield from ((site, None, group) for site, group in self.sites.items())
+        yield from ((None, outcome, group) for outcome, group in self.outcomes.items())
+
+
+def every_figure(table: Mapping[str, FeatureRow]) -> Iterator[tuple[Any, ...]]:
+    """Yield each figure as a row of `FIGURE_COLUMNS`."""
+    for name, row in table.items():
+        for site, outcome, group in row.groups():
+            for key in ("missing", "mean", "sd", *QUANTILES, "difference"):
+                if one := getattr(group, key):
+                    yield name, site, outcome, group.patients, key, one.estimate, one.low, one.high, one.swamped
 
 
 def table_one(layout: TableOneLayout, released: Mapping[str, tuple[Floats, float]]) -> dict[str, FeatureRow]:

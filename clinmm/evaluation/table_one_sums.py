@@ -7,7 +7,7 @@ half for each flag, and for each number either that it is missing or its value, 
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,7 +61,7 @@ class Number:
             return np.clip(self.feature.unscaled(scaled, np), *self.range)
 
     def _round_values(self) -> Floats:
-        """Return round values, at most a twelfth of the scale apart near the centre, and further apart beyond."""
+        """Return round values, at most a sixteenth of the scale apart at the centre, and further apart beyond."""
         found = set(self.range)
         for side in (-1, 1):
             value = float(self.feature.centre or 0)
@@ -118,12 +118,29 @@ class Number:
         places = np.array([found.estimate, found.low, found.high, found.estimate + found.noise])
         estimate, low, high, further = self._at(places).tolist()
         is_beyond = abs(found.estimate) >= BOUND - 1e-9
+        first, own, last = np.searchsorted(self.edges, [low, estimate, high])
+        if _is_heaped(sums[3:], np.diff(ends), own, noise):
+            estimate = _roundest(*self._ends[own : own + 2])
+            low, high = float(self._ends[first]), float(self._ends[last + 1])
+            further = estimate + (high - low) / 4
         return Figure(estimate, low, high, further - estimate, found.swamped or is_beyond)
 
     def is_clamped(self, sums: Floats, noise: float, count: float) -> bool:
         """Return whether clearly more than a few values lay beyond the `limits`, and so counted as those."""
         beyond = sums[3:][[0, -1]][self.limits != self.range]
         return not self.exact and bool((beyond > _MOST_CLAMPED * count + 3 * noise).any())
+
+
+def _is_heaped(counts: Floats, widths: Floats, at: int, noise: float) -> bool:
+    """Return whether a bin is clearly far denser than a neighbour, as with a score of a few whole values."""
+    beside = [other for other in (at - 1, at + 1) if 0 <= other < len(counts) and widths[other] > 0]
+    return any((counts[other] + 3 * noise) * widths[at] < counts[at] * widths[other] / 3 for other in beside)
+
+
+def _roundest(low: float, high: float) -> float:
+    """Return the number with the fewest digits in a bin, which holds its upper end and not its lower."""
+    candidates = (round((low + high) / 2, digits) for digits in range(-9, 13))
+    return float(next((each for each in candidates if low < each <= high or low == each == 0), high))
 
 
 @dataclass(frozen=True)
@@ -180,7 +197,7 @@ class TableOneLayout:
     def _static(self) -> dict[str, int]:
         return {name: at for at, name in enumerate(names(self.features, "static"))}
 
-    def contributions(self, inputs: "Inputs", classes: NDArray[np.int64]) -> Floats:
+    def contributions(self, inputs: "Inputs", classes: NDArray[Any]) -> Floats:
         """Return what each stay adds, [B, size], given the class of its outcome."""
         values = feature_values(self.features, inputs)
         cells = np.zeros((len(inputs), self.block))
@@ -195,7 +212,7 @@ class TableOneLayout:
         if not self.classes:
             return cells
         blocks = np.zeros((len(inputs), len(self.classes), self.block))
-        blocks[np.arange(len(inputs)), classes] = cells
+        blocks[np.arange(len(inputs)), classes.astype(np.int64)] = cells
         return blocks.reshape(len(inputs), self.size)
 
     def blocks(self, released: Floats, noise: float) -> list[Sums]:

@@ -19,9 +19,9 @@ def explain(plan: Plan) -> dict[str, Any]:
         "study": study.name,
         "sites": list(plan.sites),
         "model": study.model.name,
-        "weights": len(Network(study).weights()),
-        "rounds": study.training.rounds,
-        "local_steps": plan.query_of(0).mechanism.steps,
+        "weights": len(Network(study).weights()) if plan.trainings else 0,
+        "rounds": study.training.rounds if plan.trainings else 0,
+        "local_steps": plan.query_of(0).mechanism.steps if plan.trainings else 0,
         "trainings": [asdict(each) | {"rounds": each.rounds_of(plan.query_of(0))} for each in plan.trainings],
         "privacy": _privacy(plan) if plan.private else None,
     }
@@ -38,6 +38,8 @@ def forecast_of(
     study = plan.study
     if not 0.55 <= auroc <= 0.99:
         raise ClinmmError(f"--auroc {auroc:g} should be from 0.55 to 0.99.")
+    if not study.has_model:
+        return None
     if patients:
         return forecast(study, given_sizes(study, plan.sites, patients, rate), auroc)
     if rate is not None:

@@ -44,7 +44,7 @@ def forecast(study: Study, sizes: Mapping[str, SiteSize], auroc: float = USUAL_A
     taken to be validators.
     """
     metrics = metrics_of(study)
-    if not metrics.typical_text(auroc):
+    if not (study.has_model and metrics.typical_text(auroc)):
         return None
     epsilons = sorted({*EPSILONS, study.privacy.epsilon}) if study.privacy.enabled else EPSILONS
     widths = []
@@ -76,7 +76,7 @@ def too_small(study: Study, size: SiteSize, *, validates: bool = False) -> tuple
     It is for the site's own eyes where the size is exact.
     """
     metrics = metrics_of(study)
-    is_evaluated = validates or study.evaluation.folds != 0
+    is_evaluated = study.has_model and (validates or study.evaluation.folds != 0)
     if not (study.privacy.enabled and is_evaluated and metrics.typical_text(USUAL_AUROC)):
         return None
 

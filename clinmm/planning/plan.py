@@ -7,7 +7,7 @@ of it travels in a message.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from clinmm.evaluation.queries import COUNT_SHARE, count_query, evaluation_queries
+from clinmm.evaluation.queries import COUNT_SHARE, WITHOUT_MODEL, count_query, evaluation_queries
 from clinmm.methods.comparator_queries import comparator_queries
 from clinmm.planning.approval import approval_query
 from clinmm.planning.trainings import trainings_of
@@ -102,15 +102,17 @@ def make_plan(study: Study, sites: Sequence[str]) -> Plan:
 def training_queries(study: Study, joined: Sequence[Training]) -> list[Query]:
     """Return, with no noise yet, the queries of a site that joins these trainings."""
     count = count_query(study)
-    evaluations = [
-        query for query in evaluation_queries(study) if study.evaluation.folds != 0 or query.name == "characteristics"
-    ]
+    is_scored = study.evaluation.folds != 0 or not study.has_model
+    evaluations = [query for query in evaluation_queries(study) if is_scored or query.name in WITHOUT_MODEL]
     approval = approval_query(study)
     rest = 1 - count.share - approval.share - sum(query.share for query in evaluations)
     trained = sum(bool(each.model) for each in study.comparators.values())
     own: list[Query] = METHODS.part(study.training.method, "queries")(study.of_model(), rest / (1 + trained))
     own += comparator_queries(study, rest * trained / (1 + trained))
-    if own[0].share < COUNT_SHARE:
+    if not own:
+        scale = 1 + rest / sum(query.share for query in evaluations)
+        evaluations = [replace(query, share=query.share * scale) for query in evaluations]
+    elif own[0].share < COUNT_SHARE:
         raise ClinmmError(
             f"Study {study.name!r}: its other releases leave none of the budget for training. "
             "Lower privacy.evaluation_share, or turn evaluation.subgroups off."

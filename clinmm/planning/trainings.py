@@ -13,6 +13,8 @@ SMALL_EPSILON = 3
 
 def trainings_of(study: Study, sites: tuple[str, ...]) -> tuple[Training, ...]:
     """Return the folds and then the final training. Each site is in every fold but one."""
+    if not study.has_model:
+        return ()
     folds = _folds_of(study, len(sites))
     groups = [sites[first::folds] for first in range(folds)]
     first_round = study.training.first_final_round(study.privacy) if folds else 0

@@ -28,9 +28,9 @@ _Shown = Mapping[str, Validation]
 
 def comparator_findings(results: Results) -> list[str]:
     """Return a paragraph on each comparator's headline measure, and on how the model differed from it."""
-    measure = metrics_of(results.study).headline
     paragraphs = []
     for name, found in results.comparators.items():
+        measure = metrics_of(results.study).headline
         where, one = _overall(measure, found)
         if not one:
             paragraphs.append(f"No site had enough patients to estimate the {measure.title} of the comparator {name}.")

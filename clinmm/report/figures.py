@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -127,3 +128,25 @@ def _svg(canvas: Canvas) -> bytes:
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text, with its own fonts.
         canvas.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
     return buffer.getvalue()
+
+
+@mpl.rc_context(_STYLE)
+def flow_diagram(first: str, left_out: Sequence[str], last: str) -> bytes:
+    """Draw two boxes with an arrow between them, from which a branch leads to each group that was left out."""
+    texts = [textwrap.fill(text, 68) for text in left_out]
+    heights = [0.42 + 0.17 * text.count("\n") for text in texts]
+    height = 1.3 + sum(heights)
+    canvas = Canvas((WIDTH, height))
+    axes = canvas.add_axes((0, 0, 1, 1), xlim=(0, WIDTH), ylim=(height, 0))
+    axes.set_axis_off()
+    arrow = {"arrowstyle": "-|>", "color": GREY, "shrinkA": 0, "shrinkB": 0}
+    box = {"boxstyle": "square,pad=0.5", "facecolor": "white", "edgecolor": GREY}
+    axes.annotate("", (1.7, height - 0.5), (1.7, 0.3), arrowprops=arrow)
+    for text, at in ((first, 0.3), (last, height - 0.3)):
+        axes.text(1.7, at, text, ha="center", va="center", weight="bold", bbox=box | {"edgecolor": INK})
+    top = 0.62
+    for text, own in zip(texts, heights, strict=True):
+        axes.annotate("", (3.1, top + own / 2), (1.7, top + own / 2), arrowprops=arrow)
+        axes.text(3.2, top + own / 2, text, va="center", bbox=box)
+        top += own
+    return _svg(canvas)

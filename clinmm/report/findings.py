@@ -3,11 +3,14 @@
 from clinmm.evaluation.metrics import metrics_of
 from clinmm.evaluation.performance import estimates_of
 from clinmm.evaluation.results import Results
+from clinmm.report.description import description_findings
 from clinmm.statistics.estimates import Measure
 
 
 def findings(results: Results) -> list[str]:
     """Return the paragraph on the headline measure, and then the task's own."""
+    if not results.study.has_model:
+        return description_findings(results)
     metrics = metrics_of(results.study)
     measure = metrics.headline
     if not (estimates_of(measure, results.held_out) or results.pooled[measure]):

@@ -56,7 +56,7 @@ class Table:
     marked: frozenset[tuple[int, int]] = frozenset()
     """The (row, column) of each cell to stress."""
     style: str = ""
-    """A class of the page: prose, or dense. With `file`, the table is not on the page."""
+    """A class of the page: prose, dense, or unbroken. With `file`, the table is not on the page."""
 
 
 Block = Text | Items | Figure | Table

@@ -4,20 +4,28 @@ from clinmm.evaluation.classifier import Classifier
 from clinmm.evaluation.exact import Joining, SiteResults
 from clinmm.evaluation.metrics import TaskMetrics, describe_task, metrics_of
 from clinmm.report.blocks import about, measures_table, numbers_table
+from clinmm.report.description import outcome_sections, rate_finding
 from clinmm.report.figures import forest_plot
+from clinmm.report.flow import flow_sections
 from clinmm.report.page import Block, Figure, Items, Page, Section, Table, Text
 from clinmm.report.statements import SYNTHETIC, count_text, estimate_text
+from clinmm.report.table_one import table_one_sections
 from clinmm.statistics.estimates import FEWEST_PER_CLASS
 from clinmm.study.registry import TASKS
+from clinmm.study.words import counted
 
 METRICS, RECALIBRATION = "metrics.json", "recalibration.json"
 JOINT, ALONE = "The study's model", "This site alone"
+_EXACT = "These figures are exact, and so not private. Keep this page at the site."
 
 
 def site_report(results: SiteResults) -> Page:
     study = results.study
     site = results.site
     metrics = metrics_of(study)
+    patients = [*flow_sections(results.flow), *table_one_sections(results.table_one or {}, 0, study.task.max_stays)]
+    if not study.has_model:
+        return _description(results, metrics, patients)
     which = "which was trained here too, and may be flattered" if results.seen else "which was trained without it"
     return Page(
         f"{study.name} at {site}",
@@ -36,10 +44,29 @@ def site_report(results: SiteResults) -> Page:
             *([_subgroups(results, metrics)] if results.subgroups else []),
             _recalibration(results, metrics),
             _flow(results, metrics),
+            *patients,
         ],
         f"Study hash: {study.hash}",
         results.synthetic,
-        warning="These figures are exact, and so not private. Keep this page at the site.",
+        warning=_EXACT,
+    )
+
+
+def _description(results: SiteResults, metrics: TaskMetrics, patients: list[Section]) -> Page:
+    study, outcome = results.study, results.outcome
+    finding = f"The cohort held {counted(results.patients, 'patient')} here."
+    return Page(
+        f"{study.name} at {results.site}",
+        describe_task(study, in_words=True),
+        [
+            *about(study),
+            Text(finding + (rate_finding(metrics, outcome) if outcome else ""), "finding"),
+            Items([SYNTHETIC] * results.synthetic + results.warnings, "cautions"),
+        ],
+        [*patients, *(outcome_sections(study, {results.site: outcome}) if outcome else []), _flow(results, metrics)],
+        f"Study hash: {study.hash}",
+        results.synthetic,
+        warning=_EXACT,
     )
 
 

@@ -34,7 +34,8 @@ def count_text(count: int | None) -> str:
 def privacy_statement(results: "Results") -> str:
     privacy = results.privacy
     if privacy is None:
-        return "Differential privacy was off: the model and these results can reveal individual patients."
+        model = "the model and " * results.study.has_model
+        return f"Differential privacy was off: {model}these results can reveal individual patients."
     budget = f"a total epsilon of {privacy.epsilon:g} and a delta of {privacy.delta:g}"
     if results.seeded:
         return f"Noise was added for {budget}, but it came from a seed. A seeded run protects nobody."

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 
-from clinmm.evaluation.table_one import QUANTILES, Description, FeatureRow
+from clinmm.evaluation.table_one import FIGURE_COLUMNS, QUANTILES, Description, FeatureRow, every_figure
 from clinmm.report.page import Block, Section, Table, Text
 from clinmm.statistics.distributions import Figure
 from clinmm.study.words import counted, unit_in_words
@@ -14,7 +14,6 @@ NOTABLE = 0.2
 """A site is stressed where the interval of its standardised difference lies wholly beyond this."""
 SWAMPED, CLAMPED = "†", "‡"
 _INDENT = "\u2003"
-_FIGURES = ("missing", "mean", "sd", *QUANTILES, "difference")
 _Cell = Callable[[Description], str]
 _Line = tuple[str, FeatureRow, _Cell, bool]
 """A row's title, its feature, what to show of each group, and whether that is the feature's main figure."""
@@ -45,12 +44,13 @@ def table_one_sections(table: Mapping[str, FeatureRow], features: int, max_stays
         f"Characteristics of the patients{', overall and by outcome' * bool(last)}. Values are n (%) unless stated. "
         "The interval is that of the overall mean or percentage."
     ) + "".join(f" The standardised difference is that of the last group, {title}, from all others." for title in last)
-    blocks: list[Block] = [Table("table-one", caption, header, rows, style="dense")]
+    blocks: list[Block] = [Table("table-one", caption, header, rows, style="dense unbroken")]
     sites = list(first.sites)
     for start in range(0, len(sites), SITES_IN_A_TABLE):
         blocks.append(_by_site(lines, sites[start : start + SITES_IN_A_TABLE], start // SITES_IN_A_TABLE))
     blocks.insert(1, Text(_notes(table, features, max_stays, is_noised=is_noised), "small"))
-    return [Section(TITLE, [*blocks, _every_figure(table)])]
+    blocks.append(Table("table-one-figures", "", list(FIGURE_COLUMNS), list(every_figure(table)), style="file"))
+    return [Section(TITLE, blocks)]
 
 
 def _by_site(lines: list[_Line], sites: list[str], number: int) -> Table:
@@ -67,7 +67,7 @@ def _by_site(lines: list[_Line], sites: list[str], number: int) -> Table:
     header = ["", *(_heading(site, lines[0][1].sites[site]) for site in sites)]
     rows = [[title, *(cell(row.sites[site]) for site in sites)] for title, row, cell, _ in lines]
     name = f"table-one-sites-{number + 1}" if number else "table-one-sites"
-    return Table(name, "Continued." if number else caption, header, rows, marked=marked, style="dense")
+    return Table(name, "Continued." if number else caption, header, rows, marked=marked, style="dense unbroken")
 
 
 def _lines(table: Mapping[str, FeatureRow]) -> Iterator[_Line]:
@@ -100,10 +100,11 @@ def _may_lack(group: Description) -> bool:
 def _heading(title: str, group: Description) -> str:
     if group.patients < 2 * group.patients_noise:
         return f"{title} (n < {math.ceil(group.patients + 2 * group.patients_noise):,}{SWAMPED})"
-    return f"{title} (n {'≈' if group.patients_noise else '='} {_rounded(group.patients, group.patients_noise, 0)})"
+    sign = "≈" if group.patients_noise else "="
+    return f"{title} (n\u00a0{sign}\u00a0{rounded(group.patients, group.patients_noise, 0)})"
 
 
-def _rounded(value: float, noise: float, digits: int) -> str:
+def rounded(value: float, noise: float, digits: int) -> str:
     """Return the value to so many decimals, or to fewer where the noise would leave the last meaningless."""
     digits = min(digits, -math.floor(math.log10(2 * noise))) if noise else digits
     return f"{round(value, digits):z,.{max(0, digits)}f}"
@@ -116,7 +117,7 @@ def _digits(group: Description) -> int:
 
 
 def _number(figure: Figure | None, digits: int) -> str:
-    return _rounded(figure.estimate, figure.noise, digits) if figure and not figure.swamped else SWAMPED
+    return rounded(figure.estimate, figure.noise, digits) if figure and not figure.swamped else SWAMPED
 
 
 def _mean(group: Description) -> str:
@@ -143,8 +144,8 @@ def share_text(share: Figure | None, patients: int) -> str:
     if share.swamped:
         bound = f"<{math.ceil(100 * share.high)}%" if share.high < 0.25 else ""
         return (f">{math.floor(100 * share.low)}%" if share.low > 0.75 else bound) + SWAMPED
-    count = _rounded(share.estimate * patients, share.noise * patients, 0)
-    return f"{count} ({_rounded(100 * share.estimate, 100 * share.noise, 1)}%)"
+    count = rounded(share.estimate * patients, share.noise * patients, 0)
+    return f"{count} ({rounded(100 * share.estimate, 100 * share.noise, 1)}%)"
 
 
 def _count(group: Description) -> str:
@@ -183,26 +184,8 @@ def _notes(table: Mapping[str, FeatureRow], features: int, max_stays: int, *, is
         )
     else:
         notes.append("Quartiles are those of the values rounded to a fixed grid. All other figures are exact.")
-    if any(group.clamped for row in table.values() for _, _, group in _groups(row)):
+    if any(group.clamped for row in table.values() for _, _, group in row.groups()):
         notes.append(f"{CLAMPED} Over 1% of the values lay beyond the study's limits, and were counted at the limit.")
     if features > len(table):
         notes.append(f"The table leaves out the study's last {counted(features - len(table), 'feature')}.")
     return " ".join(notes)
-
-
-def _groups(row: FeatureRow) -> Iterator[tuple[str, str, Description]]:
-    yield "", "", row.overall
-    yield from ((site, "", group) for site, group in row.sites.items())
-    yield from (("", outcome, group) for outcome, group in row.outcomes.items())
-
-
-def _every_figure(table: Mapping[str, FeatureRow]) -> Table:
-    rows = [
-        [name, site, outcome, group.patients, key, one.estimate, one.low, one.high, "yes" if one.swamped else "no"]
-        for name, row in table.items()
-        for site, outcome, group in _groups(row)
-        for key in _FIGURES
-        if (one := getattr(group, key))
-    ]
-    header = ["feature", "site", "outcome", "patients", "figure", "estimate", "low", "high", "swamped"]
-    return Table("table-one-figures", "", header, rows, style="file")

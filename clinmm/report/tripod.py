@@ -27,7 +27,11 @@ def tripod(results: Results) -> Section:
         ("17 Ethical approval", ethics, "The approving bodies, and consent or its waiver"),
         ("18 Open science", "The study's hash and software", "Funding, conflicts, protocol, registration, access"),
         ("19 Patient involvement", "", "Any involvement of patients and the public"),
-        ("20 Participants", ", ".join(filter(None, ["Participants", characteristics])), "Exclusions, from each site"),
+        (
+            "20 Participants",
+            ", ".join(filter(None, ["Participants", characteristics])),
+            "" if results.flow else "Exclusions, from each site",
+        ),
         ("21 Model development", "Participants: numbers at each site" if trained else "", "" if trained else "All"),
         ("22 Model specification", "The run's model folder" if trained else "The model's hash", "How to obtain it"),
         ("23 Model performance", "Performance, with intervals and heterogeneity", "" if subgroups else "Subgroups"),

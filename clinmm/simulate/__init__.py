@@ -69,6 +69,8 @@ def simulate(
     start_from = Path(start_from) if start_from else None
     if data and data.resolve().is_relative_to(out.resolve()):
         raise ClinmmError(f"{data} lies inside {out}, which the run would replace. Choose another --out.")
+    if (compare or start_from) and not study.has_model:
+        raise ClinmmError("This study has no model. Leave out --compare and --start-from.")
     if compare and study.evaluation.folds == 0:
         raise ClinmmError(
             "A comparison needs held-out sites. Leave --compare out, or set evaluation.folds to 2 or more."
@@ -89,7 +91,7 @@ def simulate(
         else:
             scored = run_in_process(plan, cohorts, draft, seed, progress, start)
         results = read_json(draft / RESULTS, RESULTS_FORMAT)
-        if layout := TableLayout.of_sites(folders, study.of_model()):
+        if plan.trainings and (layout := TableLayout.of_sites(folders, study.of_model())):
             layout.write(draft / "model")
         write_held_out(draft / "sites", plan.study, cohorts, scored)
         if compare:

@@ -10,10 +10,12 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NoReturn
 
+import numpy as np
 import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
+from numpy.typing import NDArray
 
 from clinmm.data.site import Cohort
 from clinmm.methods.method import State, Weights
@@ -54,7 +56,7 @@ def run_in_process(
     coordinator, scored = _federate(plan, sites, folder / "sites", seed, start, partial(report_round, report, plan))
     report("Writing the reports", 0, 0)
     write_results(folder, coordinator, seeded=seed is not None)
-    final = load_model(folder)
+    final = load_model(folder) if plan.trainings else None
     unseen = Network(plan.study)
     for site in plan.sites:
         unseen.set_weights(torch.tensor(scored[site]))
@@ -135,15 +137,19 @@ def _processes_for(sites: int) -> int:
     return min(sites, 2 * cores()) if can_fork and sites >= _MANY_SITES else 0
 
 
-def _pooled(cohorts: Sequence[Cohort]) -> tuple[Inputs, torch.Tensor]:
+def _pooled(cohorts: Sequence[Cohort]) -> tuple[Inputs, torch.Tensor, NDArray[np.int64]]:
     """Two sites may use one number for different patients, so each patient gets a new one."""
     if len(cohorts) == 1:
-        return cohorts[0].inputs, cohorts[0].labels
+        return cohorts[0].inputs, cohorts[0].labels, cohorts[0].steps
     parts = [
         replace(each.inputs, patient=each.inputs.patient.unique(return_inverse=True)[1] * len(cohorts) + number)
         for number, each in enumerate(cohorts)
     ]
-    return Inputs.join(parts), torch.cat([each.labels for each in cohorts])
+    return (
+        Inputs.join(parts),
+        torch.cat([each.labels for each in cohorts]),
+        np.concatenate([each.steps for each in cohorts]),
+    )
 
 
 def _raise(fault: Exception) -> NoReturn:

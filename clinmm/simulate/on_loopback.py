@@ -101,7 +101,7 @@ def run_on_loopback(
         processes.wait_until(has_ended)
         for offers in sites.values():
             offers.refresh()
-            keep_own_results(offers, study, final_model(offers, study))
+            keep_own_results(offers, study, final_model(offers, study) if plan.trainings else None)
         processes.close()
         scored = {site: scored_weights(offers.home, study) for site, offers in sites.items()}
         for site, offers in sites.items():

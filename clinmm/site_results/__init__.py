@@ -22,6 +22,7 @@ from clinmm.report.page import REPORT_FILES
 from clinmm.report.site import METRICS, RECALIBRATION, site_report
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.files import write_json
+from clinmm.site_results.description import site_description
 from clinmm.site_results.paired import paired_differences
 from clinmm.site_results.recalibration import Recalibration
 from clinmm.statistics.ridge import FOLDS
@@ -116,18 +117,21 @@ def write_site_results(
         of_final = {"trained_here": site in final.trained_at, **estimates}
     if unseen is None:
         return None
-    found = scored_cohort(unseen, cohort)
+    of_model: dict[str, Any] = {"joining": None}
+    found = scored_cohort(unseen, cohort) if study.has_model else None
+    if found:
+        of_model = {"joining": against_own_model(study, found, labelled), **site_metrics(study, found, labelled)}
     results = SiteResults(
         study=StudySettings.of(study, hash=frozen.hash),
         site=site,
         seen=bool((frozen.model_hash or study.evaluation.folds == 0) and final and site in final.seen_at),
         private=False,
         synthetic=bool(final and final.synthetic) or any(member.origin == "synthetic" for member in frozen.roster),
-        joining=against_own_model(study, found, labelled),
         comparators=against_comparators(unseen, found, labelled),
         final_model=of_final,
         recalibration=recalibration and recalibration.model_dump(),
-        **site_metrics(study, found, labelled),
+        **of_model,
+        **site_description(study, site, labelled),
         **cohort.target.described(cohort.stays),
     )
     results.write(folder / METRICS)

@@ -55,6 +55,7 @@ ENCODERS = {
         "MSKT (four kernels across time steps, and a Transformer encoder)",
         ("kernels", "linear_kernel", "polynomial_kernel", "rbf_kernel", "matern_kernel", "temporal_attention"),
     ),
+    "none": Entry("clinmm.models.logistic:Summaries", "No model", method="none"),
 }
 
 

@@ -60,7 +60,7 @@ class Model(Table):
     @property
     def is_linear(self) -> bool:
         """Whether its only weights are those of the head."""
-        return self.name in ("logistic", "glm")
+        return self.name in ("logistic", "glm", "none")
 
     @property
     def method(self) -> str | None:

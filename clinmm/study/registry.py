@@ -53,8 +53,11 @@ TASKS = Registry(
         "survival": "clinmm.tasks.survival",
         "next-visit": "clinmm.tasks.next_visit",
         "trajectory": "clinmm.tasks.trajectory",
+        "none": "clinmm.tasks.none",
     },
 )
 """By `task.kind`. Each has the classes `Config`, `Labels`, `Head` and `Metrics`, and the function `sections`."""
-METHODS = Registry("method", {"dp-sgd": "clinmm.methods.dp_sgd", "glm": "clinmm.methods.glm"})
+METHODS = Registry(
+    "method", {"dp-sgd": "clinmm.methods.dp_sgd", "glm": "clinmm.methods.glm", "none": "clinmm.methods.none"}
+)
 """By `training.method`. Each has the classes `Config` and `Method`, and the function `queries`."""

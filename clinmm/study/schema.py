@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from clinmm.study.cohort import Criteria
 from clinmm.study.comparators import KINDS, MOST_COMPARATORS, Comparator, ComparatorName
 from clinmm.study.encoders import reads_measurements
 from clinmm.study.features import EMBEDDED, MEASURED, MOST_EMBEDDED, Feature, built_in_dictionary, names
@@ -145,6 +146,7 @@ class Study(Table):
     drafted: Literal["from-data", "declared-public"] | None = None
     about: About = About()
     task: Annotated[SerializeAsAny[TaskConfig], BeforeValidator(TASKS.config)]
+    cohort: Criteria = Criteria()
     privacy: Privacy = Privacy()
     model: Model = Field(Model(), validate_default=True)
     features: dict[str, Feature] = Field("icu", validate_default=True, min_length=1, max_length=5000)
@@ -171,7 +173,7 @@ class Study(Table):
         if len(features) < len(self.features):
             evaluation = evaluation.model_copy(update={"subgroups": False})
         own = {"model": model, "features": features, "evaluation": evaluation, "comparators": {}}
-        return self.model_copy(update=own | unread)
+        return self.model_copy(update=own | unread | ({} if self.has_model else {"cohort": Criteria()}))
 
     def trained_comparators(self) -> dict[str, "Study"]:
         """Return, for each comparator that is a model, the study that it would be on its own."""
@@ -186,6 +188,7 @@ class Study(Table):
         if reads_measurements(model.name) and not reads_measurements(self.model.name):
             raise ValueError(f"{model.name} needs inputs of its own. Make it the study's model, and compare the other")
         content = self.model_dump(exclude={"comparators": True, "training": {"start"}, "evaluation": {"subgroups"}})
+        del content["cohort"]  # Its stays are the study's, and a rule may name a feature that it lacks.
         content["features"] = {name: content["features"][name] for name in self._features_of(model)}
         content["model"] = model.model_dump() | {"features": None, "steps": self.model.steps}
         if model.method != self.model.method:
@@ -226,6 +229,28 @@ class Study(Table):
         return self.model_copy(update={"task": self.task.as_saved()})
 
     @property
+    def has_model(self) -> bool:
+        return self.model.name != "none"
+
+    @property
+    def flow_reasons(self) -> list[str]:
+        """Why a patient leaves at each step on the way into the cohort. Empty if the study releases no flow."""
+        if self.has_model and not self.cohort.has_rules:
+            return []
+        stay = "first stay" if self.cohort.stays == "first" else "stay"
+        unknown = ["had no known outcome"] * (self.task.kind != "none")
+        return [
+            f"had no {stay} that was eligible at the prediction time",
+            *self.cohort.reasons(self.features),
+            *unknown,
+        ]
+
+    @property
+    def codes(self) -> list[str]:
+        """Every code that the task and the cohort's rules read."""
+        return list(dict.fromkeys([*self.task.codes, *self.cohort.codes]))
+
+    @property
     def usual_clip(self) -> float:
         """The default of `privacy.clip`. A gradient grows with the root of the number of features."""
         return min(100.0, max(Privacy().clip, round(0.9 * len(names(self.features, *MEASURED)) ** 0.5, 1)))
@@ -238,6 +263,18 @@ class Study(Table):
         """
         by_patient = self.privacy.enabled and self.model.graph != "patients"
         return float(self.privacy.clip * (self.task.max_stays if by_patient else 1) ** 0.5)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_no_outcome(cls, study: Any) -> Any:
+        """A study with no model may name no outcome, and one with no outcome need not say that it has no model."""
+        if not isinstance(study, dict) or not isinstance(model := study.get("model", {}), dict):
+            return study
+        keys = task if isinstance(task := study.get("task"), dict) else {"kind": getattr(task, "kind", None)}
+        if keys.get("kind") == "none":
+            return study | {"model": {"name": "none"} | model}
+        has_outcome = keys.get("kind", "binary") != "binary" or keys.get("outcome") or keys.get("labels")
+        return study | {"task": keys | {"kind": "none"}} if model.get("name") == "none" and not has_outcome else study
 
     @field_validator("features", mode="before")
     @classmethod
@@ -295,6 +332,12 @@ class Study(Table):
         return self
 
     @model_validator(mode="after")
+    def _hold_nobody_out_of_no_training(self) -> Self:
+        if not self.has_model:
+            vars(self)["evaluation"] = self.evaluation.model_copy(update={"folds": 0})
+        return self
+
+    @model_validator(mode="after")
     def _fits_in_memory(self) -> Self:
         widths = {"notes": self.notes and self.notes.width, "images": self.images and self.images.width}
         timed = (feature for feature in self.features.values() if feature.modality != "static")
@@ -307,10 +350,18 @@ class Study(Table):
 
     @model_validator(mode="after")
     def _suits_its_task_and_method(self) -> Self:
+        self.cohort.check(self.features)
+        if self.cohort.lookback and self.task.visit_history:
+            raise ValueError("a next-visit task reads a patient's whole history. Remove cohort.lookback")
         if (own := self.of_model()) is self:
             self.task.check(self)
             self.training.check(self)
             return self
+        if unread := [rule.feature for rule in own.cohort.rules if rule.feature and rule.feature not in own.features]:
+            raise ValueError(
+                f"a rule of [cohort] names {unread[0]!r:.80}, which the model does not read, so a saved model could "
+                "not apply it. List it in model.features, or write the rule with codes"
+            )
         if not own.features:
             raise ValueError('the comparators leave the model no feature. Add some, or set model.name = "none"')
         withheld = [feature for name, feature in self.features.items() if name not in own.features]

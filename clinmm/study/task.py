@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from clinmm.study.features import Feature
 from clinmm.study.registry import TASKS
-from clinmm.study.table import Code, Duration, Table, duration
+from clinmm.study.table import Code, Codes, Duration, Table, duration
 from clinmm.study.vocabulary import Visits
 
 if TYPE_CHECKING:
@@ -38,11 +38,13 @@ class TaskConfig(Table):
     labels: str | None = Field(
         None, description="The name of each site's label files, in place of index, outcome and horizon."
     )
-    index: Code | None = Field(
-        None, description="The event that starts a stay. For next-visit, the one that ends a visit."
+    index: Codes | None = Field(
+        None, description="The event that starts a stay, or a list of them. For next-visit, the one that ends a visit."
     )
     observe: Duration = Field(description="The window that ends at the prediction. It begins at a stay's start.")
-    outcome: Code | None = Field(None, description="The event to predict. A class is the event OUTCOME//CLASS.")
+    outcome: Codes | None = Field(
+        None, description="The event to predict, or a list of them. A class is the event OUTCOME//CLASS."
+    )
     horizon: str = Field(
         "discharge",
         description='How long after the prediction the outcome counts: "discharge", or such as "30d".',
@@ -60,6 +62,14 @@ class TaskConfig(Table):
     )
 
     @property
+    def index_codes(self) -> list[str]:
+        return [self.index] if isinstance(self.index, str) else list(self.index or ())
+
+    @property
+    def outcome_codes(self) -> list[str]:
+        return [self.outcome] if isinstance(self.outcome, str) else list(self.outcome or ())
+
+    @property
     def needs_follow_up(self) -> bool:
         """Whether a label says that nothing happened for a fixed time, which only someone's follow-up can show."""
         return self.horizon != "discharge"
@@ -68,7 +78,7 @@ class TaskConfig(Table):
     def codes(self) -> list[str]:
         """Every code that the task reads in a site's events."""
         discharge = self.discharge if self.horizon == "discharge" else None
-        named = [self.index, self.outcome, discharge, "MEDS_DEATH", self.followed_until]
+        named = [*self.index_codes, *self.outcome_codes, discharge, "MEDS_DEATH", self.followed_until]
         return [] if self.labels else list(dict.fromkeys(filter(None, named)))
 
     @property
@@ -119,6 +129,8 @@ class TaskConfig(Table):
         if self.followed_until and not self.needs_follow_up:
             cause = 'needs a horizon such as "30d"' if self.horizon == "discharge" else f"is not for {self.kind} tasks"
             raise ValueError(f"followed_until {cause}. Remove it")
+        if len(self.outcome_codes) > 1 and hasattr(self, "classes"):
+            raise ValueError("each class is an event OUTCOME//CLASS, so outcome should be one code")
         self.check_cohort()
         return self
 

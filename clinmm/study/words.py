@@ -29,8 +29,10 @@ def task_in_words(task: "TaskConfig") -> "TaskConfig":
     return task.model_copy(update=codes | times)
 
 
-def code_in_words(code: str) -> str:
+def code_in_words(code: str | list[str]) -> str:
     """A code of a vocabulary stays as it is."""
+    if isinstance(code, list):
+        return " or ".join(map(code_in_words, code))
     if not re.fullmatch("[A-Z]+(_[A-Z]+)+", code):
         return code
     return " ".join(word if word in ("ICU", "ED") else word.lower() for word in code.removeprefix("MEDS_").split("_"))

@@ -86,7 +86,7 @@ class Coordinator:
     @property
     def model(self) -> Weights:
         """That of the latest training, or the saved one."""
-        return self.method.model(self.state) if self.plan.trainings else self.state["weights"]
+        return self.state["weights"] if self.frozen.model_hash else self.method.model(self.state)
 
     @property
     def scored(self) -> Weights:

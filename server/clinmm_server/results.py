@@ -10,8 +10,17 @@ import torch
 
 from clinmm.evaluation.clusters import released_by_patient
 from clinmm.evaluation.comparators import over_sites, released_at_site
+from clinmm.evaluation.flow import FLOW, Flow
 from clinmm.evaluation.metrics import metrics_of
-from clinmm.evaluation.results import PrivacyRecord, ReleaseRecord, Results, SiteRecord, TrainingRecord, Validation
+from clinmm.evaluation.results import (
+    Outcome,
+    PrivacyRecord,
+    ReleaseRecord,
+    Results,
+    SiteRecord,
+    TrainingRecord,
+    Validation,
+)
 from clinmm.evaluation.settings import StudySettings
 from clinmm.evaluation.subgroups import subgroups_of
 from clinmm.evaluation.table_one import table_one
@@ -47,7 +56,7 @@ def write_results(
         clinmm=version("clinmm"),
         study=StudySettings.of(study, hash=frozen.hash, model_hash=frozen.model_hash),
         features=dict(sorted(Counter(feature.modality for feature in study.of_model().features.values()).items())),
-        weights=len(Network(study).weights()),
+        weights=len(Network(study).weights()) * study.has_model,
         synthetic=bool(saved and saved.synthetic) or any(member.origin == "synthetic" for member in frozen.roster),
         seeded=seeded,
         stopped=stopped,
@@ -66,6 +75,8 @@ def write_results(
         pooled=overall.pooled,
         subgroups={group.title: _validation(plan, progress, "subgroups", index) for index, group in enumerate(groups)},
         comparators={name: _comparator(plan, progress, name) for name in study.comparators},
+        flow=Flow.of(study, _released(plan, progress, FLOW)),
+        outcome=_outcome(plan, progress),
         table_one=table_one(TableOneLayout(study), _released(plan, progress, "characteristics")),
         trainings=[_training(plan, index, progress) for index in range(len(plan.trainings))],
         **(_of_final_model(coordinator) if plan.trainings and not stopped else {}),
@@ -104,7 +115,7 @@ def _validation(plan: Plan, progress: Progress, query: str, index: int = 0) -> V
 
     def at(site: str) -> Estimates:
         if reason := _why_unreleased(plan, progress, site, query):
-            return metrics.unestimated(reason)
+            return metrics.unestimated(reason * plan.study.has_model)
         releases = progress.summaries[site].releases
         noise = plan.evaluations_at(site)[query].noise
         summary = np.reshape(releases[query], (-1, metrics.cells))[index]
@@ -116,7 +127,8 @@ def _validation(plan: Plan, progress: Progress, query: str, index: int = 0) -> V
         return found | {"stays": found["patients"], "patients": patients}
 
     held_out = {site: at(site) for site in plan.everyone}
-    return Validation(held_out=held_out, pooled=pooled_metrics(metrics.measures, held_out.values()))
+    pooled = pooled_metrics(metrics.measures, held_out.values()) if metrics.measures else {}
+    return Validation(held_out=held_out, pooled=pooled)
 
 
 def _comparator(plan: Plan, progress: Progress, name: str) -> Estimates:
@@ -138,6 +150,15 @@ def _why_unreleased(plan: Plan, progress: Progress, site: str, query: str) -> st
     if query not in plan.evaluations_at(site):
         return "no training site was held out (evaluation.folds = 0)"
     return None if site in progress.summaries else progress.unevaluated.get(site, "the study stopped before its turn")
+
+
+def _outcome(plan: Plan, progress: Progress) -> Outcome | None:
+    if not (released := _released(plan, progress, "outcome")):
+        return None
+    estimates = metrics_of(plan.study).outcome_released
+    sums, noises = zip(*released.values(), strict=True)
+    overall = estimates(np.sum(sums, 0), float(np.linalg.norm(noises)))
+    return Outcome(overall=overall, sites={site: estimates(*own) for site, own in released.items()})
 
 
 def _released(plan: Plan, progress: Progress, query: str) -> dict[str, tuple[Floats, float]]:

@@ -72,7 +72,7 @@ def _run(home: Home, grid: FleetGrid, study: str, patience: float, seed: int | N
     def write(out: Path) -> Path:
         with new_folder(out, overwrite=True, is_ours=lambda folder: folder.is_relative_to(home.path)) as draft:
             write_results(draft, coordinator, seeded=seed is not None, saved=saved, stopped=stopped)
-            model = {} if frozen.model_hash or stopped else model_files(draft / "model")
+            model = {} if stopped or not plan.trainings else model_files(draft / "model")
             with home.database.transaction():
                 store_files(home, study, model | {RESULTS: (draft / RESULTS).read_bytes()})
                 store_files(home, report_of(study), {REPORT: (draft / REPORT).read_bytes()})

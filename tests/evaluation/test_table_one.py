@@ -87,9 +87,8 @@ def test_a_figure_that_the_noise_swamps_is_marked_and_not_shown():
     assert table["age"].overall.mean.swamped
     assert cells["age (years), mean (SD)"] == SWAMPED
     table, cells = shown(20_000, 30)
-    assert cells["age (years), mean (SD)"] == f"{table['age'].overall.mean.estimate:.1f} (12.0)".replace(
-        "12.0", f"{table['age'].overall.sd.estimate:.1f}"
-    )
+    age = table["age"].overall
+    assert cells["age (years), mean (SD)"] == f"{age.mean.estimate:.1f} ({age.sd.estimate:.1f})"
 
 
 @pytest.mark.parametrize("noise", [0, 30])
@@ -99,6 +98,15 @@ def test_a_site_with_no_patient_has_no_figure(noise):
     table = table_one(layout, dict.fromkeys("ab", (sums, noise)))
     assert not any(row.overall.mean or row.sites["a"].mean for row in table.values())
     assert table_one_sections(table, 6, 1)
+
+
+def test_the_quartiles_of_a_few_whole_values_are_among_them():
+    layout = TableOneLayout(PRIVATE)
+    inputs, labels = random_inputs(PRIVATE, 5000)
+    inputs.readings[:, 1] = 50 + 10 * (inputs.patient % 3)
+    age = table_one(layout, {"a": (layout.contributions(inputs, labels.long().numpy()).sum(0), 10)})["age"].overall
+    for key, value in zip(QUANTILES, (50, 60, 70), strict=True):
+        assert getattr(age, key).low <= getattr(age, key).estimate == value <= getattr(age, key).high
 
 
 def test_values_beyond_the_limits_are_marked():

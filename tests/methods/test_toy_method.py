@@ -26,7 +26,7 @@ def test_it_runs_through_simulate_under_masks_and_the_studys_epsilon(sites, tmp_
 
 @pytest.mark.parametrize(
     ("setting", "message"),
-    [("training.strategy=fedavg", "unknown key training.strategy"), ("training.method=boost", "dp-sgd, glm, centroids")],
+    [("training.strategy=fedavg", "unknown key training.strategy"), ("training.method=boost", "glm, none, centroids")],
 )
 def test_its_keys_are_its_own(setting, message):
     with pytest.raises(ClinmmError, match=message):

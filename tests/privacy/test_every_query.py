@@ -14,8 +14,10 @@ from clinmm.check import check_for_approval
 from clinmm.check.count import approval_rows
 from clinmm.data.store import find_sites
 from clinmm.data.synthetic import write_synthetic_sites
+from clinmm.evaluation.flow import flow_rows
 from clinmm.models.encoder import Mode
 from clinmm.models.probes import DAMAGE
+from clinmm.planning.plan import make_plan
 from clinmm.privacy.clipping import Clipper, clipped
 from clinmm.privacy.sampling import Patients, by_width, stays_in
 from clinmm.study import registry
@@ -27,6 +29,7 @@ STAYS = torch.tensor([0, 0, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11])
 OWNERS = torch.tensor([0, 0, 0, 0, 0, 1, 1, 1, 2, 3, 4, 4, 5, 6, 7, 7])
 """The first patient's stays are all alike, which moves a sum the most. Patients 3 and 4 have the damaged ones."""
 OWN_MODELS = {"next-visit": "dhg4dp", "trajectory": "mskt", "plan": "mstgca-patients"}
+NO_OUTCOME = ['task={index = "ICU_ADMISSION", observe = "24h"}', "model.name=none"]
 CASES = [
     *(("logistic", task, 1, damage) for task in TASKS for damage in DAMAGE),
     *(("logistic", task, 3, damage) for task in TASKS for damage in ("ordinary", "overflowing")),
@@ -51,7 +54,7 @@ def returning(model, task, cap, damage, *settings):
 
 
 def test_every_registered_task_is_covered():
-    assert {study(*settings).task.kind for settings in TASKS.values()} == set(registry.TASKS)
+    assert {study(*settings).task.kind for settings in (*TASKS.values(), NO_OUTCOME)} == set(registry.TASKS)
 
 
 @pytest.mark.parametrize(("model", "task", "cap", "damage"), CASES)
@@ -68,7 +71,9 @@ GLM = [
 
 
 def test_every_registered_method_is_covered():
-    assert {study().training.method, study(GLM[0]).training.method} == set(registry.METHODS)
+    assert {study().training.method, study(GLM[0]).training.method, study(*NO_OUTCOME).training.method} == set(
+        registry.METHODS
+    )
 
 
 @pytest.mark.parametrize(
@@ -103,6 +108,22 @@ def test_no_patient_moves_a_comparators_query_past_its_sensitivity(task, cap, da
     assert_every_query_is_bounded(plan, inputs, labels, weights, is_tight=False)
 
 
+@pytest.mark.parametrize("task", ["binary", "multiclass", "survival", "none"])
+@pytest.mark.parametrize("damage", ["ordinary", "overflowing", "nan"])
+def test_no_patient_moves_a_descriptions_query_past_its_sensitivity(task, damage):
+    settings = NO_OUTCOME if task == "none" else ["model.name=none"]
+    plan, inputs, labels, weights = returning("logistic", task.replace("none", "binary"), 1, damage, *settings)
+    assert ("outcome" in plan.queries) == (task != "none")
+    assert_every_query_is_bounded(plan, inputs, labels, weights, is_tight=damage == "ordinary")
+
+
+def test_a_patient_adds_one_to_one_step_of_the_flow():
+    """tests/data/test_rules.py shows that the step is the patient's own."""
+    query = make_plan(study('cohort.exclude=[{codes = ["A"]}]'), "ab").queries["flow"]
+    rows = flow_rows(query, np.arange(query.size))(np.arange(query.size))
+    assert np.array_equal(rows, np.eye(query.size) * query.mechanism.sensitivity)
+
+
 def assert_every_query_is_bounded(plan, inputs, labels, weights, *, is_tight):
     site = OpenSite(plan, inputs, labels)
     site.network.chunk_size, weights = 32, 5 * weights.numpy()
@@ -113,7 +134,7 @@ def assert_every_query_is_bounded(plan, inputs, labels, weights, *, is_tight):
         return site.exact(name, weights, Fixed())
 
     for name, query in plan.queries.items():
-        if name == "approval":  # It reads records, and not inputs, so it has a test of its own below.
+        if name in ("approval", "flow"):  # They read records, and not inputs, so they have tests of their own.
             continue
         whole = sum_of(name, everyone)
         shifts = [np.linalg.norm(whole - sum_of(name, everyone[inputs.patient != gone])) for gone in range(5)]
@@ -133,12 +154,16 @@ def assert_every_query_is_bounded(plan, inputs, labels, weights, *, is_tight):
             assert not np.linalg.norm(alone.sum(0)) > query.bound * (1 + 1e-12), name
 
 
-APPROVED = ("demo", "rehabilitation", "length-of-stay", "phenotypes", "next-visit", "hematoma", "time-to-death")
+APPROVED = ("demo", "rehabilitation", "length-of-stay", "phenotypes", "next-visit", "hematoma", "time-to-death", "none")
+
+
+def built_in(name):
+    return study(*NO_OUTCOME) if name == "none" else load_study(name)
 
 
 @pytest.mark.parametrize("name", [*APPROVED, pytest.param("pneumonia", marks=pytest.mark.slow)])
 def test_a_patient_adds_to_the_approval_query_what_they_would_add_alone(tmp_path, name):
-    chosen = load_study(name)
+    chosen = built_in(name)
     made_up = chosen.synthetic.model_copy(update={"sites": 2, "patients": 50})
     write_synthetic_sites(tmp_path, made_up)
     folder = find_sites(tmp_path)[0]
@@ -164,7 +189,7 @@ def test_a_patient_adds_to_the_approval_query_what_they_would_add_alone(tmp_path
 
 
 def test_every_registered_task_has_its_approval_query_covered():
-    assert {load_study(name).task.kind for name in APPROVED} == set(registry.TASKS)
+    assert {built_in(name).task.kind for name in APPROVED} == set(registry.TASKS)
 
 
 @pytest.mark.parametrize(("model", "task"), [("kstamm", "plan"), ("timegraph", "binary"), ("dhg4dp", "next-visit")])

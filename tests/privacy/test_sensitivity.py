@@ -52,7 +52,7 @@ class AllLinked(Randomness):
 
 
 def test_every_model_is_covered_here():
-    assert {study(*settings).model.name for settings in MODELS.values()} == set(ENCODERS) - {"glm"}
+    assert {study(*settings).model.name for settings in MODELS.values()} == set(ENCODERS) - {"glm", "none"}
 
 
 @pytest.mark.parametrize(

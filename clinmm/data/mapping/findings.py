@@ -186,7 +186,7 @@ def _zeros_as_presence(mapper: Mapper) -> Iterator[Finding]:
 def _unknown_targets(mapper: Mapper) -> Iterator[Finding]:
     """Yield a warning for targets that this study does not read. They may be right for another study."""
     router = mapper.router
-    known = [*router.study.features, *router.study.task.codes, IGNORE]
+    known = [*router.study.features, *router.study.codes, IGNORE]
     targets = {to: code for code, rules in router.mapping.entries.items() for rule in rules for to in rule.to or ()}
     unknown = [
         target

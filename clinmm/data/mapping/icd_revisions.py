@@ -8,6 +8,7 @@ from clinmm.data.mapping.file import NAME, quoted
 from clinmm.data.mapping.findings import MOST_WRONG, Finding
 from clinmm.data.mapping.mapper import Mapper, RouteUsage
 from clinmm.data.mapping.routes import DIAGNOSES, Router
+from clinmm.study.schema import Study
 from clinmm.study.words import listed
 
 MOST_MISLABELLED = 0.1
@@ -28,7 +29,7 @@ def missed_revisions(router: Router) -> tuple[str, ...]:
     Unlike `revision_findings`, it looks at no event.
     """
     study, task = router.study, router.study.task
-    groups = [[code] for code in (task.index, task.outcome) if code] + list(task.hidden_codes.values())
+    groups = _deciding_codes(study) + list(task.hidden_codes.values())
     features = [feature.codes for feature in study.features.values()]
     if study.drafted:  # It has a flag for each common code of either revision.
         features = [[code for codes in features for code in codes if canonical(code).startswith(DIAGNOSES)]]
@@ -40,6 +41,12 @@ def missed_revisions(router: Router) -> tuple[str, ...]:
         for own, other in permutations(("ICD9CM", "ICD10CM"))
         if own not in mended and any(_systems(codes) == {other} for codes in groups)
     )
+
+
+def _deciding_codes(study: Study) -> list[list[str]]:
+    """The codes of the index event, of the outcome, and of each of the cohort's rules."""
+    groups = study.task.index_codes, study.task.outcome_codes, *(rule.codes for rule in study.cohort.rules)
+    return [codes for codes in groups if codes]
 
 
 def _systems(codes: Iterable[str]) -> set[str]:
@@ -56,8 +63,9 @@ def _missed(mapper: Mapper, coded: list[RouteUsage], revision: str) -> Iterator[
     routes = [each.route for each in mapper.usage if each.route.code in sources]
     reached = {code for route in routes for code in mapper.router.task.find(route.to or "")}
     served = {name for route in routes for name in route.features}
-    for code in filter(None, (task.index, task.outcome)):
-        if _systems([code]) == {other} and code not in reached:
+    for codes in _deciding_codes(study):
+        if _systems(codes) == {other} and reached.isdisjoint(codes):
+            code = codes[0]
             text = f"The task's {code} misses every patient whom the site coded in ICD-{revision}."
             remedy = f"Map the ICD-{revision} codes that mean it in {NAME}:"
             line = f'"ICD{revision}CM/CODE*" = {quoted(code.removesuffix("*"))}'

@@ -61,16 +61,16 @@ class Router:
         """`codes` is the site's list of them, with their `parent_codes`."""
         self.study, self.mapping = study, mapping
         self.features = Patterns((code, name) for name, feature in study.features.items() for code in feature.codes)
-        self.task = Patterns((code, code) for code in study.task.codes)
+        self.task = Patterns((code, code) for code in study.codes)
         hidden = [code for codes in study.task.hidden_codes.values() for code in codes]
         self._hidden = Patterns((code, code) for code in hidden)
-        bounds = (study.task.index or "", study.task.discharge, "MEDS_DEATH")
+        bounds = (*study.task.index_codes, study.task.discharge, "MEDS_DEATH")
         self._labelling = Patterns((code, code) for code in (*hidden, *bounds))
         self._entries = Patterns((code, code) for code in mapping.entries)
         written = [
             *mapping.entries,
             *(code for one in study.features.values() for code in one.codes),
-            *study.task.codes,
+            *study.codes,
         ]
         self._in_any_case = Patterns((code.lower(), code.removesuffix("*")) for code in written)
         self._names = {name_key(name): name for name in study.features} | {name: name for name in study.features}

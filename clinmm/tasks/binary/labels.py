@@ -49,7 +49,7 @@ class Labels(TaskLabels):
     def _late(self, events: pl.DataFrame) -> pl.Series:
         """The `subject_id` of each stay that would have the outcome if it ended a day later."""
         task = self.task
-        if task.labels or task.horizon != "discharge" or task.outcome == task.index:
+        if task.labels or task.horizon != "discharge" or {*task.outcome_codes} & {*task.index_codes}:
             return events["subject_id"].clear()
         is_late = pl.col("outcome") <= pl.col("discharge") + timedelta(days=1)
         return follow_stays(events, task).filter(pl.col("excluded").is_null(), ~pl.col("label"), is_late)["subject_id"]

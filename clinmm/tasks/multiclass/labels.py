@@ -73,7 +73,7 @@ class Labels(TaskLabels):
     def suspect_events(self, events: pl.DataFrame) -> dict[str, int]:
         """Count the events of the outcome or the plan that are none of the classes or actions."""
         task = self.task
-        found = unnamed_events(events, task.outcome, task.classes) if task.outcome else {}
+        found = unnamed_events(events, str(task.outcome), task.classes) if task.outcome else {}
         return found | (unnamed_events(events, task.plan.code, task.plan.actions) if task.plan else {})
 
     def findings(self, stays: pl.DataFrame, excluded: Counter[str], suspect: Counter[str]) -> Iterator[Finding]:

@@ -21,7 +21,7 @@ class Config(TaskConfig):
 
     @property
     def codes(self) -> list[str]:
-        return [str(self.index), "MEDS_DEATH", *self.visits.vocabulary.patterns]
+        return [*self.index_codes, "MEDS_DEATH", *self.visits.vocabulary.patterns]
 
     @property
     def visit_history(self) -> Visits:

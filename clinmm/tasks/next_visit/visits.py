@@ -32,7 +32,7 @@ def find_visits(events: pl.DataFrame, study: Study) -> pl.DataFrame:
     task, now = study.task, pl.col("prediction_time")
     assert isinstance(task, Config)
     assert task.index
-    ends = events.drop_nulls("time").filter(matches([task.index]))
+    ends = events.drop_nulls("time").filter(matches(task.index_codes))
     stays = ends.select("subject_id", prediction_time=pl.col("time") + duration(task.visits.coded_within))
     stays = stays.unique().sort("subject_id", now).with_row_index("stay")
     records = _records(events, task.visits.vocabulary.patterns)
@@ -44,7 +44,7 @@ def find_visits(events: pl.DataFrame, study: Study) -> pl.DataFrame:
     fates = events.drop_nulls("time").filter(matches([meds.death_code, "HOSPITAL_DISCHARGE", "ICU_DISCHARGE"]))
     deaths = with_deaths_in_their_stays(fates).filter(matches([meds.death_code]))
     deaths = deaths.group_by("subject_id").agg(death=pl.col("time").min())
-    late = _late(records, events, stays, task.index, duration(task.visits.coded_within))
+    late = _late(records, events, stays, task.index_codes, duration(task.visits.coded_within))
     excluded = (
         pl.when(pl.col("earlier").is_null())
         .then(pl.lit("have none of the task's codes"))
@@ -66,14 +66,15 @@ def _records(events: pl.DataFrame, patterns: Sequence[str]) -> pl.DataFrame:
 
 
 def _late(
-    records: pl.DataFrame, events: pl.DataFrame, stays: pl.DataFrame, index: str, wait: timedelta
+    records: pl.DataFrame, events: pl.DataFrame, stays: pl.DataFrame, index: list[str], wait: timedelta
 ) -> pl.DataFrame:
     """A code is the visit's before it if no other visit has begun, and the next one's end is further away."""
     moment, since = pl.col("time"), pl.duration(microseconds=pl.col("time") - pl.col("end"))
     ends = stays.select("subject_id", "stay", end=(pl.col("prediction_time") - wait).dt.epoch("us"))
     ends = ends.with_columns(next_end=pl.col("end").shift(-1).over("subject_id"))
-    starts = events.drop_nulls("time").filter(matches([*_STARTS, index.replace("_DISCHARGE", "_ADMISSION")]))
-    starts = starts.filter(~matches([index])).select("subject_id", start=TIME).sort("start")
+    admissions = (code.replace("_DISCHARGE", "_ADMISSION") for code in index)
+    starts = events.drop_nulls("time").filter(matches([*_STARTS, *admissions]))
+    starts = starts.filter(~matches(index)).select("subject_id", start=TIME).sort("start")
     rows = records.drop("number").unique(maintain_order=True)
     for bounds, name in ((ends, "end"), (starts, "start")):
         rows = rows.join_asof(bounds, left_on="time", right_on=name, by="subject_id", check_sortedness=False)

@@ -160,7 +160,7 @@ class Metrics(TaskMetrics):
         if self.task.labels:
             return self.task.labels
         by_discharge = self.task.horizon == "discharge"
-        ends = dict.fromkeys(filter(None, [self.task.outcome, self.task.discharge * by_discharge, "death"]))
+        ends = dict.fromkeys(filter(None, [str(self.task.outcome or ""), self.task.discharge * by_discharge, "death"]))
         return f"the time left until {' or '.join(ends)}{'' if by_discharge else ', up to ' + self.task.horizon}"
 
     def method_text(self, private: bool) -> str:

@@ -37,7 +37,7 @@ class Config(TaskConfig):
     @property
     def competing_events(self) -> list[str]:
         """The codes, or the values of a table's label, that compete with the outcome."""
-        death_competes = not self.labels and self.outcome != meds.death_code and self.competing != []
+        death_competes = not self.labels and meds.death_code not in self.outcome_codes and self.competing != []
         return list(dict.fromkeys([*(self.competing or ()), *[meds.death_code] * death_competes]))
 
     @property
@@ -60,5 +60,5 @@ class Config(TaskConfig):
             raise ValueError("labels give the stays and their follow-up, so remove index, outcome and data_until")
         if not self.days:
             raise ValueError('horizon should be above zero, such as "365d"')
-        if self.outcome in (self.competing or ()):
-            raise ValueError(f"{self.outcome} cannot compete with itself. Remove it from competing")
+        if both := sorted({*self.outcome_codes} & {*(self.competing or ())}):
+            raise ValueError(f"{both[0]} cannot compete with itself. Remove it from competing")

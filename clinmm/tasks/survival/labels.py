@@ -59,7 +59,8 @@ class Labels(TaskLabels):
         named = self.task.competing_events
         codes = [code for code in named if code != meds.death_code]
         rivals = events.filter(matches(codes) if codes else False).select("subject_id", rival="time").drop_nulls()
-        stays = join_next(stays, "index_time", rivals.sort("rival"), "rival", strict=self.task.index in codes)
+        is_index = any(code in codes for code in self.task.index_codes)
+        stays = join_next(stays, "index_time", rivals.sort("rival"), "rival", strict=is_index)
         return stays.with_columns(rival=pl.min_horizontal("rival", "death")) if meds.death_code in named else stays
 
     def listed(self) -> pl.Expr:

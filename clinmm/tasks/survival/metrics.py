@@ -119,6 +119,27 @@ class Metrics(TaskMetrics):
         found = {"patients": whole_numbers(counts.sum(keepdims=True))[0], "events": classes[-1], "classes": classes}
         return dict.fromkeys(measure.key for measure in self.measures) | found | curve.released(counts, noise)
 
+    @property
+    def outcome_cells(self) -> int:
+        return self.curve.cells
+
+    def outcome_contributions(self, labels: Outcomes) -> Floats:
+        return self.curve.contributions(labels)
+
+    def outcome_released(self, sums: Floats, noise: float) -> Estimates:
+        found = self.released_curves(sums @ self.curve.recovery, noise)
+        found.pop("ratios", None)
+        return found | {"rate": found[OBSERVED.key]}
+
+    def outcome_exact(self, labels: Outcomes) -> Estimates:
+        sets, _ = _exact(labels)
+        risks = measures.of_curves(sets, self.task.causes).items() if _reaches_horizon(sets) else ()
+        found: Estimates = {key: _risk(one) for key, one in risks}
+        return found | {"patients": len(labels), "curves": self.exact_curves(labels), "rate": found.get(OBSERVED.key)}
+
+    def rate_text(self) -> str:
+        return f"The risk of the outcome at {duration_in_words(self.task.horizon)}"
+
     def released(self, summary: Floats, noise: float) -> Estimates:
         table = self.table.recovered(summary)
         found = self.released_curves(table.sum(0), noise * self.table.noise_of_rows(np.ones(len(KNOTS))))

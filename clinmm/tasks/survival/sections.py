@@ -21,6 +21,8 @@ ALL_SITES = "All sites"
 
 
 def sections(metrics: Metrics, by_site: BySite, pooled: Pooled | None) -> list[Section]:
+    if not metrics.has_model:
+        return [curve_section(metrics, by_site, pooled)]
     horizon = duration_in_words(metrics.task.horizon)
     performance: list[Block] = [
         *forest(C_INDEX, by_site, pooled, 0.5, "The C-index at each site. Guessing gives 0.5, the dotted line."),

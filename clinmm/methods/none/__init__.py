@@ -1,0 +1,1 @@
+"""No model: a study that only describes its cohort."""

@@ -1,0 +1,37 @@
+"""A site's own flow of patients, Table 1 and outcome, exactly."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from clinmm.data.site import Cohort
+from clinmm.evaluation.flow import Flow
+from clinmm.evaluation.metrics import metrics_of
+from clinmm.evaluation.table_one import table_one
+from clinmm.evaluation.table_one_sums import TableOneLayout
+from clinmm.statistics.estimates import whole_numbers
+from clinmm.study.schema import Study
+
+_AT_A_TIME = 1024
+
+
+def site_description(study: Study, site: str, cohort: Cohort) -> dict[str, Any]:
+    """Return those keys of `SiteResults` for a labelled cohort, from each patient's first stay."""
+    metrics = metrics_of(study)
+    layout = TableOneLayout(study, exact=True)
+    truth = metrics.truth(cohort.labels.numpy())
+    firsts = np.unique(cohort.inputs.patient.numpy(), return_index=True)[1]
+    sums = np.zeros(layout.size)
+    for rows in np.array_split(firsts, 1 + len(firsts) // _AT_A_TIME):
+        sums += layout.contributions(cohort.inputs[torch.from_numpy(rows)], metrics.class_of(truth[rows])).sum(0)
+    found: dict[str, Any] = {"table_one": table_one(layout, {site: (sums, 0)})}
+    if study.flow_reasons:
+        found["flow"] = Flow.of(
+            study, {site: (1.0 * np.bincount(cohort.steps, minlength=len(study.flow_reasons) + 1), 0)}
+        )
+    if study.has_model:
+        return found
+    found |= {"patients": len(firsts), "stays": len(truth), "classes": whole_numbers(metrics.count(truth))}
+    outcome = metrics.outcome_exact(truth[firsts]) if metrics.outcome_cells else None
+    return found | {"outcome": outcome, "subgroups": {}, **cohort.flow}

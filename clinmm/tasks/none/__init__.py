@@ -1,0 +1,1 @@
+"""A task with no outcome. It only says which stays a study describes."""
