@@ -127,14 +127,14 @@ class Site:
 
 
 @pytest.fixture
-def site(tmp_path):
-    """A site with a study on offer, and no coordinator."""
+def site(tmp_path, request):
+    """A site with a study on offer, and no coordinator. A parameter gives settings of the study."""
     keys = {name: Ed25519PrivateKey.generate() for name in "abc"}
     roster = [
         Member(name=name, origin="hospital", signing_key=key.public_key().public_bytes_raw().hex())
         for name, key in keys.items()
     ]
-    frozen, path = freeze(parse_study(STUDY, "s"), roster), tmp_path / "home"
+    frozen, path = freeze(parse_study(STUDY, "s", getattr(request, "param", ())), roster), tmp_path / "home"
     files = {"signing.key": private_pem(keys["a"]), "policy.toml": "min_sites = 2", "opt-out.txt": "# Nobody."}
     files["stages.json"] = json_text({"studies": {frozen.hash: "waiting"}})
     for name, text in {**files, f"studies/{frozen.hash}/study.json": frozen.text}.items():
@@ -445,6 +445,22 @@ def test_only_patients_who_were_charged_count_and_take_part(site, monkeypatch):
     assert "500 left out as they cannot afford the study" in site.approve().notes[0]
     assert site.count().sum() == pytest.approx(1500, abs=0.01)
     assert site.cohort().stays["subject_id"].to_list() == site.home.ledger.patients(site.study).tolist()
+
+
+@pytest.mark.usefixtures("no_noise")
+@pytest.mark.parametrize("site", [['cohort.include=[{feature = "weight", min = 70}]']], indirect=True)
+def test_everyone_in_the_flow_is_charged_and_kept_and_can_opt_out(site, monkeypatch):
+    (site.home.path / "policy.toml").write_text("patient_accounts = true")
+    monkeypatch.setattr(Ledger, "room_of", lambda self, patients, *rest: np.where(patients < 500, 0, 99.0))
+    assert "they have weight of at least 70 kg" in " ".join(describe(site.offers, site.study)["cohort"])
+    site.approve()
+    charged = list(range(500, PATIENTS))
+    assert site.cohort().patients.to_list() == site.home.ledger.patients(site.study).tolist() == charged
+    assert site.cohort().steps.tolist() == [1 if who % 31 < 10 else 3 for who in charged]
+    (site.home.path / "opt-out.txt").write_text("527")
+    snapshot.tidy(site.offers)
+    (site.home.path / "opt-out.txt").write_text("# Nobody.")
+    assert site.cohort().patients.to_list() == [who for who in charged if who != 527]
 
 
 def test_the_log_says_who_approved_which_data_under_which_policy(site):

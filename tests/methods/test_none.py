@@ -11,7 +11,8 @@ from clinmm.planning.plan import make_plan
 from clinmm.runtime.errors import ClinmmError
 from clinmm.simulate import simulate
 from clinmm.study.file import load_study
-from tests.support import TASKS, study, succeed
+from clinmm_server.results import write_results
+from tests.support import TASKS, federation, study, succeed
 
 NONE = "model.name=none"
 ADULTS = 'cohort.include=[{feature = "age", min = 50}]'
@@ -57,6 +58,20 @@ def test_a_table_with_no_label_is_described_as_polars_would():
     assert not (run.folder / "model").exists()
     with pytest.raises(Exception, match="only describes the patients"):
         run.model  # noqa: B018
+
+
+def test_a_site_with_an_empty_cohort_answers_like_any_other(tmp_path):
+    sites = federation(tmp_path, study(NONE, ADULTS), sizes=(500, 500))
+    full, empty = sites.sites.values()
+    full.load(full.inputs, full.labels, [3] * 500)
+    empty.load(empty.inputs[:0], empty.labels[:0], [1] * 500)
+    (tmp_path / "run").mkdir()
+    results = write_results(tmp_path / "run", sites.run(), seeded=True)
+    assert sites.ledgers["a"].releases(sites.frozen.hash) == sites.ledgers["b"].releases(sites.frozen.hash)
+    assert results["flow"]["counts"]["b"] == pytest.approx([0, 500, 0, 0], abs=15)
+    assert "mean" not in results["table_one"]["age"]["sites"]["b"]
+    assert results["outcome"]["sites"]["b"]["rate"] is None
+    assert not results["stopped"]
 
 
 @pytest.mark.slow
