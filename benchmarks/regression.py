@@ -58,6 +58,7 @@ class Scenario:
     stays: int = 1
     noise: str = "local"
     folds: int = 0
+    competing: bool = False
 
     def study(self) -> Study:
         features: dict[str, Any] = {name: {"modality": "static", "codes": [name]} for name in (*NUMBERS, *FLAGS)}
@@ -66,6 +67,8 @@ class Scenario:
         task: dict[str, Any] = {"labels": "outcome", "observe": "0h", "max_stays": self.stays}
         if self.family in QUANTITIES:
             task |= {"kind": "regression", "quantity": QUANTITIES[self.family]}
+        if self.family == "hazards":
+            task |= {"kind": "survival", "horizon": "365d", "competing": ["other"] * self.competing}
         terms = [{"feature": "pressure", "knots": [105, 130, 160]}]
         content = {
             "name": "truth",
@@ -102,6 +105,10 @@ def draw(
     if scenario.family == "logistic":  # A patient's stays often end alike.
         chance = np.where(random.random(len(eta)) < 0.7, random.random(count)[owners], random.random(len(eta)))
         labels = 1.0 * (chance < expit(eta))
+    elif scenario.family == "hazards":  # The hazard is flat, so the intercept is the log of its sum by the horizon.
+        rivals = np.full(len(eta), 4 if scenario.competing else 1e9)
+        times = np.vstack([random.exponential([np.full(len(eta), 3), np.exp(-eta), rivals]), np.ones(len(eta))])
+        labels = np.column_stack([times.min(0), times.argmin(0) % 3])
     else:
         skewed = eta + (random.gamma(8, size=len(eta)) - 8) / 8**0.5
         outcomes = random.poisson(np.exp(eta)) if scenario.family == "poisson" else skewed
@@ -122,15 +129,19 @@ def final_fit(plan: Plan, inputs: Inputs, labels: torch.Tensor, random: np.rando
     sites = len(training.sites)
     method = method_of(plan.study, plan.queries)
     metrics = metrics_of(plan.study)
-    counts = np.bincount(metrics.class_of(metrics.truth(labels.numpy())), minlength=2)
-    counts = counts + plan.queries["count"].noise * sites**0.5 * random.standard_normal(2)
-    state = method.start(starting_weights(plan.study, metrics.rates(counts), 0), training, counts.sum())
+    truth = metrics.truth(labels.numpy())
+    counts = np.append(
+        np.bincount(metrics.class_of(truth), minlength=len(metrics.classes)), metrics.tally(truth).sum(0)
+    )
+    counts = counts + plan.queries["count"].noise * sites**0.5 * random.standard_normal(len(counts))
+    stays = counts[: len(metrics.classes)].sum()
+    state = method.start(starting_weights(plan.study, metrics.rates(counts), 0), training, stays)
     for number in range(plan.rounds):
         query = plan.query_of(number)
         rows: Any = method.contributions(query, method.weights_for(state, query), None, inputs, labels)  # type: ignore[arg-type]
         noise = query.noise * (sites / training.sharers(query, sites)) ** 0.5
         values = rows(np.arange(len(inputs))).sum(0) + noise * random.standard_normal(query.size)
-        method.advance(state, Summed(query, number, values, list(training.sites), 0, counts.sum(), noise))
+        method.advance(state, Summed(query, number, values, list(training.sites), 0, stays, noise))
     return method.results(state)["coefficients"]
 
 
@@ -149,17 +160,19 @@ def errors(scenario: Scenario, replicates: int) -> pl.DataFrame:
 
 
 SCENARIOS = [
-    Scenario("logistic", 4, 10_000),
-    Scenario("logistic", 16, 20_000),
-    Scenario("logistic", 16, 20_000, noise="shared"),
-    Scenario("logistic", 4, 10_000, intercept=-0.5, folds=4),
     Scenario("logistic", 4, 4000, intercept=-1.5),
     Scenario("logistic", 16, 6000),
-    Scenario("logistic", 4, 10_000, stays=3),
-    Scenario("linear", 4, 5000, intercept=1),
-    Scenario("linear", 16, 10_000, intercept=1),
-    Scenario("poisson", 4, 10_000, intercept=0.7),
-    Scenario("poisson", 16, 20_000, intercept=0.7),
+    Scenario("logistic", 16, 6000, noise="shared"),
+    Scenario("linear", 4, 3000, intercept=1),
+    Scenario("linear", 16, 6000, intercept=1),
+    Scenario("poisson", 4, 4000, intercept=0.7),
+    Scenario("poisson", 16, 6000, intercept=0.7),
+    Scenario("logistic", 4, 4000, intercept=-0.5, folds=4),
+    Scenario("logistic", 4, 5000, stays=3),
+    Scenario("logistic", 4, 1000, intercept=-1.5),
+    Scenario("logistic", 16, 40_000, intercept=-3),
+    Scenario("hazards", 4, 4000, intercept=-1),
+    Scenario("hazards", 16, 12_000, intercept=-1, competing=True),
 ]
 
 

@@ -94,7 +94,7 @@ class Policy(Table):
             return []
         if model.package:
             return [f"It runs the encoder {model.name}, which is code from {model.package} (allowed_own_encoders)."]
-        return [f"It uses the model {model.name} (allowed_models)."]
+        return [f'It uses the model {model.name} (allowed_models). To allow it, add "{model.name}" to that list.']
 
 
 def policy_template() -> str:

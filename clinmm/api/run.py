@@ -13,6 +13,7 @@ from clinmm.api.scratch import ScratchFolder
 from clinmm.evaluation.metrics import metrics_of
 from clinmm.evaluation.results import Results
 from clinmm.evaluation.table_one import FIGURE_COLUMNS, every_figure
+from clinmm.report.coefficients import coefficient_findings
 from clinmm.report.findings import findings
 from clinmm.report.shared import RESULTS
 from clinmm.report.statements import cautions, privacy_statement
@@ -22,6 +23,12 @@ from clinmm.simulate import is_run
 
 POOLED = "pooled"
 _METRICS = {"site": pl.String, "measure": pl.String, "estimate": pl.Float64, "low": pl.Float64, "high": pl.Float64}
+
+_COEFFICIENTS = {
+    "term": pl.String,
+    **dict.fromkeys(("estimate", "se", "low", "high"), pl.Float64),
+    **dict.fromkeys(("not_estimated", "caution"), pl.String),
+}
 
 
 class Run:
@@ -37,6 +44,9 @@ class Run:
     table_one : polars.DataFrame
         Table 1, with a row for each `feature`, group and `figure`, such as "mean". A group is a `site`, an `outcome`,
         or with neither all patients. Where the noise has `swamped` an `estimate`, read only `low` and `high`.
+    coefficients : polars.DataFrame
+        For a glm, a row for each `term`: its `estimate`, `se`, `low` and `high`, or why it is `not_estimated`, and any
+        `caution`. For another model it has no rows.
     folder : Path
         Where the run's files are. A temporary one lasts as long as this object: `save` keeps a copy.
     report : Path
@@ -50,10 +60,13 @@ class Run:
         self.report = folder / "report.html"
         self._scratch = scratch
         self._results = Results.read(folder / RESULTS)
-        self._sentences = [findings(self._results)[0], privacy_statement(self._results), *cautions(self._results)]
+        found = [*coefficient_findings(self._results), findings(self._results)[0]]
+        self._sentences = [*found, privacy_statement(self._results), *cautions(self._results)]
         self._model = Model.load(folder) if (folder / "model").is_dir() else None
         self.metrics = pl.DataFrame(self._results.rows(), _METRICS, orient="row").fill_null(POOLED)
         self.table_one = pl.DataFrame(list(every_figure(self._results.table_one)), FIGURE_COLUMNS, orient="row")
+        terms = [{"term": name, **dict(each)} for name, each in self._results.coefficients.items()]
+        self.coefficients = pl.DataFrame(terms, _COEFFICIENTS)
 
     @classmethod
     def open(cls, path: PathLike) -> Self:

@@ -150,6 +150,8 @@ class Results(StoredFile):
     family: Literal["logistic", "linear", "poisson", "hazards"] | None = None
     coefficients: dict[str, Coefficient] = Field(default_factory=dict)
     """Of a glm, by term."""
+    baseline_survival: float | None = None
+    """At the horizon, where every term is zero and no event competes."""
     reliance: list[Reliance] = Field(default_factory=list)
 
     def rows(self) -> list[Row]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -16,6 +17,8 @@ class Equation(NamedTuple):
     formula: str
     origin: float = 0.0
     unit: float = 1.0
+    steps: tuple[tuple[str, str], ...] = ()
+    """The name and the formula of each value that it needs on the way."""
 
 
 class TaskHead(nn.Module):
@@ -32,8 +35,6 @@ class TaskHead(nn.Module):
     """From the outputs, the steepest slope [B] that any label could give the loss. See `Network.weighs_stays`."""
     calibration_gain = 1.0
     """Scales a stay's gradient in the calibration's intercepts, so that it is seldom or never longer than 1."""
-    equation: Equation | None = None
-    """Given where the prediction follows from one linear output."""
     from_counts: tuple[str, ...] = ()
     """The weights that `start_from` decides even where training starts from a saved model."""
 
@@ -55,6 +56,18 @@ class TaskHead(nn.Module):
     def reported(self, outputs: Tensor, inputs: Inputs, change: Tensor) -> tuple[Tensor, Tensor]:
         """Return what the metrics are given: the outputs, and those after each `change` [B, passes, ...] by dropout."""
         return outputs, outputs[:, None] + self.shift(change)
+
+    @property
+    def equation(self) -> Equation | None:
+        """Given where a reader can compute the prediction from the linear outputs."""
+        return None
+
+    def coefficients(self) -> Tensor:
+        """Return, for a head with an `equation`, each output's intercepts and then its slopes, in float64."""
+        return torch.column_stack([self.linear.bias, self.linear.weight]).detach().double()
+
+    def set_coefficients(self, coefficients: Tensor) -> None:
+        self.linear.load_state_dict({"bias": coefficients[:, 0], "weight": coefficients[:, 1:]})
 
     def start_from(self, rates: Any) -> None:
         """Set the weights so that everyone is predicted what the released counts say. By default nothing is set."""

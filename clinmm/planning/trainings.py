@@ -8,6 +8,8 @@ from clinmm.study.schema import Study
 
 USUAL_FOLDS = 6
 FEWER_FOLDS = 3
+MOST_EXACT_FOLDS = 30
+"""A regression without DP holds out each of so many sites alone, since its folds cost no budget and little time."""
 SMALL_EPSILON = 3
 
 
@@ -26,7 +28,7 @@ def _folds_of(study: Study, sites: int) -> int:
     """The folds share the budget. So where it is small, and the sites must be grouped anyway, they are fewer."""
     if study.evaluation.folds is not None:
         return min(sites, study.evaluation.folds)
-    if sites <= USUAL_FOLDS:
+    if sites <= (MOST_EXACT_FOLDS if study.model.name == "glm" and not study.privacy.enabled else USUAL_FOLDS):
         return sites
     return FEWER_FOLDS if study.privacy.enabled and study.privacy.epsilon < SMALL_EPSILON else USUAL_FOLDS
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from clinmm.evaluation.metrics import describe_task, metrics_of
 from clinmm.evaluation.results import Results
-from clinmm.models.equation import EQUATION, Row, equation
+from clinmm.models.equation import EQUATION, equation
 from clinmm.models.saved import STUDY, SavedModel, load_model, write_model
 from clinmm.report.page import Table, csv_of
 from clinmm.report.statements import DISCLAIMER, cautions, estimate_text, privacy_statement
@@ -31,7 +31,7 @@ def save_model(
 def write_equation(folder: Path) -> None:
     """Write a saved model's equation beside it, if it has one."""
     if rows := equation(load_model(folder).network):
-        (folder / EQUATION).write_bytes(csv_of(Table("", "", Row._fields, rows)))
+        (folder / EQUATION).write_bytes(csv_of(Table("", "", list(map(str, rows[0])), rows[1:])))
 
 
 def _card(results: Results, start: SavedModel | None) -> list[str]:

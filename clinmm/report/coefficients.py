@@ -9,7 +9,7 @@ from clinmm.models.equation import EQUATION
 from clinmm.report.figures import MOST_ROWS, forest_plot
 from clinmm.report.page import Block, Figure, Section, Table, Text
 from clinmm.statistics.estimates import Estimate, Measure
-from clinmm.study.terms import INTERCEPT
+from clinmm.study.terms import COMPETING, INTERCEPT
 from clinmm.study.words import counted, listed
 
 _LARGEST_LOG_RATIO = 20.0
@@ -36,7 +36,8 @@ def coefficient_findings(results: Results) -> list[str]:
     if not (results.family and results.coefficients):
         return []
     wording = _WORDINGS[results.family]
-    terms = {name: each for name, each in results.coefficients.items() if name != INTERCEPT}
+    terms = {name: each for name, each in results.coefficients.items() if not name.startswith(COMPETING)}
+    del terms[INTERCEPT]
     text = f"One {wording.model} with {counted(len(terms), 'term')} was fitted to the patients of "
     text += f"{counted(len(results.trained_sites), 'site')}."
     effects = {each.label: (each, effect) for each in terms.values() if (effect := _effect(each, wording))}
@@ -89,6 +90,8 @@ def _coefficients(coefficients: Mapping[str, Coefficient], wording: _Wording, re
         blocks.append(
             Text(f"{'For each, ' + reason if len(named) > 1 else reason.capitalize()}.", lead=listed(named, 20))
         )
+    if results.family == "hazards":
+        blocks.append(Text(_baseline(results)))
     closing = (
         "These are associations, and need not be causes. The parts of a cubic spline or of an interaction with a "
         "number mean something only together. A missing number counts as the study's typical value and has an "
@@ -96,6 +99,14 @@ def _coefficients(coefficients: Mapping[str, Coefficient], wording: _Wording, re
         f"{EQUATION} gives every prediction."
     )
     return [*blocks, Text(closing, "small")]
+
+
+def _baseline(results: Results) -> str:
+    text = "The intercept is the log of the cumulative hazard at the horizon, for a patient whose every term is zero."
+    if COMPETING + INTERCEPT in results.coefficients:
+        return f"{text} The hazards are cause-specific, so a patient's risk follows from both sets of terms."
+    survival = results.baseline_survival
+    return text if survival is None else f"{text} That is a baseline survival of {survival:.4g}."
 
 
 def _effect(coefficient: Coefficient, wording: _Wording) -> Estimate | None:
@@ -144,9 +155,9 @@ def _plots(effects: Mapping[str, Estimate], wording: _Wording) -> list[Block]:
 
 def _reliance(results: Results) -> list[Block]:
     rows = [[each.feature, each.change, f"{each.effect:+z.2f}"] for each in results.reliance]
-    unit = "the log-odds" if results.study.task.kind == "binary" else "the prediction, in the outcome's scales,"
+    unit = "the log-odds" if results.study.task.kind != "regression" else "the prediction, in the outcome's scales,"
     caption = (
-        f"How {unit} of the final model change{'s' * (results.study.task.kind != 'binary')} when one feature of a "
+        f"How {unit} of the final model change{'s' * (results.study.task.kind == 'regression')} when one feature of a "
         "typical patient does, for the features that matter most. The weights were shrunk and have no intervals, so "
         'these describe the model and are no estimates of effects. For those, use model.name = "glm".'
     )

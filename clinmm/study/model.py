@@ -48,7 +48,7 @@ class Model(Table):
     features: FeatureNames | None = Field(
         None, description="The features that it reads: by default all but those that are a comparator's feature."
     )
-    family: Literal["logistic", "linear", "poisson"] | None = Field(
+    family: Literal["logistic", "linear", "poisson", "hazards"] | None = Field(
         None, description="For a glm of a number: linear (the default) or poisson."
     )
     terms: list[TermOptions] = Field(

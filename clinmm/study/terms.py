@@ -14,6 +14,8 @@ from clinmm.study.features import EMBEDDED, MEASURED, Feature
 from clinmm.study.table import Table
 
 INTERCEPT = "intercept"
+COMPETING = "competing/"
+"""It begins the name of a term of the competing event's hazard."""
 MOST_TERMS = 250
 """Each stay adds a number for each pair of them to the information."""
 _Number = Annotated[float, Field(ge=-1e15, le=1e15)]

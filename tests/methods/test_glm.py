@@ -32,13 +32,17 @@ TERMS = [
     {"interaction": ["year", "smoker"]},
 ]
 QUANTITY = {"range": [0, 5000], "centre": 4, "scale": 3}
+KINDS = {
+    "logistic": {},
+    "linear": {"kind": "regression", "quantity": QUANTITY},
+    "poisson": {"kind": "regression", "quantity": QUANTITY},
+    "hazards": {"kind": "survival", "horizon": "100d", "intervals": 4},
+}
 FAMILIES = {"logistic": sm.families.Binomial, "linear": sm.families.Gaussian, "poisson": sm.families.Poisson}
 
 
 def glm(*settings, family="logistic", terms=TERMS, features=FEATURES):
-    task = {"labels": "y", "observe": "0h"} | (
-        {} if family == "logistic" else {"kind": "regression", "quantity": QUANTITY}
-    )
+    task = {"labels": "y", "observe": "0h"} | KINDS[family]
     model = {"name": "glm", "family": family, "terms": terms, "steps": 1}
     content = {"name": "test", "task": task, "model": model, "features": features}
     return written_study(content, "test", ["privacy.enabled=false", "evaluation.folds=0", *settings])
@@ -63,6 +67,9 @@ def patients(count, seed, family="logistic"):
         "linear": 100 + 30 * eta + random.normal(0, 10, count),
         "poisson": random.poisson(np.exp(eta + 2)),
     }
+    times = random.exponential([np.exp(-eta), 2 * np.exp(eta / 2), np.full(count, 3), np.ones(count)])
+    times[3] = 1
+    outcomes["hazards"] = np.column_stack([times.min(0), np.array([1, 2, 0, 0])[times.argmin(0)]])
     return table | {"y": 1.0 * outcomes[family], "patient": np.arange(count)}
 
 
@@ -143,6 +150,54 @@ def test_a_patients_stays_are_a_cluster(tmp_path, family):
     clusters = {"cov_type": "cluster", "cov_kwds": {"groups": table["patient"], "use_correction": False}}
     found = fit(tmp_path, glm("task.max_stays=3", family=family), table)[0]
     assert_same(found, matrix(table), reference(matrix(table), table["y"], family, **clusters))
+
+
+def by_interval(study, table, cause):
+    """The Poisson fit of a row for each interval that a stay began."""
+    edges = study.task.edges
+    time, ending = table["y"].T
+    stay, interval = np.nonzero(time[:, None] > edges[:-1])
+    columns = {at: 1.0 * (interval == at) for at in np.unique(interval)}
+    columns |= {name: column[stay] for name, column in matrix(table).items() if name != "intercept"}
+    happened = (ending[stay] == cause) & (time[stay] <= edges[interval + 1])
+    exposure = np.minimum(time[stay], edges[interval + 1]) - edges[interval]
+    model = sm.GLM(1.0 * happened, np.column_stack(list(columns.values())), sm.families.Poisson(), exposure=exposure)
+    return columns, model.fit(tol=1e-12)
+
+
+@pytest.mark.parametrize("competing", [[], ['task.competing=["transplant"]']])
+def test_hazards_are_a_poisson_fit_by_interval_and_close_to_coxs(tmp_path, competing):
+    study, table = glm(*competing, family="hazards"), patients(1500, 1, "hazards")
+    found = fit(tmp_path, study, table)[0]
+    for cause, prefix in enumerate(["", "competing/"][: study.task.causes], 1):
+        columns, expected = by_interval(study, table, cause)
+        cox = sm.PHReg(table["y"][:, 0], np.column_stack(list(matrix(table).values())[1:]), table["y"][:, 1] == cause)
+        for at, (name, of_cox) in enumerate(zip(list(columns)[4:], cox.fit().params, strict=True), 4):
+            own = found[prefix + name]
+            assert (own.estimate, own.se) == pytest.approx((expected.params[at], expected.bse[at]), abs=2e-4 * own.se)
+            assert own.estimate == pytest.approx(of_cox, abs=0.3 * own.se)
+        hazards = np.exp(expected.params[:4]) * np.diff(study.task.edges)
+        se = (hazards @ expected.cov_params()[:4, :4] @ hazards) ** 0.5 / hazards.sum()
+        own = found[prefix + "intercept"]
+        assert (own.estimate, own.se) == pytest.approx((np.log(hazards.sum()), se), abs=2e-4 * se)
+
+
+def test_an_interval_or_a_cause_with_no_events_spoils_no_term(tmp_path):
+    study, table = glm('task.competing=["transplant"]', family="hazards"), patients(800, 2, "hazards")
+    table["y"][(table["y"][:, 0] <= study.task.edges[1]) | (table["y"][:, 1] == 2), 1] = 0
+    found = fit(tmp_path, study, table)[0]
+    columns, expected = by_interval(study, table, 1)
+    assert [found[name].estimate for name in list(columns)[4:]] == pytest.approx(expected.params[4:], rel=1e-3)
+    assert found["intercept"].se
+    assert all("separation" in each.not_estimated for name, each in found.items() if name.startswith("competing/"))
+
+
+def test_an_interval_that_nobody_reached_keeps_the_last_hazard_and_marks_the_intercept(tmp_path):
+    study, table = glm(family="hazards"), patients(800, 3, "hazards")
+    table["y"][table["y"][:, 0] > 0.6] = 0.6, 0
+    found, coordinator = fit(tmp_path, study, table)
+    assert [name for name, each in found.items() if each.not_estimated] == ["intercept"]
+    assert coordinator.model[-1] == pytest.approx(coordinator.model[-2], abs=1e-5)
 
 
 def test_it_settles_when_patients_have_more_stays_than_count(tmp_path):

@@ -77,13 +77,33 @@ def test_every_registered_method_is_covered():
 
 
 @pytest.mark.parametrize(
-    ("task", "family"), [("binary", "logistic"), ("regression", "linear"), ("regression", "poisson")]
+    ("task", "family"),
+    [
+        ("binary", "logistic"),
+        ("regression", "linear"),
+        ("regression", "poisson"),
+        ("survival", "hazards"),
+        ("competing", "hazards"),
+    ],
 )
 @pytest.mark.parametrize(("cap", "damage"), [*((1, damage) for damage in DAMAGE), (3, "ordinary"), (3, "overflowing")])
 def test_no_patient_moves_a_regressions_query_past_its_sensitivity(task, family, cap, damage):
     plan, inputs, labels, weights = returning("logistic", task, cap, damage, *GLM, f"model.family={family}")
     assert {"newton", "fit", "sandwich"} <= plan.queries.keys()
-    assert_every_query_is_bounded(plan, inputs, labels, weights, is_tight=damage == "ordinary" and task == "binary")
+    assert_every_query_is_bounded(plan, inputs, labels, weights, is_tight=False)
+
+
+@pytest.mark.parametrize("task", ["binary", "competing"])
+def test_a_regressions_rows_fill_their_bound_and_do_not_follow_the_patients_id(task):
+    """Of two identical records a site keeps the one with the lower id, so a new patient can change another's id."""
+    plan, inputs, labels, weights = setting("logistic", None, *TASKS[task], *GLM, "task.max_stays=2")
+    everyone = np.arange(len(inputs))
+    counted = everyone[everyone % 4 < 2]
+    for name in ("newton", "fit", "sandwich"):
+        sites = (OpenSite(plan, replace(inputs, patient=torch.tensor(everyone // 4 + n)), labels) for n in range(4))
+        first, *others = (site.contributions(name, weights.numpy())(counted) for site in sites)
+        assert all(np.array_equal(first, other) for other in others)
+        assert np.linalg.norm(first, axis=1).max() > (0.5 if name != "sandwich" else 0)
 
 
 COMPARED = [

@@ -1,18 +1,20 @@
 """From a fit on the network's columns to each term's coefficient in its own unit, with words for a reader."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.linalg import block_diag
+from scipy.special import logsumexp, softmax, stdtrit
 
 from clinmm.evaluation.results import Coefficient
-from clinmm.methods.glm.families import Family
 from clinmm.methods.glm.fit import Fitted
+from clinmm.methods.glm.shape import Mask, Shape
 from clinmm.models.glm import Design
-from clinmm.statistics.estimates import Z
-from clinmm.study.terms import INTERCEPT, Term, categories
+from clinmm.models.head import Equation
+from clinmm.statistics.estimates import Floats, Z
+from clinmm.study.terms import COMPETING, INTERCEPT, Term, categories
 from clinmm.study.words import unit_in_words
 
 FAULTS = {
@@ -23,6 +25,9 @@ FAULTS = {
     "unsettled": "it had not settled by the last round, as happens under separation",
     "no information": "no patient's data reached the fit",
 }
+_CAUSES = ("", ""), (COMPETING, " (competing event)")
+_NONE: dict[str, Any] = dict.fromkeys(("estimate", "se", "low", "high"))
+_NOT_FOLLOWED = "no patient was followed to the last interval, so the model carries the hazard forward to the horizon"
 _LOST = "the rounds that its interval needs were lost"
 _HIDDEN = (
     "the privacy noise hides what the data say about it, as with a rare level, separation or collinear terms, "
@@ -30,37 +35,48 @@ _HIDDEN = (
 )
 
 
-def coefficients(design: Design, family: Family, fitted: Fitted) -> dict[str, Coefficient]:
-    """Return each term's result. A missing indicator that the model leaves out for want of patients has none."""
-    to_own = family.unit * design.scaling.T
-    estimates = to_own @ fitted.coefficients + family.origin * (np.arange(len(to_own)) == 0)
-    variances, doubts = (
-        None if matrix is None else np.diag(to_own @ matrix @ to_own.T)
-        for matrix in (fitted.covariance, fitted.doubtful)
-    )
-    width = Z if math.isinf(fitted.degrees_of_freedom) else float(stdtrit(max(1, fitted.degrees_of_freedom), 0.975))
+def coefficients(design: Design, shape: Shape, equation: Equation, fitted: Fitted) -> dict[str, Coefficient]:
+    """Return each term's result. A missing indicator that the model leaves out for want of patients has none.
+
+    Of hazards, the intercept is the log of the cumulative hazard at the horizon.
+    """
+    freedom = fitted.degrees_of_freedom
+    width = Z if math.isinf(freedom) else float(stdtrit(max(1, freedom), 0.975))
     found = {}
-    for at, (name, words) in enumerate([(INTERCEPT, {"label": "Intercept"}), *_described(design)]):
-        # A coefficient in its own unit takes a part from the columns that are centred with it.
-        fault = next((key for key, has in fitted.faults.items() if has[at] or _spreads(key, has, to_own[at])), None)
-        if at and design.terms[at - 1].kind == "missing" and fault in ("empty", "rare"):
-            continue
-        if fault or variances is None or doubts is None:
-            found[name] = Coefficient(**_NONE, not_estimated=FAULTS[fault] if fault else _LOST, **words)
-            continue
-        estimate = float(estimates[at])
-        se = math.sqrt(max(0, variances[at]))
-        caution = {"caution": _HIDDEN} if doubts[at] > variances[at] / 2 else {}
-        interval = {"low": estimate - width * se, "high": estimate + width * se}
-        found[name] = Coefficient(estimate=estimate, se=se, **interval, **caution, **words)
+    for cause, (prefix, suffix) in enumerate(_CAUSES[: shape.causes]):
+        block = slice(cause * shape.block, (cause + 1) * shape.block)
+        intercepts, slopes = np.split(fitted.coefficients[block], [shape.intervals])
+        shares = softmax(intercepts)
+        to_own = equation.unit * design.scaling.T
+        estimates = to_own @ np.append(logsumexp(intercepts), slopes)
+        estimates[0] += equation.origin
+        gradients = to_own @ block_diag(shares * (shares > 1e-6), np.eye(shape.terms))
+        for at, (name, words) in enumerate([(INTERCEPT, {"label": "Intercept"}), *_described(design)]):
+            words["label"] += suffix
+            own = slice(shape.intervals + at - 1, shape.intervals + at) if at else slice(shape.intervals)
+            fault = _fault({key: has[block] for key, has in fitted.faults.items()}, own, gradients[at])
+            if at and design.terms[at - 1].kind == "missing" and fault in ("empty", "rare"):
+                continue
+            if fault or fitted.covariance is None:
+                reason = _NOT_FOLLOWED if fault == "empty" and not at else FAULTS.get(fault, _LOST)
+                found[prefix + name] = Coefficient(**_NONE, not_estimated=reason, **words)
+                continue
+            estimate = float(estimates[at])
+            variance, doubt = (
+                gradients[at] @ each[block, block] @ gradients[at] for each in (fitted.covariance, fitted.doubtful)
+            )
+            se = math.sqrt(max(0, variance))
+            words |= {"caution": _HIDDEN} if doubt > variance / 2 else {}
+            found[prefix + name] = Coefficient(
+                estimate=estimate, se=se, low=estimate - width * se, high=estimate + width * se, **words
+            )
     return found
 
 
-_NONE: dict[str, Any] = dict.fromkeys(("estimate", "se", "low", "high"))
-
-
-def _spreads(fault: str, has: Any, parts: Any) -> bool:
-    return fault in ("separation", "unsettled") and bool(parts[has].any())
+def _fault(faults: Mapping[str, Mask], own: slice, gradient: Floats) -> str:
+    """Return a term's first fault. One with no limit passes to each coefficient that takes a part from its column."""
+    reached = {key: has[gradient != 0 if key in ("separation", "unsettled") else own] for key, has in faults.items()}
+    return next((key for key, has in reached.items() if has.any()), "")
 
 
 def _described(design: Design) -> Iterator[tuple[str, dict[str, Any]]]:

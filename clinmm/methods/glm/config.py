@@ -8,7 +8,7 @@ from clinmm.study.model import Model
 from clinmm.study.schema import MethodConfig, Privacy, Study
 from clinmm.study.terms import terms_of
 
-FAMILIES = {"binary": ("logistic",), "regression": ("linear", "poisson")}
+FAMILIES = {"binary": ("logistic",), "regression": ("linear", "poisson"), "survival": ("hazards",)}
 """By the kind of task. The first is its default."""
 ROUNDS = 6
 MOST_EXACT_ROUNDS = 40

@@ -6,10 +6,11 @@ multiple of the identity, which leaves every direction the same few digits of ro
 
 import numpy as np
 
-from clinmm.methods.glm.contributions import Point, symmetric
-from clinmm.methods.glm.fit import LONGEST_STEP, Fit, Fitted, Mask, inverse_of, whitening
+from clinmm.methods.glm.contributions import Point
+from clinmm.methods.glm.fit import LONGEST_STEP, Fit, Fitted, inverse_of, whitening
 from clinmm.methods.glm.queries import MIDDLE
-from clinmm.methods.method import State, Summed, Weights
+from clinmm.methods.glm.shape import Mask
+from clinmm.methods.method import State, Summed
 from clinmm.privacy.query import Query, Training
 from clinmm.statistics.estimates import Floats
 
@@ -26,10 +27,10 @@ _TOLERANCE = 1e-7
 class ExactFit(Fit):
     """Its state also has the last accepted point `base`, with the `step` from it, its `loss` and its `covariance`."""
 
-    def start(self, weights: Weights, training: Training, stays: float) -> State:
+    def start(self, coefficients: Floats, training: Training, stays: float) -> State:
         kept = np.ones(self.size, bool)
         return {
-            "weights": weights,
+            "weights": coefficients,
             "basis": _SIZE**0.5 * whitening(self.imagined_moments(), kept),
             "gain": np.array([_SIZE]),
             "kept": kept,
@@ -52,9 +53,9 @@ class ExactFit(Fit):
             state["gain"] = state["gain"] / 64
         elif summed.query.name == MIDDLE:
             back = inverse_of(point.basis, state["kept"])
-            state["middle"] = back @ symmetric(summed.values, self.size) @ back.T * (state["stays"] / summed.stays)
+            state["middle"] = back @ self.shape.symmetric(summed.values) @ back.T * (state["stays"] / summed.stays)
         elif self._overshot(state, summed, summed.values[-1] / point.gain):
-            state["weights"] = self.weights_of((state["base"] + point.coefficients) / 2)
+            state["weights"] = (state["base"] + point.coefficients) / 2
         else:
             self._step(state, summed, point)
 
@@ -63,15 +64,17 @@ class ExactFit(Fit):
         nothing = np.zeros((self.size, self.size))
         faults = {"empty": state["empty"], "collinear": ~kept & ~state["empty"]}
         if "covariance" not in state:
-            return Fitted(self.coefficients_in(state["weights"]), None, {"no information": kept | ~kept}, nothing)
+            return Fitted(state["weights"], None, {"no information": kept | ~kept}, nothing)
         step = np.abs(state["step"])
-        is_moving = (step > 0.01) | (step > 0.05 * np.sqrt(state["dispersion"] * np.diag(state["covariance"])) + 1e-5)
+        errors = np.sqrt(state["dispersion"] * np.diag(state["covariance"]))
+        is_moving = (step > 0.01) | (step > 0.05 * errors + 1e-5)
+        is_moving |= is_moving.any() & (errors > 30)  # Separation has taken away all the patients who spoke of it.
         faults["separation" if state["converged"][0] else "unsettled"] = is_moving & kept
         covariance = state["dispersion"] * state["covariance"]
         if "middle" in state:
             covariance = state["covariance"] @ state["middle"] @ state["covariance"]
         freedom = np.inf if self.family.dispersion or "middle" in state else state["stays"][0] - kept.sum()
-        return Fitted(self.coefficients_in(state["weights"]), covariance, faults, nothing, freedom)
+        return Fitted(state["weights"], covariance, faults, nothing, freedom)
 
     def _overshot(self, state: State, summed: Summed, loss: float) -> bool:
         is_comparable = "loss" in state and summed.stays == state["stays"][0] and not state["converged"][0]
@@ -79,8 +82,8 @@ class ExactFit(Fit):
 
     def _step(self, state: State, summed: Summed, point: Point) -> None:
         was_kept = state["kept"]
-        rounding = 10 * self.size**0.5 * summed.noise
-        levels, axes = np.linalg.eigh(symmetric(summed.values[self.size : -1], self.size)[np.ix_(was_kept, was_kept)])
+        rounding = 10 * self.shape.block**0.5 * summed.noise
+        levels, axes = np.linalg.eigh(self.shape.symmetric(summed.values[self.size : -1])[np.ix_(was_kept, was_kept)])
         back = inverse_of(point.basis, was_kept)
         root = back[:, was_kept] @ axes * np.sqrt(levels.clip(min=rounding))
         information = root @ root.T
@@ -88,10 +91,9 @@ class ExactFit(Fit):
             state["finished"][0] = summed.stays <= len(summed.sites)
             state["basis"] = 8 * state["basis"]
             return
-        kept = _independent(information, was_kept) if state["steps"][0] < _ALIASING_ROUNDS else was_kept
-        state["empty"] = state["empty"] | (
-            was_kept & ~kept & (np.diag(information) < 10 * _ALIASED * information[0, 0])
-        )
+        least = _ALIASED * self.total(information)
+        kept = _independent(information, was_kept, least) if state["steps"][0] < _ALIASING_ROUNDS else was_kept
+        state["empty"] = state["empty"] | (was_kept & ~kept & (np.diag(information) < 10 * least))
         # A QR factor keeps the digits that forming the information loses under separation.
         triangle = np.eye(self.size)
         triangle[np.ix_(kept, kept)] = np.linalg.qr(root[kept].T, "r").T
@@ -105,10 +107,10 @@ class ExactFit(Fit):
             levels[0] > 100 * rounding and summed.values[-1] > 1e4 * summed.noise and kept.sum() == len(levels)
         )
         converged = is_resolved and score @ score < _TOLERANCE * dispersion + rounding**2 / levels[0]
-        length = max(np.sqrt(score @ score / information[0, 0]), np.abs(step[self.is_indicator]).max(initial=0))
+        length = max(np.sqrt(score @ score / self.total(information)), np.abs(step[self.is_indicator]).max(initial=0))
         damping = 1.0 if self.family.dispersion is None else 1 / max(1, length / LONGEST_STEP)
         state |= {
-            "weights": self.weights_of(base + damping * step),
+            "weights": base + damping * step,
             "basis": white * (_SIZE * summed.stays) ** 0.5,
             "gain": np.array([min(1e20, _SIZE * summed.stays / loss)]),
             "kept": kept,
@@ -124,12 +126,12 @@ class ExactFit(Fit):
         }
 
 
-def _independent(information: Floats, kept: Mask) -> Mask:
+def _independent(information: Floats, kept: Mask, least: float) -> Mask:
     """Return the kept columns, less each that the ones before it determine."""
     rest = information.copy()
     found = kept.copy()
     for at in np.flatnonzero(kept):
-        found[at] = rest[at, at] > _ALIASED * information[0, 0]
+        found[at] = rest[at, at] > least
         if found[at]:
             rest -= np.outer(rest[at], rest[at]) / rest[at, at]
     return found

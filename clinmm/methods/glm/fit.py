@@ -1,20 +1,19 @@
-"""What the coordinator's two ways of fitting share. They work on the network's columns, with the intercept first."""
+"""What the coordinator's two ways of fitting share. Their coefficients are those of the network's columns."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.linalg import solve_triangular
 
 from clinmm.methods.glm.contributions import Point
 from clinmm.methods.glm.families import Family
-from clinmm.methods.method import State, Summed, Weights
+from clinmm.methods.glm.shape import Mask, Shape
+from clinmm.methods.method import State, Summed
 from clinmm.models.glm import Design
 from clinmm.privacy.query import Query, Training
 from clinmm.statistics.estimates import Floats
 
-Mask = NDArray[np.bool_]
 LONGEST_STEP = 2.0
 """Of a curved likelihood's linear predictor, by its root mean square, and of any indicator's coefficient."""
 
@@ -31,34 +30,35 @@ class Fitted(NamedTuple):
 
 
 class Fit(ABC):
-    """Its state has the `weights`, `basis` and `gain` of the next round's `Point`, and which columns are `kept`."""
+    """Its state has the next round's `Point`, with the coefficients as `weights`, and which columns are `kept`."""
 
-    def __init__(self, design: Design, family: Family) -> None:
+    def __init__(self, design: Design, family: Family, shape: Shape) -> None:
         self.family = family
-        self.size = 1 + design.width
-        self.is_indicator = np.array([False, *(term.is_indicator for term in design.terms)])
-        self.is_missing = np.array([False, *(term.kind == "missing" for term in design.terms)])
+        self.shape = shape
+        self.size = shape.size
+        self.is_intercept = shape.mask(True, [False] * shape.terms)
+        self.is_indicator = shape.mask(shape.intervals > 1, [term.is_indicator for term in design.terms])
+        self.is_missing = shape.mask(False, [term.kind == "missing" for term in design.terms])
         self._design = design
 
     def imagined_moments(self) -> Floats:
         """Return the columns' mean products as far as the study alone suggests them."""
         columns = self._design.imagined(2000)
-        columns = np.vstack([np.ones(columns.shape[1]), columns])
-        return columns @ columns.T / columns.shape[1] + 1e-3 * np.eye(self.size)
+        means = np.outer(self.family.widths, columns.mean(1))
+        products = columns @ columns.T / columns.shape[1] + 1e-3 * np.eye(len(columns))
+        block = np.block([[np.diag(self.family.widths), means], [means.T, products]])
+        return np.kron(np.eye(self.shape.causes) / self.shape.causes, block).astype(np.float64)
+
+    def total(self, information: Floats) -> float:
+        """Return the sum of the stays' variances, which is the information on the intercepts."""
+        return float(np.diag(information)[self.is_intercept].sum())
 
     def point(self, state: State) -> Point:
         """Return the next round's point exactly as the sites read it."""
-        sent = Point(self.coefficients_in(state["weights"]), state["basis"], state["gain"][0])
-        return Point.read(sent.message(), self.size)
-
-    def coefficients_in(self, weights: Weights) -> Floats:
-        return np.roll(weights, 1).astype(np.float64)
-
-    def weights_of(self, coefficients: Floats) -> Weights:
-        return np.roll(coefficients, -1).astype(np.float32)
+        return Point.read(Point(self.shape, state["weights"], state["basis"], state["gain"][0]).message(), self.shape)
 
     @abstractmethod
-    def start(self, weights: Weights, training: Training, stays: float) -> State: ...
+    def start(self, coefficients: Floats, training: Training, stays: float) -> State: ...
 
     @abstractmethod
     def advance(self, state: State, summed: Summed) -> None: ...

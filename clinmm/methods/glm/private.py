@@ -12,23 +12,30 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clinmm.methods.glm.contributions import Point, symmetric
+from clinmm.methods.glm.contributions import Point
+from clinmm.methods.glm.families import Family
 from clinmm.methods.glm.fit import LONGEST_STEP, Fit, Fitted, inverse_of, whitening
-from clinmm.methods.glm.queries import FIT, MIDDLE, SCORE_PARTS
-from clinmm.methods.method import State, Summed, Weights
-from clinmm.privacy.query import Training
+from clinmm.methods.glm.queries import FIT, MIDDLE
+from clinmm.methods.glm.shape import Mask, Shape
+from clinmm.methods.method import State, Summed
+from clinmm.models.glm import Design
+from clinmm.privacy.query import Query, Training
 from clinmm.statistics.estimates import Floats
 
-LENGTH = 1.2
+LENGTH = 1.3
 """Of a typical stay's longest score, over the bound. A longer one wastes less of the budget, and evens weights less."""
-HEADROOM = 3.0
-"""How many times the typical variance a stay may have before it is the information that lowers its weight."""
+CLEARANCE = 9.0
+"""How far the information should stand above its noise. It takes as much of the bound from the score as that needs."""
+PARTS = (0.15, 1.0)
+"""The least and the most that a typical stay's information may be, over its score."""
 LEAST_LEVEL = 0.15
 """Whitening adds this share of the mean information to each direction. More zoom would weigh rare levels down."""
 SPREAD = 1.5
 """The standard deviation of the linear predictor towards which the first steps are shrunk."""
+PRIOR = 0.3
+"""The weight of the study's own suggestion in a typical stay's length, against the noise's reach."""
 _UNKNOWN_SPREAD = 5.0
-"""The same for a direction that the noise hides, which is as large as any clinical effect."""
+"""The linear predictor's spread along a direction that the noise hides, which is as large as any clinical effect."""
 
 
 class Spectrum(NamedTuple):
@@ -48,19 +55,24 @@ class Spectrum(NamedTuple):
 class PrivateFit(Fit):
     """Its state also has the pooled `information` with the `noise` of its entries, and the sums of the last rounds."""
 
-    def start(self, weights: Weights, training: Training, stays: float) -> State:
+    def __init__(self, design: Design, family: Family, shape: Shape, fit: Query) -> None:
+        super().__init__(design, family, shape)
+        self._fit = fit
+
+    def start(self, coefficients: Floats, training: Training, stays: float) -> State:
         kept = np.ones(self.size, bool)
-        start = self.coefficients_in(weights)
-        mean = self.family.mean(start[:1])
-        reach = self.family.reach(mean)
-        high = np.minimum(HEADROOM * self.family.variance(mean), self.family.highest_variance)
+        mean = self.family.mean(coefficients[self.is_intercept])
+        reach = self.family.reach(mean).max(keepdims=True)
+        sites = len(training.sites)
+        noise = self._fit.noise * (sites / training.sharers(self._fit, sites) / self._fit.rounds) ** 0.5
+        part = np.clip(CLEARANCE * noise * (2 * self.shape.block) ** 0.5 * self.size / stays, *PARTS)
         moments = self.imagined_moments()
         return {
-            "weights": weights,
+            "weights": coefficients,
             "basis": whitening(moments, kept) * LENGTH / reach / self.size**0.5,
-            "gain": reach**2 / high / LENGTH,
+            "gain": part * reach**2 / self.family.variance(mean).sum() / LENGTH,
             "kept": kept,
-            "start": start,
+            "start": coefficients,
             "length": LENGTH / reach,
             "imagined": whitening(moments, kept),
             "stays": np.array([stays]),
@@ -77,29 +89,27 @@ class PrivateFit(Fit):
         values = whole * summed.values
         noise = whole * summed.noise
         if name == MIDDLE:
-            state["middles"] = np.vstack([*state.get("middles", ()), np.append(values, noise)])
+            state["middle"] = np.vstack([*state.get("middle", ()), np.append(values, noise)])
             return
-        part = SCORE_PARTS[name]
-        gain = point.gain * (1 - part) ** 0.5
-        self._pool(state, point, symmetric(values[self.size :], self.size) / gain, noise / gain)
-        score = values[: self.size] / part**0.5 * state["kept"]
+        self._pool(state, point, self.shape.symmetric(values[self.size :]) / point.gain, noise / point.gain)
+        score = values[: self.size] * state["kept"]
         if name == FIT:
-            row = np.concatenate([point.coefficients, score, [noise / part**0.5]])
+            row = np.concatenate([point.coefficients, score, [noise]])
             state["fits"] = np.vstack([*state.get("fits", ()), row])
             state["fewest"] = np.minimum(state["fewest"], summed.stays)
             step = self._estimate(state, point)[0] - point.coefficients
         else:
-            step = self._shrunk_step(state, point, score, noise / part**0.5)
+            step = self._shrunk_step(state, point, score, noise)
             self._whiten(state, point, is_last=summed.round == summed.query.rounds - 1)
         if self.family.dispersion:
             step = np.where(self.is_indicator, step.clip(-LONGEST_STEP, LONGEST_STEP), step)
             step /= max(1, np.linalg.norm(np.linalg.solve(state["imagined"].T, step)) / 2 / LONGEST_STEP)
-        state["weights"] = self.weights_of((point.coefficients + step) * state["kept"])
+        state["weights"] = (point.coefficients + step) * state["kept"]
 
     def fitted(self, state: State) -> Fitted:
         point = self.point(state)
         faults = {"rare": ~state["kept"]}
-        if "fits" not in state or "middles" not in state:
+        if "fits" not in state or "middle" not in state:
             return Fitted(point.coefficients, None, faults, np.zeros_like(point.basis))
         estimate, step, noise = self._estimate(state, point)
         spectrum = self._spectrum(state, point)
@@ -120,7 +130,7 @@ class PrivateFit(Fit):
         weight = 0.0
         if "information" in state:
             change = point.basis @ state["information"] @ point.basis.T - fresh
-            weight = _trust(change, kept.sum(), noise, most=noise**2 / (noise**2 + state["noise"][0] ** 2))
+            weight = self._trust(change, kept, noise, most=noise**2 / (noise**2 + state["noise"][0] ** 2))
             fresh = fresh + weight * change
         back = inverse_of(point.basis, kept)
         state["information"] = back @ fresh @ back.T
@@ -129,7 +139,9 @@ class PrivateFit(Fit):
     def _spectrum(self, state: State, point: Point) -> Spectrum:
         kept = state["kept"]
         levels, axes = np.linalg.eigh((point.basis @ state["information"] @ point.basis.T)[np.ix_(kept, kept)])
-        return Spectrum(levels, np.eye(self.size)[:, kept] @ axes, state["noise"][0] * (2 * kept.sum()) ** 0.5 * FLOOR)
+        return Spectrum(
+            levels, np.eye(self.size)[:, kept] @ axes, state["noise"][0] * (2 * kept.sum() / self.shape.causes) ** 0.5
+        )
 
     def _shrunk_step(self, state: State, point: Point, score: Floats, noise: float) -> Floats:
         """Return Newton's step, with a pull towards the start. It is shorter the more of the score is noise."""
@@ -156,7 +168,7 @@ class PrivateFit(Fit):
         floor = spectrum.floor * self.size / state["length"] ** 2
         metric = information + (LEAST_LEVEL * level + floor) * imagined
         basis = whitening(metric, state["kept"])
-        moments = (information + floor * imagined * PRIOR) / (information[0, 0] + floor * PRIOR)
+        moments = (information + floor * imagined * PRIOR) / (self.total(information) + floor * PRIOR)
         state["basis"] = basis * state["length"] / np.trace(basis @ moments @ basis.T) ** 0.5
 
     def _estimate(self, state: State, point: Point) -> tuple[Floats, Floats, float]:
@@ -169,18 +181,13 @@ class PrivateFit(Fit):
     def _middle(self, state: State, spectrum: Spectrum) -> Floats:
         """Return the score's sampling covariance, shrunk against its noise towards a multiple of the information."""
         kept = state["kept"]
-        precision = state["middles"][:, -1] ** -2
-        noised = symmetric(np.average(state["middles"][:, :-1], 0, precision), self.size) * np.outer(kept, kept)
+        precision = state["middle"][:, -1] ** -2
+        noised = self.shape.symmetric(np.average(state["middle"][:, :-1], 0, precision)) * np.outer(kept, kept)
         shape = spectrum.axes * spectrum.levels.clip(min=spectrum.floor) @ spectrum.axes.T
         change = shape * np.trace(noised) / np.trace(shape) - noised
-        levels, axes = np.linalg.eigh(noised + _trust(change, kept.sum(), precision.sum() ** -0.5) * change)
+        levels, axes = np.linalg.eigh(noised + self._trust(change, kept, precision.sum() ** -0.5) * change)
         return np.asarray(axes * levels.clip(min=0) @ axes.T)
 
-
-FLOOR = 1.0
-PRIOR = 0.3
-
-
-def _trust(change: Floats, columns: int, noise: float, most: float = 1.0) -> float:
-    """Return the weight of a guess that differs by `change` from a noised symmetric matrix (James and Stein)."""
-    return float(min(most, noise**2 * columns * (columns + 1) / 2 / np.square(change).sum()))
+    def _trust(self, change: Floats, kept: Mask, noise: float, most: float = 1.0) -> float:
+        """Return the weight of a guess that differs by `change` from a noised matrix (James and Stein)."""
+        return float(min(most, noise**2 * self.shape.pairs[np.ix_(kept, kept)].sum() / np.square(change).sum()))

@@ -1,13 +1,11 @@
 """What a site releases for a regression."""
 
+from clinmm.methods.glm.shape import Shape
 from clinmm.privacy.query import Query
 from clinmm.study.schema import Study
-from clinmm.study.terms import terms_of
 
 NEWTON, FIT, MIDDLE = "newton", "fit", "sandwich"
-SCORE_PARTS = {NEWTON: 0.6, FIT: 0.75}
-"""Under DP, the score's part of a stay's squared bound. The information has the rest."""
-_SHARES = {False: (0.3, 0.63, 0.07), True: (0.55, 0.4, 0.05)}
+_SHARES = {False: (0.22, 0.72, 0.06), True: (0.55, 0.4, 0.05)}
 """Of the three queries, by whether there are folds. Those take part in the first alone."""
 _FIT_ROUNDS = 3
 _MIDDLE_ROUNDS = 2
@@ -18,8 +16,9 @@ def queries(study: Study, share: float) -> list[Query]:
     """Return Newton's steps and, for the final model, more exact steps under DP and the middle of the sandwich."""
     private = study.privacy.enabled
     cap = study.task.max_stays
-    size = 1 + len(terms_of(study.features, study.model.terms))
-    pairs = size * (size + 1) // 2
+    shape = Shape.of(study)
+    size = shape.size
+    pairs = int(shape.pairs.sum())
     first, second, third = (share * part for part in _SHARES[study.evaluation.folds != 0])
     newton = Query(
         NEWTON,

@@ -13,10 +13,13 @@ class Head(TaskHead):
     """The log-odds [B] of the outcome."""
 
     encoder_gain, is_sparse = 0.25, True
-    equation = Equation("1 / (1 + exp(-sum))")
 
     def __init__(self, width: int, study: Study) -> None:
         super().__init__(width, 1)
+
+    @property
+    def equation(self) -> Equation:
+        return Equation("1 / (1 + exp(-sum))")
 
     def start_from(self, rates: float) -> None:
         nn.init.constant_(self.linear.bias, math.log(rates / (1 - rates)))

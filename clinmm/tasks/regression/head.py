@@ -1,6 +1,7 @@
 """The last layer and the loss for a regression."""
 
 import math
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -19,14 +20,16 @@ class Head(TaskHead):
     def __init__(self, width: int, study: Study) -> None:
         super().__init__(width, 1)
         assert isinstance(study.task, Config)
-        quantity = self._quantity = study.task.quantity
+        self._quantity = study.task.quantity
         self._is_mean = study.model.name == "glm"
-        self._is_log = study.model.family == "poisson" if self._is_mean else quantity.log
-        unit = (1.0 if self._is_log else quantity.spread) if self._is_mean else quantity.scale / GAIN
+        self._is_log = study.model.family == "poisson" if self._is_mean else self._quantity.log
+
+    @cached_property
+    def equation(self) -> Equation:
+        quantity = self._quantity
         formula = f"min(max({'exp(sum)' if self._is_log else 'sum'}, {quantity.range[0]!r}), {quantity.range[1]!r})"
-        self.equation: Equation = Equation(
-            formula, math.log(quantity.centre) if self._is_log else quantity.centre, unit
-        )
+        unit = (1.0 if self._is_log else quantity.spread) if self._is_mean else quantity.scale / GAIN
+        return Equation(formula, math.log(quantity.centre) if self._is_log else quantity.centre, unit)
 
     def forward(self, encoded: Tensor, inputs: Inputs) -> Tensor:
         outputs = super().forward(encoded, inputs)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from clinmm.models.head import TaskHead
+from clinmm.models.head import Equation, TaskHead
 from clinmm.models.inputs import Inputs
 from clinmm.privacy.layers import Shared
 from clinmm.statistics.estimates import Floats
@@ -36,6 +36,33 @@ class Head(TaskHead):
         self.baseline = Shared(task.causes, task.intervals)
         self.edges: Tensor
         self.register_buffer("edges", torch.tensor(task.edges, dtype=torch.float32), persistent=False)
+
+    @property
+    def equation(self) -> Equation:
+        """A cause's `sum` is the log of its cumulative hazard at the horizon, of which each interval has a share."""
+        if self.linear.out_features == 1:
+            return Equation("1 - exp(-exp(sum))")
+        steps = [("event-free 0", "1"), ("incidence 0", "0")]
+        shares = self.coefficients()[:, : len(self.edges) - 1].softmax(1).T.tolist()
+        for at, (own, other) in enumerate(shares, 1):
+            free, outcome, either = f"[event-free {at - 1}]", f"[hazard {at}]", f"[any hazard {at}]"
+            steps += [
+                (f"hazard {at}", f"{own!r} * exp(sum)"),
+                (f"any hazard {at}", f"{outcome} + {other!r} * exp(competing_sum)"),
+                (f"incidence {at}", f"[incidence {at - 1}] + {free} * (1 - exp(-{either})) * {outcome} / {either}"),
+                (f"event-free {at}", f"{free} * exp(-{either})"),
+            ]
+        return Equation(f"[incidence {len(shares)}]", steps=tuple(steps[:-1]))
+
+    def coefficients(self) -> Tensor:
+        """An interval's intercept is the log of the hazard that it adds up to."""
+        intercepts = self.linear.bias[:, None] + PACE * self.baseline.weight + self.edges.diff().log()
+        return torch.cat([intercepts, self.linear.weight], 1).detach().double()
+
+    def set_coefficients(self, coefficients: Tensor) -> None:
+        intercepts, slopes = coefficients.tensor_split([len(self.edges) - 1], 1)
+        self.linear.load_state_dict({"bias": torch.zeros(len(slopes)), "weight": slopes})
+        self.baseline.load_state_dict({"weight": (intercepts - self.edges.diff().log()) / PACE})
 
     def start_from(self, rates: Floats) -> None:
         with torch.no_grad():
