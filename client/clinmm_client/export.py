@@ -88,7 +88,7 @@ def _is_model_of(frozen: FrozenStudy, files: dict[str, bytes]) -> bool:
     own_keys = {"name": True, "about": True, "privacy": True, "task": set(COUNTING_KEYS)}
     free: dict[str, Any] = own_keys if frozen.model_hash else {}
     sent = parse_study(files[STUDY].decode(errors="replace"), "The coordinator's model")
-    if sent.as_saved().model_dump(exclude=free) != frozen.study.as_saved().model_dump(exclude=free):
+    if sent.as_saved().model_dump(exclude=free) != frozen.study.of_model().as_saved().model_dump(exclude=free):
         return False
     saved = model_from_files(files)
     return frozen.model_hash in (None, saved.hash)

@@ -23,7 +23,8 @@ class FixedPoint:
     def of(cls, query: Query, training: Training, stays: float) -> Self:
         """Return a scale that no entry of a site's upload should reach, given the training's released count."""
         if not query.descent:
-            return cls(8 * query.bound / query.stays * stays + 9 * query.noise, len(training.sites))
+            room = 1 if query.shareable and query.sigma else 8  # A finer grid keeps a smaller part of the noise.
+            return cls(room * query.bound / query.stays * stays + 9 * query.noise, len(training.sites))
         per_step = 8 * query.bound + 9 * query.noise / query.divisor(stays)
         return cls(query.descent.learning_rate * query.descent.steps * per_step, len(training.sites))
 

@@ -29,6 +29,12 @@ def test_a_crash_before_or_after_the_progress_is_stored_finds_its_weights(tmp_pa
     assert not list(tmp_path.iterdir())
 
 
+def test_a_matrix_comes_back_as_it_was_whatever_its_order_in_memory(tmp_path):
+    checkpoints, matrix = Checkpoints(tmp_path, STUDY), np.arange(6.0).reshape(2, 3).T
+    checkpoints.write(at(1), filled(1) | {"matrix": matrix})
+    assert np.array_equal(checkpoints.read(at(1))["matrix"], matrix)
+
+
 def test_a_checkpoint_that_is_missing_cut_short_or_changed_names_the_remedy(tmp_path):
     checkpoints = Checkpoints(tmp_path, STUDY)
     checkpoints.write(at(5), filled(1))

@@ -88,7 +88,7 @@ class ExactFit(Fit):
         root = back[:, was_kept] @ axes * np.sqrt(levels.clip(min=rounding))
         information = root @ root.T
         if levels[-1] < rounding and not state["steps"][0]:  # There are no patients.
-            state["finished"][0] = summed.stays <= len(summed.sites)
+            state["finished"] = np.array([summed.stays <= len(summed.sites)])
             state["basis"] = 8 * state["basis"]
             return
         least = _ALIASED * self.total(information)

@@ -116,12 +116,17 @@ class PrivateFit(Fit):
         # The information's own noise, times the step, acts as more noise on the score.
         added = (noise**2 + state["noise"] ** 2 * (step @ step) / 2) * np.eye(self.size)
         middle = self._middle(state, spectrum) * (state["stays"] / state["fewest"]) + added
-        hidden = (1 - spectrum.levels / spectrum.floor).clip(0, 1) * _UNKNOWN_SPREAD / state["length"]
-        covariance = spectrum.inverse @ middle @ spectrum.inverse + spectrum.axes * hidden**2 @ spectrum.axes.T
-        unseen = point.basis.T @ spectrum.axes[:, hidden > 0]
-        seen = spectrum.axes[:, hidden > 0]
-        doubtful = unseen @ (seen.T @ covariance @ seen) @ unseen.T
-        return Fitted(estimate, point.basis.T @ covariance @ point.basis, faults, doubtful)
+        sandwich = spectrum.inverse @ middle @ spectrum.inverse
+        is_hidden = spectrum.levels < spectrum.floor
+        axes = spectrum.axes[:, is_hidden]
+        unknown = (1 - spectrum.levels[is_hidden] / spectrum.floor).clip(max=1) * _UNKNOWN_SPREAD / state["length"]
+        # Noise tilts a hidden direction a little towards every column. Only a larger tilt makes a coefficient unknown.
+        clear = point.basis.T @ spectrum.axes[:, ~is_hidden] / spectrum.levels[~is_hidden]
+        loadings = point.basis.T @ axes
+        loadings *= np.abs(loadings) > 2 * state["noise"] * np.linalg.norm(clear, axis=1, keepdims=True)
+        bias = loadings * unknown**2 @ loadings.T
+        doubtful = bias + loadings @ axes.T @ sandwich @ axes @ loadings.T
+        return Fitted(estimate, point.basis.T @ sandwich @ point.basis + bias, faults, doubtful)
 
     def _pool(self, state: State, point: Point, fresh: Floats, noise: float) -> None:
         """Average the information with that of earlier rounds, unless they differ by more than noise would."""
