@@ -90,7 +90,7 @@ class Run:
 
     @property
     def model(self) -> Model:
-        """The final model, which trained at all sites. It stays usable after the run's folder is gone."""
+        """The final model, which has learned from all sites. It stays usable after the run's folder is gone."""
         if not self._results.study.has_model:
             raise ClinmmError(f"{self.folder}: its study only describes the patients. Give the study a model.name.")
         if self._model is None:
