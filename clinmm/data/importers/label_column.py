@@ -209,7 +209,8 @@ class LabelColumn:
             return ClinmmError(f"{lines[0]} Correct it, or leave the cell empty.")
         lines.append(f"If those rows should have no label, add: {as_options('--unknown')}")
         if kind == "date" or self._positive:
-            lines.append(f"If they are without the outcome, add: {as_options('--known')}")
+            meaning = "censored, as those lost to follow-up are" if self._is_followed else "without the outcome"
+            lines.append(f"If they are {meaning}, add: {as_options('--known')}")
             lines.append(f"If they have it, give: {as_options('--positive', [*sorted(self._positive), *ranked])}")
         elif not (kind == "number" and first in self._words):
             lines.append(f"If it is a real {'value' if kind == 'number' else 'class'}, add: {as_options('--known')}")

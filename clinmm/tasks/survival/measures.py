@@ -10,7 +10,7 @@ import numpy as np
 from clinmm.statistics.estimates import Floats, Measure, Statistic
 from clinmm.tasks.binary.measures import BRIER, OE_RATIO, SLOPE
 from clinmm.tasks.survival.config import COMPETING, OUTCOME
-from clinmm.tasks.survival.risk_sets import Places, RiskSets, from_top
+from clinmm.tasks.survival.risk_sets import Places, RiskSets, from_top, totals
 
 C_INDEX = Measure(
     "c_index",
@@ -55,7 +55,7 @@ def concordance(sets: RiskSets, levels: Places) -> Statistic | None:
     order = 2 * np.where(sets.endings == COMPETING, sets.last, sets.steps) + ~is_case
     counts = sets.counts
     cases = counts * is_case
-    everyone, of_cases = (np.bincount(order, each) for each in (counts, cases))
+    everyone, of_cases = (totals(order, each) for each in (counts, cases))
     within = 0 if sets.tied else of_cases / 2
     after = (from_top(everyone) - everyone + within)[order]
     before = (of_cases.cumsum() - of_cases + within)[order]
@@ -90,15 +90,15 @@ def _lead(levels: Places, order: Places, counts: Floats) -> Floats:
 def auroc(sets: RiskSets, levels: Places) -> Statistic | None:
     """Return the AUROC for having had the outcome by the horizon, weighted for censoring (Uno et al., 2007)."""
     is_case = sets.endings == OUTCOME
-    cases, others = (np.bincount(levels, sets.shares * group) for group in (is_case, ~is_case))
+    cases, others = (totals(levels, sets.shares * group) for group in (is_case, ~is_case))
     if min(cases.sum(), others.sum()) <= 1e-9:
         return None
     above = (from_top(cases) - cases / 2) / cases.sum()
     below = (others.cumsum() - others / 2) / others.sum()
     value = float(cases @ below / cases.sum())
-    totals = np.where(is_case, cases.sum(), others.sum())
-    slopes = sets.mean((np.where(is_case, below[levels], above[levels]) - value) / totals).slopes
-    return Statistic(value, slopes, bottom_slopes=sets.mean(1 / totals).slopes + 2 / sets.at_risk[0])
+    sizes = np.where(is_case, cases.sum(), others.sum())
+    slopes = sets.mean((np.where(is_case, below[levels], above[levels]) - value) / sizes).slopes
+    return Statistic(value, slopes, bottom_slopes=sets.mean(1 / sizes).slopes + 2 / sets.at_risk[0])
 
 
 def observed_over_expected(sets: RiskSets, risks: Floats) -> Statistic | None:

@@ -18,6 +18,7 @@ from clinmm.statistics.estimates import (
     Floats,
     Statistic,
     interval,
+    one_hot,
     whole_numbers,
 )
 from clinmm.study.words import code_in_words, duration_in_words, listed, task_in_words
@@ -115,7 +116,7 @@ class Metrics(TaskMetrics):
         """Return all of a `Performance` that needs no model, from the recovered counts of a `CurveTable`."""
         curve = self.curve
         labels = np.column_stack([curve.steps == curve.last, curve.endings])
-        classes = whole_numbers(np.bincount(self.class_of(labels), counts))
+        classes = whole_numbers(counts @ one_hot(self.class_of(labels), len(self.classes)))
         found = {"patients": whole_numbers(counts.sum(keepdims=True))[0], "events": classes[-1], "classes": classes}
         return dict.fromkeys(measure.key for measure in self.measures) | found | curve.released(counts, noise)
 

@@ -44,7 +44,7 @@ class RiskSets:
         return cls(steps, endings, np.ones(len(times)), last), moments
 
     def by_step(self, values: Floats) -> Floats:
-        return np.bincount(self.steps, values, self.last + 1)
+        return totals(self.steps, values, self.last + 1)
 
     def mean(self, values: NDArray[np.bool_] | Floats) -> Statistic:
         """Return the mean that a value of each group would have with no censoring. Its slopes allow for the weights."""
@@ -71,6 +71,11 @@ class RiskSets:
         slopes, of_sooner = np.split(found.slopes, [len(counts)])
         slopes[sooner] = (slopes[sooner] + of_sooner) / 2
         return replace(found, slopes=slopes)
+
+
+def totals(places: Places, values: Floats, size: int = 0) -> Floats:
+    """Return the sum of the values at each place."""
+    return np.asarray(np.bincount(places, values, size), np.float64)
 
 
 def from_top(counts: Floats) -> Floats:

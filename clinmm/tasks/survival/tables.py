@@ -27,7 +27,7 @@ from clinmm.tasks.survival.measures import of_curves
 from clinmm.tasks.survival.risk_sets import RiskSets, from_top
 
 SPACING = 0.3
-KNOTS = SPACING * np.arange(-25, 8)
+KNOTS: Floats = SPACING * np.arange(-25, 8, dtype=np.float64)
 """The scores of a table's rows: risks from 0.06% to 99.97%."""
 _MISFIT = 3.0
 """The prior standard deviation of a row's misfit, over its count. Only rows with next to nobody lose theirs."""
@@ -49,7 +49,7 @@ class Fit:
         of_bottom = np.broadcast_to(one.bottom_slopes, one.slopes.shape)
         bottom = 1 + of_bottom @ self.misfit
         noise = self.noise_of(np.stack([one.slopes + one.value * of_bottom, of_bottom]))
-        sampling = max(0.0, np.square(one.slopes) @ self.sets.counts)
+        sampling = max(0.0, float(np.square(one.slopes) @ self.sets.counts))
         dispersion = 1 / one.out_of if one.out_of else sampling / max(1e-9, float(stretch(one.value, scale)))
         top = one.value * bottom + one.slopes @ self.misfit
         return NoisedRatio(*map(float, (top, bottom, noise[0, 0], noise[0, 1], noise[1, 1], dispersion)))
@@ -76,7 +76,7 @@ class CurveTable:
         self.endings = np.repeat(np.arange(len(sizes)), sizes)
         self.steps = np.array([*range(self.last + 1), *[*range(1, self.last)] * task.causes])
         self.overlaps = block_diag(*(_overlaps(size, np.exp(-2 / count)) for size in sizes))
-        self.recovery = np.linalg.inv(self.overlaps)
+        self.recovery: Floats = np.linalg.inv(self.overlaps).astype(np.float64)
 
     def counted(self, labels: Floats) -> Floats:
         """Return what each stay adds to each cell, [B, cells]."""
@@ -129,7 +129,7 @@ class CurveTable:
         points = [of_curves(fit.sets, self.causes, step) for step in range(1, steps + 1)]
         estimates = [{key: fit.estimate(one) for key, one in point.items()} for point in points]
         # Of those censored around an interval's end, about half had left by then. At the horizon all had.
-        reached = from_top(np.bincount(self.steps, counts))[2:] + np.append(counts[1 : self.last - 1] / 2, 0)
+        reached = from_top(self.sets(counts).by_step(counts))[2:] + np.append(counts[1 : self.last - 1] / 2, 0)
         found = {
             "follow_up": {"counts": counts.tolist(), "noise": noise},
             "curves": curves(self.edges[1:], estimates, reached),
@@ -160,10 +160,10 @@ class RiskTable:
         self.cells = len(KNOTS) * curve.cells
         self.scores = KNOTS.repeat(curve.cells)
         # Between knots, a stay's three shares add up to a norm a little above 1.
-        self.overlaps = _overlaps(len(KNOTS), 0.85)
+        self.overlaps: Floats = _overlaps(len(KNOTS), 0.85)
         near = self._shared(np.linspace(KNOTS[1], KNOTS[2], 201)) @ self.overlaps
         self.overlaps /= (1 + 1e-6) * np.linalg.norm(near, axis=1).max()
-        self.recovery = np.linalg.inv(self.overlaps)
+        self.recovery: Floats = np.linalg.inv(self.overlaps).astype(np.float64)
 
     def by_score(self, scores: Floats) -> Floats:
         return _mixed(self._shared(scores), self.overlaps)
@@ -192,7 +192,8 @@ class RiskTable:
         by_outcome = np.stack([curve.endings != OUTCOME, curve.endings == OUTCOME]).astype(float)
         of_outcomes = _gram(noise * by_outcome @ curve.recovery.T)
         of_rows = self.recovery.T @ self.recovery
-        others, cases = smoothed(by_outcome @ table.T, KNOTS, np.kron(of_outcomes, of_rows), noise)[0].reshape(2, -1)
+        covariance = np.kron(of_outcomes, of_rows).astype(np.float64)
+        others, cases = smoothed(by_outcome @ table.T, KNOTS, covariance, noise)[0].reshape(2, -1)
         totals = curve.positive(table.sum(0), noise * self.noise_of_rows(np.ones(len(KNOTS))))
         hazards = np.log1p(cases / others.clip(min=1e-100)).clip(1e-6, 10)
         fitted = self.spread(others + cases, hazards, totals)
