@@ -64,7 +64,8 @@ class Windows:
         subjects, times = events["subject_id"].to_numpy(), events["time"].to_numpy()
         first = np.searchsorted(subjects, stays["subject_id"].to_numpy(), "left")
         last = np.searchsorted(subjects, stays["subject_id"].to_numpy(), "right")
-        for stay, (start, until, since) in enumerate(stays.select("start", "until", "since").iter_rows()):
+        having = stays.select("start", "until", "since").with_row_index().filter(last > first)
+        for stay, start, until, since in having.iter_rows():
             own = times[first[stay] : last[stay]]
             last[stay] = first[stay] + own.searchsorted(until, "right")
             first[stay] += own.searchsorted(since if with_history else max(since, start), "left")

@@ -41,7 +41,7 @@ class Number:
         assert feature.range
         self.feature = feature
         self.exact = exact
-        self.range = feature.range
+        self.range = feature.range[0], feature.range[1]
         self.limits = self._at(np.array([-BOUND, BOUND]))
         self.middle = float(self.limits.mean())
         self.reach = float(np.ptp(self.limits)) / 2 or 1.0
@@ -107,7 +107,7 @@ class Number:
         skew, kurtosis = (third / second**1.5, fourth / second**2) if second and variance > 1e-12 else (0, 1)
         sd = math.sqrt(max(0, variance))
         sampling = np.array([[sd**2, skew * sd**3], [skew * sd**3, max(0, kurtosis - 1) * sd**4]]) / count
-        units = np.outer(*[[self.reach, self.reach**2]] * 2)
+        units = self.reach ** np.array([[2, 3], [3, 4]])
         return Moments(self.middle + self.reach * mean, self.reach**2 * variance, units * sampling, units * added)
 
     def quantile(self, level: float, sums: Floats, noise: float, count: float, count_noise: float) -> Figure:

@@ -6,6 +6,7 @@ import io
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import jinja2
@@ -104,15 +105,21 @@ def csv_of(table: Table) -> bytes:
 
 def render(package: str, template: str, filters: Mapping[str, Callable[..., object]], **values: object) -> str:
     """Render one of a package's templates, in which every value stays text. It may include head.html."""
-    environment = jinja2.Environment(
+    environment = _environment(package)
+    environment.filters |= filters
+    return environment.get_template(template).render(disclaimer=DISCLAIMER, **values)
+
+
+@cache
+def _environment(package: str) -> jinja2.Environment:
+    """It compiles each template once, however many sites get a page."""
+    return jinja2.Environment(
         loader=jinja2.ChoiceLoader([jinja2.PackageLoader(package), jinja2.PackageLoader(__package__)]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= filters
-    return environment.get_template(template).render(disclaimer=DISCLAIMER, **values)
 
 
 def _inert(cell: str | float | None) -> str | float | None:

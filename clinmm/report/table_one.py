@@ -25,7 +25,8 @@ def table_one_sections(table: Mapping[str, FeatureRow], features: int, max_stays
         return []
     first = next(iter(table.values()))
     is_noised = bool(first.overall.patients_noise)
-    lines = list(_lines(table))
+    rare = [name for name, row in table.items() if row.is_number and row.overall.missing and not row.overall.mean]
+    lines = list(_lines({name: row for name, row in table.items() if name not in rare}))
     last = list(first.outcomes)[-1:]
     header = ["", _heading("All", first.overall), "95% interval"]
     header += [_heading(title[:1].upper() + title[1:], group) for title, group in first.outcomes.items()]
@@ -44,13 +45,22 @@ def table_one_sections(table: Mapping[str, FeatureRow], features: int, max_stays
         f"Characteristics of the patients{', overall and by outcome' * bool(last)}. Values are n (%) unless stated. "
         "The interval is that of the overall mean or percentage."
     ) + "".join(f" The standardised difference is that of the last group, {title}, from all others." for title in last)
-    blocks: list[Block] = [Table("table-one", caption, header, rows, style="dense unbroken")]
+    blocks: list[Block] = [Table("table-one", caption, header, rows, style="dense" + " unbroken" * (len(header) < 7))]
+    notes = _notes(table, features, max_stays, is_noised=is_noised)
+    if rare:
+        notes += f" Recorded too rarely to describe: {', '.join(name.replace('_', ' ') for name in rare)}."
+    blocks.append(Text(notes, "small"))
     sites = list(first.sites)
-    for start in range(0, len(sites), SITES_IN_A_TABLE):
+    lines = [(title, row, cell, is_main) for title, row, cell, is_main in lines if _says_anything(row, cell, is_main)]
+    for start in range(0, len(sites) * bool(lines), SITES_IN_A_TABLE):
         blocks.append(_by_site(lines, sites[start : start + SITES_IN_A_TABLE], start // SITES_IN_A_TABLE))
-    blocks.insert(1, Text(_notes(table, features, max_stays, is_noised=is_noised), "small"))
     blocks.append(Table("table-one-figures", "", list(FIGURE_COLUMNS), list(every_figure(table)), style="file"))
     return [Section(TITLE, blocks)]
+
+
+def _says_anything(row: FeatureRow, cell: _Cell, is_main: bool) -> bool:
+    """Return whether a line is worth showing by site. A feature's first line stays, as the heading of the others."""
+    return is_main or any(cell(group) != SWAMPED for group in row.sites.values())
 
 
 def _by_site(lines: list[_Line], sites: list[str], number: int) -> Table:

@@ -27,9 +27,8 @@ def site_description(study: Study, site: str, cohort: Cohort) -> dict[str, Any]:
         sums += layout.contributions(cohort.inputs[torch.from_numpy(rows)], metrics.class_of(truth[rows])).sum(0)
     found: dict[str, Any] = {"table_one": table_one(layout, {site: (sums, 0)})}
     if study.flow_reasons:
-        found["flow"] = Flow.of(
-            study, {site: (1.0 * np.bincount(cohort.steps, minlength=len(study.flow_reasons) + 1), 0)}
-        )
+        counts = np.bincount(cohort.steps, minlength=len(study.flow_reasons) + 1).astype(np.float64)
+        found["flow"] = Flow.of(study, {site: (counts, 0)})
     if study.has_model:
         return found
     found |= {"patients": len(firsts), "stays": len(truth), "classes": whole_numbers(metrics.count(truth))}

@@ -28,7 +28,8 @@ class Figure:
     """Whether the noise is so large that only the interval should be read."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "swamped", bool(self.swamped))  # JSON cannot hold NumPy's.
+        """Take Python's own types, so that it is the same when it is read back from JSON."""
+        vars(self).update({key: (bool if key == "swamped" else float)(value) for key, value in vars(self).items()})
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Moments:
         both = np.outer(slopes, slopes)
         return cls(share.estimate, variance, both * variance / patients, both * share.noise**2)
 
-    def mean_figure(self, spread: float, limits: list[float]) -> Figure:
+    def mean_figure(self, spread: float, limits: tuple[float, float]) -> Figure:
         """Return the mean. `spread` is a typical standard deviation, by which the noise is judged."""
         margin = Z * math.sqrt(self.sampling[0, 0] + self.noise[0, 0])
         estimate, low, high = np.clip(self.mean + np.array([0, -margin, margin]), *limits).tolist()
@@ -70,7 +71,7 @@ def share_of(part: float, whole: float, noise: Floats, design_effect: float = 1.
     error = math.sqrt(max(0, slopes @ noise @ slopes))
     found = ratio.estimate("logit")
     low, high = (found.low, found.high) if found else (max(0, share - Z * error), min(1, share + Z * error))
-    return Figure(share, low, high, error, error > min(LARGEST_SHARE_NOISE, share / 2, (1 - share) / 2))
+    return Figure(share, low, high, error, error > min(LARGEST_SHARE_NOISE, share / 3, (1 - share) / 3))
 
 
 def standardised_difference(one: Moments, other: Moments) -> Figure | None:

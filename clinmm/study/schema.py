@@ -273,7 +273,9 @@ class Study(Table):
         keys = task if isinstance(task := study.get("task"), dict) else {"kind": getattr(task, "kind", None)}
         if keys.get("kind") == "none":
             return study | {"model": {"name": "none"} | model}
-        has_outcome = keys.get("kind", "binary") != "binary" or keys.get("outcome") or keys.get("labels")
+        has_outcome = (
+            keys is not task or keys.get("kind", "binary") != "binary" or keys.get("outcome") or keys.get("labels")
+        )
         return study | {"task": keys | {"kind": "none"}} if model.get("name") == "none" and not has_outcome else study
 
     @field_validator("features", mode="before")

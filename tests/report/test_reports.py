@@ -76,7 +76,8 @@ def rows(path):
 
 def report_files(folder):
     paths = (path for pattern in ("*.html", "*.svg", "*.csv") for path in folder.rglob(pattern))
-    return {path.relative_to(folder): path.read_bytes() for path in paths if path.parent.name != "model"}
+    reports = (path for path in paths if path.parent.name != "model" and path.name != "predictions.csv")
+    return {path.relative_to(folder): path.read_bytes() for path in reports}
 
 
 def test_the_shared_report_opens_with_its_finding_and_has_every_part(run):
@@ -87,7 +88,7 @@ def test_the_shared_report_opens_with_its_finding_and_has_every_part(run):
         *("The AUROC at each site", "Observed against predicted", "ROC curves", "Decision curves", "Under 65"),
         *(
             "Of the study's 4 sites, none left",
-            "For each feature",
+            "overall and by outcome",
             "What left each site",
             "Knapp-Hartung",
             "authors must add",

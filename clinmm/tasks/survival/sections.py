@@ -76,7 +76,7 @@ def curve_section(metrics: Metrics, by_site: BySite, pooled: Pooled | None) -> S
     caption = "Kaplan-Meier curves, with 95% intervals." + " Competing events are censored." * (task.causes > 1)
     blocks += plots("kaplan-meier", caption, "Free of the outcome", metrics.observed[-1], survival=True)
     if ALL_SITES in by_site:
-        text += f" “{ALL_SITES}” counts every patient alike, and “Pooled” is the average site."
+        text += f" “{ALL_SITES}” counts every patient alike" + ", and “Pooled” is the average site" * bool(pooled) + "."
     caption = f"Risks at {duration_in_words(task.horizon)}, with 95% intervals."
     rows = [
         [site, point["time"] * task.days, point["at_risk"], key, *point[key]]
