@@ -88,8 +88,11 @@ def _described(design: Design) -> Iterator[tuple[str, dict[str, Any]]]:
     }
     for term, spread in zip(design.terms, design.spreads, strict=True):
         if term.kind == "flag":
-            against = f", against {references[term.name]}" if term.name in references else ""
-            yield term.name, {"label": term.name + against, "step": 1.0}
+            label = term.name
+            if term.name in references:
+                column = design.features[term.name].codes[0].partition("//")[0]
+                label = f"{column}: {_level(design, term.name)}, against {_level(design, references[term.name])}"
+            yield term.name, {"label": label, "step": 1.0}
         elif term.kind == "missing":
             yield term.name, {"label": f"{term.name.removesuffix('_missing')} missing", "step": 1.0}
         elif term.factors:
@@ -98,6 +101,12 @@ def _described(design: Design) -> Iterator[tuple[str, dict[str, Any]]]:
             yield term.name, {"label": " with ".join(each.name for each in factors), "step": step}
         else:
             yield term.name, _of_number(term, spread, unit_in_words(design.features[term.features[0]].unit))
+
+
+def _level(design: Design, name: str) -> str:
+    """Return a level as its code spells it, or its feature's name if it has several codes."""
+    first, *others = design.features[name].codes
+    return name if others else first.partition("//")[2] or name
 
 
 def _of_number(term: Term, spread: float, unit: str) -> dict[str, Any]:
