@@ -205,7 +205,9 @@ def gusto(folder: Path, copies: int = 1) -> list[object]:
     sites, study = folder / f"gusto-{copies}", folder / f"gusto-{copies}.toml"
     if not sites.exists():
         table = pl.read_csv(real_data() / "gusto" / "gusto.csv", columns=GUSTO_COLUMNS)
-        pl.concat([table] * copies).write_csv(folder / "gusto.csv")
+        pl.concat(table.with_columns(pl.col("age") + copy / 7000) for copy in range(copies)).write_csv(
+            folder / "gusto.csv"
+        )
         roles = "--site-by", "regl", "--label", "day30", "--one-row-per-patient"
         clinmm("import", "table", folder / "gusto.csv", *roles, "--out", sites)
         clinmm("new", "--from", sites, "--out", study)

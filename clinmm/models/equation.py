@@ -53,7 +53,7 @@ def equation(network: Network) -> list[list[str | float | None]] | None:
         Row("prediction", False, "", form.formula, None, _KEY + _COMPETING_KEY * (len(weights) > 1)),
     ]
     given = iter(weights.T.tolist())
-    header = ["term", *("coefficient", "competing")[: len(weights)], *Row._fields[2:]]
+    header: list[str | float | None] = ["term", *("coefficient", "competing")[: len(weights)], *Row._fields[2:]]
     return [header, *([row.term, *(next(given) if row.is_summed else [None] * len(weights)), *row[2:]] for row in rows)]
 
 

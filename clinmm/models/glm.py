@@ -106,7 +106,7 @@ class Design(Encoder):
             return 0.0, 1.0
         feature = self.features[term.features[0]]
         assert feature.range
-        values = feature.unscaled(np.array([-1.0, 0.0, 1.0]), np).clip(*feature.range)
+        values = feature.unscaled(np.array([-1.0, 0.0, 1.0]), np).clip(feature.range[0], feature.range[1])
         ends = values[[0, 2]].clip(min=values[2] / 100) if term.options.log and values[2] > 0 else values[[0, 2]]
         spread = np.ptp(np.log(ends) if term.options.log and ends[0] > 0 else ends) / 2
         return float(term.of_number(values, np)[1]), float(spread or 1)

@@ -96,7 +96,7 @@ class ExactFit(Fit):
         state["empty"] = state["empty"] | (was_kept & ~kept & (np.diag(information) < 10 * least))
         # A QR factor keeps the digits that forming the information loses under separation.
         triangle = np.eye(self.size)
-        triangle[np.ix_(kept, kept)] = np.linalg.qr(root[kept].T, "r").T
+        triangle[np.ix_(kept, kept)] = np.transpose(np.linalg.qr(root[kept].T, "r"))
         white = inverse_of(triangle, kept)
         base = point.coefficients * kept
         score = white @ (back @ summed.values[: self.size] + information @ (point.coefficients - base))

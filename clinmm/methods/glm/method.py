@@ -47,7 +47,7 @@ class Method(method.Method):
         return stay_rows(query, point, self._family, columns_of, labels.numpy(), inputs.patient.numpy())
 
     def trial_message(self, weights: Weights) -> Weights:
-        return Point(self._shape, self._coefficients_in(weights), 1.0 * self._shape.pairs, 1.0).message()
+        return Point(self._shape, self._coefficients_in(weights), self._shape.pairs.astype(np.float64), 1.0).message()
 
     def start(self, weights: Weights, training: Training, stays: float) -> State:
         return self._fit.start(self._coefficients_in(weights), training, stays)
