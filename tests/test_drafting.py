@@ -111,11 +111,11 @@ def test_sites_with_stays_get_a_study_of_death_in_hospital(tmp_path):
     assert not any(outcome_problem(load_cohort(site, study).labelled(), study) for site in find_sites(tmp_path))
 
 
-def test_a_table_with_no_label_cannot_be_drafted_from(tmp_path):
+def test_a_table_with_no_label_is_drafted_as_a_description(tmp_path):
     patients(20).write_csv(tmp_path / "t.csv")
     import_sites("table", [tmp_path / "t.csv"], tmp_path / "sites")
-    with pytest.raises(ClinmmError, match="--label"):
-        draft_study(tmp_path / "sites", "mine")
+    study = parse_study(draft_study(tmp_path / "sites", "mine")[0], "draft")
+    assert (study.task.kind, study.model.name) == ("none", "none")
 
 
 @pytest.mark.parametrize(

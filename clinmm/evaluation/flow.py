@@ -1,16 +1,18 @@
 """The flow of patients into the cohort. Each patient counts once, at the furthest step that any stay of theirs made."""
 
 from collections.abc import Mapping
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from clinmm.evaluation.records import Record
 from clinmm.privacy.query import Query
-from clinmm.privacy.sums import Rows
 from clinmm.statistics.estimates import Floats, one_hot
 from clinmm.study.schema import Study
+
+if TYPE_CHECKING:
+    from clinmm.privacy.sums import Rows
 
 FLOW = "flow"
 
@@ -39,6 +41,6 @@ def flow_query(study: Study, share: float) -> Query:
     return Query(FLOW, text, len(study.flow_reasons) + 1, 1.0, share)
 
 
-def flow_rows(query: Query, steps: NDArray[np.int64]) -> Rows:
+def flow_rows(query: Query, steps: NDArray[np.int64]) -> "Rows":
     """Return what patients add to the flow, given the furthest step of each."""
     return lambda patients: one_hot(steps[patients], query.size or 0)

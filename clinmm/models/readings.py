@@ -1,12 +1,15 @@
 """Each feature's value in its own unit, for describing patients and for choosing them."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from clinmm.models.inputs import Inputs
 from clinmm.statistics.estimates import Floats
 from clinmm.study.features import CODED, EMBEDDED, MEASURED, Feature, names
+
+if TYPE_CHECKING:
+    from clinmm.models.inputs import Inputs
 
 
 def levels_by_column(features: Mapping[str, Feature]) -> dict[str, list[str]]:
@@ -19,7 +22,7 @@ def levels_by_column(features: Mapping[str, Feature]) -> dict[str, list[str]]:
     return {column: levels for column, levels in found.items() if len(levels) > 1}
 
 
-def feature_values(features: Mapping[str, Feature], inputs: Inputs) -> dict[str, Floats]:
+def feature_values(features: Mapping[str, Feature], inputs: "Inputs") -> dict[str, Floats]:
     """Return each feature's value in each stay, [B].
 
     A number is its last value by the prediction time, or NaN. Any other is 1 where it is present, and otherwise 0.
