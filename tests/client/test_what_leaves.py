@@ -60,6 +60,8 @@ def test_a_site_sends_nothing_but_masked_noised_or_public_values(tmp_path, model
             (array,) = reply.content["vector"].values()
             assert len(array.data) == 4 * ((6 if step["round"] >= 2 else site.size) + 1)
             masked.append(np.frombuffer(array.data, "<u4"))
+        elif kind == "locate":
+            assert answer == {"reached": {}, "runs": {"approval": 1}}
         else:
             assert answer == {"key": site.gate.masks.key.hex()}
         for release, counts in releases.items():
@@ -67,7 +69,7 @@ def test_a_site_sends_nothing_but_masked_noised_or_public_values(tmp_path, model
             assert np.all(16 * np.array(counts) % 1 == 0)
             exact = OpenSite(sites.plan, site.inputs, site.labels).exact(release, sites.scored[name], Randomness())
             noise[release] += list((counts - exact) / sites.plan.queries[release].noise)
-    assert seen == {"count", "advertise", "upload", "evaluate"}
+    assert seen == {"locate", "count", "advertise", "upload", "evaluate"}
     assert len(masked) == 4 * (3 * 2 + 4 * 3)
     calibrations = np.concatenate([words for words in masked if len(words) == 7])
     assert all(stats.kstest(words / 2**32, "uniform").pvalue > 1e-10 for words in [*masked, calibrations])

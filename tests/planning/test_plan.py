@@ -44,7 +44,7 @@ def test_each_site_is_held_out_once_and_then_all_train():
 def test_the_evaluation_gets_a_fifth_of_the_precision():
     plan = make_plan(study("training.sampling_rate=1"), "abcd")
     precisions = {name: each.runs / each.sigma**2 for name, each in plan.queries.items()}
-    expected = {"count": 0.01, "training": 0.74, "calibration": 0.04, "evaluation": 0.18, "characteristics": 0.02}
+    expected = {"count": 0.03, "training": 0.72, "calibration": 0.04, "evaluation": 0.18, "characteristics": 0.02}
     expected["approval"] = 0.01
     assert {name: own / sum(precisions.values()) for name, own in precisions.items()} == pytest.approx(
         expected, abs=1e-3
