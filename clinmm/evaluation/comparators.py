@@ -15,7 +15,8 @@ from clinmm.study.comparators import Comparator
 from clinmm.study.words import listed
 
 QUERY = "comparators"
-SHARE = 0.15
+SHARES = (0.2, 0.28, 0.34, 0.38, 0.4, 0.42)
+"""Of the budget, by the number of comparators."""
 _PAIRED = ("auroc", "c_index")
 _ABOUT_RANKS = {*_PAIRED, "auprc", "roc", "patients", "stays", "events", "classes", "not_estimated", "caution"}
 
@@ -39,7 +40,7 @@ def comparators_query(study: AnyStudy) -> Query:
         f"for each comparator ({listed(study.comparators)}), how many patients it cannot score, and overlapping sums "
         f"of a table of the others by outcome and by its score{both}, in fixed bins"
     )
-    return Query(QUERY, text, count * (cells + 1), cap * count**0.5, SHARE, cap)
+    return Query(QUERY, text, count * (cells + 1), cap * count**0.5, SHARES[count - 1], cap)
 
 
 def comparator_rows(metrics: TaskMetrics, model: Scored | None, others: Mapping[str, Scored]) -> Floats:

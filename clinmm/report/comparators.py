@@ -33,15 +33,17 @@ def comparator_findings(results: Results) -> list[str]:
         measure = metrics_of(results.study).headline
         where, one = _overall(measure, found)
         if not one:
-            paragraphs.append(f"No site had enough patients to estimate the {measure.title} of the comparator {name}.")
+            paragraphs.append(
+                f"No site had enough patients to estimate the {measure.title} of the comparator “{name}”."
+            )
             continue
-        text = f"The {measure.title} of the comparator {name} was {_with_interval(one)} {where}."
-        where, gain = _overall(measure, found.difference) if found.difference else ("", None)
+        text = f"The {measure.title} of the comparator “{name}” was {_with_interval(one)} {where}."
+        there, gain = _overall(measure, found.difference) if found.difference else ("", None)
         if gain:
-            verdict = "better" if gain.low > 0 else "worse" if gain.high < 0 else "neither clearly better nor worse"
+            verdict = "higher" if gain.low > 0 else "lower" if gain.high < 0 else "not clearly different"
             text += (
-                f" The study's model ranked the same patients {verdict}: the difference was "
-                f"{_with_interval(gain, '+')} {where}."
+                f" On the same patients, that of the study's model was {verdict}: the difference was "
+                f"{_with_interval(gain, '+')}{f' {there}' * (there != where)}."
             )
         paragraphs.append(text)
     return paragraphs
@@ -55,10 +57,11 @@ def comparator_sections(results: Results) -> list[Section]:
     own = {MODEL: Validation(held_out=results.held_out, pooled=results.pooled)} if has_model(study) else {}
     shown = {**own, **results.comparators}
     blocks: list[Block] = [
-        Items([f"{name} is {comparator.in_words()}." for name, comparator in study.comparators.items()]),
+        Items([f"“{name}” is {comparator.in_words()}." for name, comparator in study.comparators.items()]),
         Text(
             "A patient whose score is missing, or who lacks a value that an equation needs, is left out of that "
             "comparator's figures. A score that only ranks has no calibration."
+            + " The counts of patients hold noise." * bool(results.privacy)
             + (
                 " Each difference is the study's model less the comparator, with both scored on the patients who "
                 "remain. Its interval is paired, by DeLong's method on a joint table of the two scores"
@@ -102,7 +105,7 @@ def _forest(measure: Measure, shown: _Shown) -> list[Block]:
     for name, found in shown.items():
         for site, result in found.held_out.items():
             groups.setdefault(f"{site}:", {})[name] = result[measure]
-    groups["Pooled,"] = {name: found.pooled[measure] for name, found in shown.items()}
+    groups["Pooled, all sites:"] = {name: found.pooled[measure] for name, found in shown.items()}
     drawn = [
         {f"{site} {name}": one for name, one in rows.items()} for site, rows in groups.items() if any(rows.values())
     ]
@@ -123,7 +126,9 @@ def _forest(measure: Measure, shown: _Shown) -> list[Block]:
 def _of_comparator(file: str, name: str, found: ComparatorResults, metrics: TaskMetrics, ranks: bool) -> list[Block]:
     paired = paired_measures(metrics)
     measures = paired if ranks else list(dict.fromkeys([*paired, *metrics.brief]))
-    table = measures_table(file, f"{name}, with 95% intervals.", measures, found.held_out, found.pooled)
+    table = measures_table(
+        file, f"The comparator “{name}”, with 95% intervals.", measures, found.held_out, found.pooled
+    )
     counts = [
         [count_text(result.patients), count_text(result.details.get("unscored"))] for result in found.held_out.values()
     ]
@@ -136,7 +141,7 @@ def _of_comparator(file: str, name: str, found: ComparatorResults, metrics: Task
     if not (difference := found.difference):
         return blocks
     gains = [replace(measure, title=f"Difference in {measure.title}", scale="plain") for measure in paired]
-    caption = f"The study's model less {name}, on the same patients. Above zero the model ranks them better."
+    caption = f"The study's model less “{name}”, on the same patients. Above zero the model ranks them better."
     figures = forest(gains[0], difference.held_out, difference.pooled, 0, caption)
     blocks += [replace(each, name=f"{file}-{each.name}") for each in figures if isinstance(each, Figure)]
     by_row: dict[str, Any] = {

@@ -122,7 +122,7 @@ def test_comparators_change_nothing_of_the_model(run, table_sites, tmp_path):
 def test_the_report_draws_the_comparators(run):
     for figure in ("forest", "calibration", "decision-curve"):
         assert "published" in (run.folder / "figures" / f"comparators-{figure}.svg").read_text()
-    assert "The AUROC of the comparator saps was" in (run.folder / "report.html").read_text()
+    assert "The AUROC of the comparator “saps” was" in (run.folder / "report.html").read_text()
 
 
 def test_subgroups_are_the_levels_of_the_listed_categories(run):
