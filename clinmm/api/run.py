@@ -14,6 +14,7 @@ from clinmm.evaluation.metrics import metrics_of
 from clinmm.evaluation.results import Results
 from clinmm.evaluation.table_one import FIGURE_COLUMNS, every_figure
 from clinmm.report.coefficients import coefficient_findings
+from clinmm.report.comparators import comparator_findings
 from clinmm.report.findings import findings
 from clinmm.report.shared import RESULTS
 from clinmm.report.statements import cautions, privacy_statement
@@ -61,6 +62,7 @@ class Run:
         self._scratch = scratch
         self._results = Results.read(folder / RESULTS)
         found = [*coefficient_findings(self._results), findings(self._results)[0]]
+        found += comparator_findings(self._results)
         self._sentences = [*found, privacy_statement(self._results), *cautions(self._results)]
         self._model = Model.load(folder) if (folder / "model").is_dir() else None
         self.metrics = pl.DataFrame(self._results.rows(), _METRICS, orient="row").fill_null(POOLED)

@@ -65,6 +65,7 @@ def simulate(
 def _show_run(run: "Run") -> None:
     from clinmm.evaluation.results import Results
     from clinmm.report.coefficients import coefficient_findings
+    from clinmm.report.comparators import comparator_findings
     from clinmm.report.findings import findings
 
     results = Results(**run.results)
@@ -74,7 +75,7 @@ def _show_run(run: "Run") -> None:
     elif results.study.has_model:
         say("No site was held out. Each site's own report has exact figures for the final model, which trained there.")
     show_flows(run.exact)
-    found = [*coefficient_findings(results), findings(results)[0]]
+    found = [*coefficient_findings(results), findings(results)[0], *comparator_findings(results)]
     say("\n".join(["", *found, privacy_statement(results), *cautions(results)]))
 
 

@@ -1,7 +1,9 @@
 """The base class of each task's `Metrics`: what a held-out site releases, and the measures made from it."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -26,7 +28,7 @@ from clinmm.statistics.estimates import (
     whole_numbers,
 )
 from clinmm.study.registry import TASKS
-from clinmm.study.words import task_in_words
+from clinmm.study.words import code_in_words, task_in_words
 
 Outcomes = NDArray[Any]
 """[B, ...]: what happened, in the task's own form."""
@@ -249,26 +251,39 @@ class TaskMetrics(ABC):
 
     def inputs_text(self) -> str:
         """Return what the target is predicted from, in words."""
-        when = "before the time of each label" if self.task.labels else f"after {self.task.index}"
-        return f"the {self.task.observe} {when}"
+        task = self.task
+        if not re.search("[1-9]", task.observe):
+            return f"what was known at {'the time of prediction' if task.labels else task.index}"
+        return f"the {task.observe} {'before the time of prediction' if task.labels else f'after {task.index}'}"
+
+    def labels_text(self) -> str:
+        """Return what a study's label files hold, in words."""
+        return f"the outcome “{str(self.task.labels).replace('_', ' ')}”"
+
+    def in_words(self) -> Self:
+        """Return a copy whose sentences have words in place of the task's codes and lengths of time."""
+        worded = copy(self)
+        worded.task = task_in_words(self.task)
+        return worded
 
     def horizon_text(self) -> str:
         return f"by {self.task.discharge}" if self.task.horizon == "discharge" else f"within {self.task.horizon}"
 
     def cohort_text(self) -> str:
         """Return the sentences of a report's methods on which stays count."""
-        task = self.task
+        worded = self.in_words()
+        task = worded.task
         if task.labels:
             return (
-                "The stays, their times of prediction and their outcomes came from each site's label files for "
-                f"{task.labels}."
+                f"Each site supplied its own patients, with {self.labels_text()} and the time of prediction for each."
             )
-        last_seen = task.followed_until and f"each patient's last {task.followed_until}"
+        last_seen = task.followed_until and f"each patient's last {code_in_words(task.followed_until)}"
         ends = " or ".join(filter(None, (last_seen, task.data_until)))
         return (
-            f"A stay began with {task.index}, and {self.target()} was predicted {task.observe} later. Stays "
-            f"that by then had ended in {'discharge, ' * (task.horizon == 'discharge')}death or the outcome were "
-            f"left out, as were those whose outcome is unknown.{f' Follow-up ended at {ends}.' * bool(ends)}"
+            f"Each stay began with {task.index}, and the time of prediction was {task.observe} later. The outcome was "
+            f"{worded.target()}. Patients who had {'been discharged, ' * (task.horizon == 'discharge')}died or had "
+            "the outcome by the time of prediction were excluded, as were those whose outcome was unknown."
+            f"{f' Follow-up ended at {ends}.' * bool(ends)}"
         )
 
     def method_text(self, private: bool) -> str:
@@ -300,6 +315,7 @@ def describe_task(study: AnyStudy, *, in_words: bool = False) -> str:
     """Return a study in one sentence: with its own codes, which a site approves, or `in_words` for a report."""
     model = study.model
     name = model.name if model.is_linear else f"{model.size} {model.name}"
+    name = re.sub(r"\b(kstamm|mstgca|dhg4dp|mskt)$", lambda acronym: acronym[0].upper(), name)
     name = "generalised linear" if name == "glm" else name
     metrics = metrics_of(study)
     name = (metrics.linear_name if model.is_linear else None) or name

@@ -114,7 +114,7 @@ def _explanation_pages(predictor: Predictor, found: Sequence[Explanation], stays
         "explanations.html",
         {"minute": "{:%Y-%m-%d %H:%M}".format},
         study=predictor.study,
-        task=describe_task(predictor.study),
+        task=describe_task(predictor.study, in_words=True),
         kind=metrics_of(predictor.study),
         columns=columns,
         chances=[name.removeprefix("probability_") for name in columns if name.startswith("probability_")],

@@ -57,7 +57,7 @@ def predict_rows(
         columns = {name: kind for name, kind in layout.columns.items() if name not in dates}
         alone = layout.model_copy(update={"columns": columns, "time": None})
         found = _predictions(predictor, others.with_columns(pl.col(_ROW).alias(_PATIENT)), alone, mapping, passes)
-        parts.append(found.with_columns(_warned(pl.lit(bool(layout.time and layout.time in present)), NO_TIME)))
+        parts.append(found.with_columns(warned(pl.lit(bool(layout.time and layout.time in present)), NO_TIME)))
     return pl.concat(parts, how="vertical_relaxed").sort(_ROW).drop(_ROW)
 
 
@@ -120,8 +120,8 @@ def _predictions(
         pl.col("numeric_value").cast(pl.Int64).alias(_ROW), "subject_id", prediction_time=pl.col("time") + wait
     )
     rows = rows.join(scored, STAY, "left")
-    rows = rows.with_columns(_warned(pl.len().over(STAY) > 1, SAME_MOMENT))
-    return rows.with_columns(_warned(pl.col(scored.columns[len(STAY)]).is_null(), NO_STAY)).drop(STAY)
+    rows = rows.with_columns(warned(pl.len().over(STAY) > 1, SAME_MOMENT))
+    return rows.with_columns(warned(pl.col(scored.columns[len(STAY)]).is_null(), NO_STAY)).drop(STAY)
 
 
 def _recipe(layout: TableLayout) -> Recipe:
@@ -133,6 +133,6 @@ def _recipe(layout: TableLayout) -> Recipe:
     )
 
 
-def _warned(where: pl.Expr, text: str) -> pl.Expr:
+def warned(where: pl.Expr, text: str) -> pl.Expr:
     added = pl.concat_str("warning", pl.lit(text), separator="; ", ignore_nulls=True)
     return pl.when(where).then(added).otherwise("warning").alias("warning")

@@ -6,9 +6,10 @@ from pathlib import Path
 import polars as pl
 
 from clinmm.data.importers.job import Job
+from clinmm.data.importers.table import TOTALS
 from clinmm.data.importers.table_file import SUFFIXES, TableFile
 from clinmm.predict.predictor import Predictor
-from clinmm.predict.rows import predict_rows
+from clinmm.predict.rows import predict_rows, warned
 from clinmm.predict.table_layout import TableLayout
 from clinmm.runtime.errors import ClinmmError
 
@@ -28,18 +29,31 @@ def predict_file(predictor: Predictor, path: Path, passes: int) -> pl.DataFrame:
         raise ClinmmError(
             f"{path}: the mapping of {', '.join(layout.mapped_sites)} changed how cells were read. {_IMPORT}"
         )
-    file.require(list(layout.columns))
-    others = [name for name in (layout.subject, layout.time, layout.notation.time_of_day) if name in file.columns]
-    batches = list(file.batches([*layout.columns, *filter(None, others)], keep_empty=True))
-    if not sum(map(len, batches)):
-        raise ClinmmError(f"{path}: has a header but no rows. Export it again.")
-    table = pl.concat([rows.table for rows in batches], how="vertical_relaxed")
-    numbers = pl.concat([rows.numbers for rows in batches if rows.numbers is not None])
+    table, numbers = _read(file, layout)
     try:
         found = predict_rows(predictor, table.fill_nan(None), len(table), layout, None, passes)
     except ClinmmError as error:
         text = re.sub(r"(?<=The frame, row )\d+", lambda row: str(numbers[int(row[0])]), str(error))
         raise ClinmmError(text.replace("The frame", str(path))) from None
     ids = [table[layout.subject].alias("subject_id")] if layout.subject and layout.subject in table else []
+    if ids:
+        is_total = ids[0].cast(pl.String).str.to_lowercase().is_in(TOTALS).fill_null(False)
+        found = found.with_columns(warned(pl.lit(is_total), "looks like a row of totals, and no patient"))
     note = [pl.lit("synthetic").alias("note")] * predictor.model.synthetic
     return found.select(pl.int_range(1, pl.len() + 1).alias("row"), *ids, pl.all(), *note)
+
+
+def _read(file: TableFile, layout: TableLayout) -> tuple[pl.DataFrame, pl.Series]:
+    """Return the columns that the model reads, and each row's number in the file. Final blank lines are no rows."""
+    file.require(list(layout.columns))
+    others = (layout.subject, layout.time, layout.notation.time_of_day)
+    wanted = [name for name in file.columns if name in layout.columns or name in others]
+    has_lines = file.path.suffix.lower() != ".parquet"
+    batches = list(file.batches(file.columns if has_lines else wanted, keep_empty=True))
+    table = pl.concat([rows.table for rows in batches] or [pl.DataFrame()], how="vertical_relaxed")
+    if has_lines and len(table):
+        filled = table.select(pl.any_horizontal(pl.all().is_not_null())).to_series().arg_true()
+        table = table.head(filled[-1] + 1 if len(filled) else 0)
+    if table.is_empty():
+        raise ClinmmError(f"{file.path}: has a header but no rows. Export it again.")
+    return table[wanted], pl.concat([rows.numbers for rows in batches if rows.numbers is not None])

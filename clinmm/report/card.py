@@ -44,7 +44,7 @@ def _card(results: Results, start: SavedModel | None) -> list[str]:
     if start:
         where += f" It began from a model that was trained at {', '.join(start.trained_at)}."
     return [
-        describe_task(results.study),
+        describe_task(results.study, in_words=True),
         f"{where} Its features are listed in {STUDY}.",
         "\n".join([f"{headline.title} (95% interval) at each site, from a training without that site:", *held_out]),
         privacy_statement(results),

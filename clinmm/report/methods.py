@@ -5,6 +5,7 @@ from clinmm.evaluation.results import Results
 from clinmm.report.page import Block, Section, Table, Text
 from clinmm.report.statements import count_text, privacy_statement
 from clinmm.study.encoders import ENCODERS
+from clinmm.study.features import MEASURED
 from clinmm.study.model import Model
 from clinmm.study.words import counted
 
@@ -12,6 +13,16 @@ _CORRECTED_FIT = (
     " Each measure was taken on a smooth fit to the noised histogram, and corrected to first order for what the fit "
     "missed. The intervals of ratios are Fieller's."
 )
+_KINDS = {
+    "static": "patient characteristic",
+    "vitals": "vital sign",
+    "labs": "laboratory test",
+    "scales": "clinical scale",
+    "codes": "coded condition",
+    "medication": "medication",
+    "notes": "clinical note type",
+    "images": "image type",
+}
 _POOLED_SUMS = (
     " Ratios were pooled from the sites' noised sums by penalised quasi-likelihood, so a site counts even where it has "
     "no figure of its own. The prediction interval is at least as wide as the spread that chance could have hidden."
@@ -25,7 +36,7 @@ def design(results: Results) -> str:
     sites, parts = sum(map(len, folds)), []
     if folds:
         who = f"Each of {sites} sites" if sites == len(folds) else f"Each of {len(folds)} groups of the {sites} sites"
-        parts.append(f"{who} was left out of training in turn, and then scored the model on its own patients.")
+        parts.append(f"{who} was left out of training in turn, and the model was then validated on its patients.")
     elif results.trainings and results.study.evaluation.folds == 0:
         parts.append("No training site was held out, so there is no held-out result for any of them.")
     if validators:
@@ -43,7 +54,8 @@ def participants(results: Results, metrics: TaskMetrics) -> Section:
     flow = (
         f"Of the study's {counted(len(sites), 'site')}, "
         f"{sum(bool(about.left) for about in sites.values()) or 'none'} left before its end, "
-        f"{len(scored) or 'none'} scored a model, and {len(estimated) or 'none'} had enough patients for an estimate."
+        f"{len(scored) or 'none'} validated a model, and {len(estimated) or 'none'} had enough patients for an "
+        "estimate."
     )
     by_site = {site: held_out[site].classes or about.classes or [] for site, about in sites.items()}
 
@@ -62,7 +74,7 @@ def participants(results: Results, metrics: TaskMetrics) -> Section:
         rows.append(["All", *numbers([sum(column) for column in zip(*by_site.values(), strict=True)]), "", ""])
     cap = results.study.task.max_stays
     unit = "Patients" if cap == 1 else "Stays"
-    header = ["Site", unit, *(name[:1].upper() + name[1:] for name in metrics.classes), "Trainings", "Validated"]
+    header = ["Site", unit, *(name[:1].upper() + name[1:] for name in metrics.classes), "Models trained", "Validated"]
     caption = (
         f"{unit} in the cohort{', by noised counts' if results.privacy else ''}. A patient with several stays "
         f"counts {'once' if cap == 1 else f'up to {cap} times'}. How many stays were left out, and why, is in each "
@@ -98,16 +110,9 @@ def privacy(results: Results) -> Section:
 
 def methods(results: Results, metrics: TaskMetrics) -> Section:
     study, trainings, private = results.study, results.trainings, results.privacy is not None
-    features = ", ".join(f"{count} {modality}" for modality, count in results.features.items())
     blocks: list[Block] = [
         Text(metrics.cohort_text(), lead="Cohort"),
-        Text(
-            f"The features ({features}) come from the study's dictionary, and no event after the "
-            "prediction reached the model. Values were scaled by the dictionary's fixed centres, alike at every site. "
-            "Impossible ones count as missing. A missing value was carried forward or taken as typical, and the model "
-            "was told.",
-            lead="Predictors",
-        ),
+        Text(_predictors(results), lead="Predictors"),
         Text(_model(study.model, results.weights), lead="Model"),
     ]
     cap = results.study.task.max_stays
@@ -119,7 +124,7 @@ def methods(results: Results, metrics: TaskMetrics) -> Section:
     if trainings:
         method = study.training.describe(study.privacy, study.model, cap)
         calibration = (
-            " Private training can bias risks, so each model's intercept and slope were then corrected at its sites."
+            " Private training can bias risks, so each model was then recalibrated at the sites that trained it."
         ) * any(each.calibration for each in trainings)
         rows = [
             [
@@ -134,7 +139,7 @@ def methods(results: Results, metrics: TaskMetrics) -> Section:
         header = ["Training", "Sites", "Masked", "Rounds completed", "Rounds skipped"]
         blocks += [
             Text(
-                f"{method}{calibration} Classes were neither resampled nor weighted. {_final_model(results)}",
+                f"{method}{calibration} No correction was made for class imbalance. {_final_model(results)}",
                 lead="Training",
             ),
             Table("trainings", "The trainings.", header, rows),
@@ -147,8 +152,8 @@ def methods(results: Results, metrics: TaskMetrics) -> Section:
         Text(
             f"{design(results)} A site released {summary}, over {stays} of each patient. "
             f"{metrics.method_text(private)}{_CORRECTED_FIT * has_ratios} Intervals are 95%, by the delta method or a "
-            f"score test, and hold the sampling error{' and the privacy noise' * private}. They do not hold the chance "
-            f"in training itself.{clustering}",
+            f"score test, and allow for sampling error{' and privacy noise' * private}. They leave out the random "
+            f"variation of training.{clustering}",
             lead="Validation",
         ),
         Text(
@@ -161,6 +166,19 @@ def methods(results: Results, metrics: TaskMetrics) -> Section:
         ),
     ]
     return Section("Methods", blocks)
+
+
+def _predictors(results: Results) -> str:
+    kinds = [counted(count, _KINDS[modality]) for modality, count in results.features.items()]
+    listed = " and ".join(filter(None, [", ".join(kinds[:-1]), kinds[-1]]))
+    is_series = results.features.keys() & set(MEASURED) and results.study.model.name != "glm"
+    return (
+        f"The model read {listed}, with each level of a category counted as one. Nothing recorded after the time of "
+        "prediction was used. Values were standardised by constants that the study fixed in advance, the same at every "
+        "site, and those outside a plausible range were treated as missing. A missing value was replaced by "
+        f"{'the last one recorded or else by ' * bool(is_series)}a fixed typical value, with an indicator that it was "
+        "missing."
+    )
 
 
 def _final_model(results: Results) -> str:

@@ -10,6 +10,7 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 import clinmm
+from clinmm.evaluation.metrics import describe_task
 from clinmm.planning.plan import make_plan
 from clinmm.predict import predict
 from clinmm.runtime.errors import ClinmmError
@@ -17,7 +18,7 @@ from clinmm.simulate import simulate
 from clinmm.study.file import parse_study, study_text, written_study
 from clinmm_client.decisions import _what_leaves
 from clinmm_client.policy import Policy
-from tests.support import federation
+from tests.support import TASKS, federation, study
 
 STATIC = {"modality": "static"}
 FEATURES = {
@@ -122,7 +123,10 @@ def test_comparators_change_nothing_of_the_model(run, table_sites, tmp_path):
 def test_the_report_draws_the_comparators(run):
     for figure in ("forest", "calibration", "decision-curve"):
         assert "published" in (run.folder / "figures" / f"comparators-{figure}.svg").read_text()
-    assert "The AUROC of the comparator “saps” was" in (run.folder / "report.html").read_text()
+    page = (run.folder / "report.html").read_text()
+    assert "The AUROC of the comparator “saps” was" in page
+    assert "A logistic model predicts the outcome “died”, from what was known at the time of prediction." in page
+    assert "The model read 4 patient characteristics" in page
 
 
 def test_subgroups_are_the_levels_of_the_listed_categories(run):
@@ -137,12 +141,14 @@ def test_subgroups_are_the_levels_of_the_listed_categories(run):
 
 def test_a_tables_file_gets_a_prediction_for_each_row(run, tmp_path):
     path = tmp_path / "new.csv"
-    path.write_text("Ward,MRN,age,lactate\nB,007,80,4\n,,,\nZ,=1+1,50,NA\nB,007,80,4\n")
+    path.write_text("Ward,MRN,age,lactate\nB,007,80,4\n,,,\nZ,=1+1,50,NA\nB,007,80,4\n\n\n")
     found, _ = predict(run.folder, path, tmp_path / "out.csv")
     frame = pl.DataFrame({"ward": ["B", None, "Z", "B"], "age": [80, None, 50, 80], "lactate": [4, None, None, 4]})
     assert found.drop("row", "subject_id").equals(clinmm.Model.load(run.folder).predict(frame))
     written = pl.read_csv(tmp_path / "out.csv", infer_schema=False)
     assert written.select("row", "subject_id").rows() == [("1", "007"), ("2", None), ("3", "'=1+1"), ("4", "007")]
+    path.write_text("mrn,ward,age,lactate\n1,B,80,4\nTotal,,80,4\n")
+    assert "totals" in predict(run.folder, path, tmp_path / "total.csv")[0]["warning"][1]
     path.write_text("ward,age\nB,80\n")
     with pytest.raises(ClinmmError, match=r"new\.csv: has no column lactate"):
         predict(run.folder, path, tmp_path / "other.csv")
@@ -185,3 +191,8 @@ def test_a_private_study_trains_its_comparators_within_its_epsilon(tmp_path):
 def test_a_comparator_that_cannot_be_scored_is_refused(comparator, message):
     with pytest.raises(ClinmmError, match=message):
         compared(comparators={"x": comparator})
+
+
+def test_death_is_not_said_to_compete_with_itself():
+    assert "competing" not in describe_task(study(*TASKS["survival"]), in_words=True)
+    assert "competing" in describe_task(study(*TASKS["competing"]), in_words=True)

@@ -36,7 +36,7 @@ from clinmm.data.store import LABEL_CODE
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.roster import Origin
 
-_TOTALS = ["total", "totals", "grand total", "subtotal", "sum", "summe", "gesamt", "mean", "average", "median"]
+TOTALS = ["total", "totals", "grand total", "subtotal", "sum", "summe", "gesamt", "mean", "average", "median"]
 _TIMELESS = r"(?i)^(gender|sex|race|ethnicity|blood[ _]?(type|group)|demographics?)(\b|_)"
 _TEXT = "text_value"
 """Where MEDS keeps a note, beside the column of numbers."""
@@ -274,7 +274,7 @@ def _choose_layout(file: TableFile, first: Rows, columns: Columns) -> None:
     format = file.format
     if not columns.subject:
         starts = first.text(_first_column(file, first))
-        format.not_totals = sorted(starts.filter(_is_one_of(starts, _TOTALS) & starts.is_duplicated()).unique())
+        format.not_totals = sorted(starts.filter(_is_one_of(starts, TOTALS) & starts.is_duplicated()).unique())
     if columns.time:
         sample = replace(_patient_rows(file, replace(first, job=Job()), columns.subject), job=first.job)
         format.day_numbers = [columns.time] * has_day_numbers(sample, columns.time)
@@ -295,7 +295,7 @@ def _patient_rows(file: TableFile, rows: Rows, subject: str | None) -> Rows:
     column = subject or _first_column(file, rows)
     ids = rows.text(column)
     unwanted = {
-        "rows of totals": _is_one_of(ids, _TOTALS) & ~ids.is_in(file.format.not_totals),
+        "rows of totals": _is_one_of(ids, TOTALS) & ~ids.is_in(file.format.not_totals),
         "repeats of the header": _is_one_of(ids, [file.headers[column]]),
         "rows with no patient id": ids.is_null() & bool(subject),
     }

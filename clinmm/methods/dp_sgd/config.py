@@ -39,10 +39,12 @@ class Config(MethodConfig):
 
     def describe(self, privacy: Privacy, model: Model, max_stays: int) -> str:
         stays = "one stay" if max_stays == 1 else f"up to {max_stays} stays"
+        name = f"Fed{self.strategy.removeprefix('fed').capitalize()}"
         clip = privacy.clip * (1 if model.graph == "patients" else max_stays**0.5)
         noise = f", with each gradient clipped to a norm of {clip:.3g} and Gaussian noise added" * privacy.enabled
         return (
-            f"Each training used {self.strategy} for {self.rounds} rounds. In a round each site took "
+            f"Each model was trained by federated gradient descent ({name}) for {self.rounds} rounds. In a round each "
+            "site took "
             f"{counted(self.local_steps or 1, 'gradient step')} of size {self.learning_rate:g} on a Poisson sample of "
             f"{100 * self.sampling_rate:g}% of its patients ({stays} of each){noise}."
         )

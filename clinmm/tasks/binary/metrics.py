@@ -148,10 +148,10 @@ class Metrics(Classifier):
         return {"events": int(table[1].sum()), **curves}
 
     def target(self) -> str:
-        return self.task.labels or f"{self.task.outcome} {self.horizon_text()}"
+        return self.labels_text() if self.task.labels else f"{self.task.outcome} {self.horizon_text()}"
 
     def method_text(self, private: bool) -> str:
-        return "Each bin's patients were spread over it by monotone interpolation."
+        return "Within each bin of risk, patients were spread out by interpolation."
 
     def findings(self, by_site: BySite) -> list[str]:
         ratios = estimates_of(measures.OE_RATIO, by_site)

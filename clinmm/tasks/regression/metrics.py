@@ -158,7 +158,7 @@ class Metrics(TaskMetrics):
 
     def target(self) -> str:
         if self.task.labels:
-            return self.task.labels
+            return self.labels_text()
         by_discharge = self.task.horizon == "discharge"
         ends = dict.fromkeys(filter(None, [str(self.task.outcome or ""), self.task.discharge * by_discharge, "death"]))
         return f"the time left until {' or '.join(ends)}{'' if by_discharge else ', up to ' + self.task.horizon}"

@@ -222,7 +222,7 @@ class Metrics(TaskMetrics):
 
     def target(self) -> str:
         task = self.task
-        outcome = f"the event in {task.labels}" if task.labels else task.outcome
+        outcome = self.labels_text() if task.labels else task.outcome
         rivals = "other events" if task.labels else self._rivals
         return f"the risk of {outcome} {self.horizon_text()}" + f", with {rivals} competing" * bool(self._rivals)
 
@@ -230,7 +230,7 @@ class Metrics(TaskMetrics):
         task = self.task
         horizon = duration_in_words(task.horizon)
         if task.labels:
-            start = f"Each site's label files for {task.labels} gave the start of follow-up, its length and its end."
+            start = f"Each site supplied its own patients, with {self.labels_text()} and the length of follow-up."
         else:
             last_seen = f"each patient's last {code_in_words(task.followed_until)}" if task.followed_until else None
             ends = " or ".join(filter(None, (last_seen or "the end of an observation period", task.data_until)))

@@ -180,8 +180,8 @@ class Metrics(TaskMetrics):
         return f"the course of {self.name} over {self.task.horizon}, with its expansion ({self.rise_text})"
 
     def cohort_text(self) -> str:
-        task = self.task
-        when = "the times in each site's label files" if task.labels else f"{task.observe} after {task.index}"
+        task = self.in_words().task
+        when = "the times that each site supplied" if task.labels else f"{task.observe} after {task.index}"
         return (
             f"Forecasts were made at {when}. Stays were left out unless {self.name} was measured both in the "
             f"{task.observe} up to then and in the {task.horizon} that followed."
