@@ -140,7 +140,7 @@ def test_what_is_shared_holds_no_exact_figure(model):
     for path in model.parent.glob("sites/*/metrics.json"):
         assert str(json.loads(path.read_text())["auroc"]["estimate"]) not in shared
     assert not {"stays", "excluded", "impossible_values", "joining", "recalibration"} & set(
-        re.findall(r'"(\w+)":', shared)
+        re.findall(r'"(\w+)":(?! "all")', shared)  # The setting cohort.stays is no count.
     )
 
 

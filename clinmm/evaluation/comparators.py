@@ -21,10 +21,6 @@ _PAIRED = ("auroc", "c_index")
 _ABOUT_RANKS = {*_PAIRED, "auprc", "roc", "patients", "stays", "events", "classes", "not_estimated", "caution"}
 
 
-def has_model(study: AnyStudy) -> bool:
-    return study.model.name != "none"
-
-
 def paired_measures(metrics: TaskMetrics) -> list[Measure]:
     return [measure for measure in metrics.measures if measure.key in _PAIRED]
 
@@ -34,8 +30,8 @@ def comparators_query(study: AnyStudy) -> Query:
     metrics = metrics_of(study)
     count = len(study.comparators)
     cap = study.task.max_stays
-    cells = math.prod(metrics.factors().shape) if has_model(study) else metrics.cells
-    both = " and the model's" * has_model(study)
+    cells = math.prod(metrics.factors().shape) if study.has_model else metrics.cells
+    both = " and the model's" * study.has_model
     text = (
         f"for each comparator ({listed(study.comparators)}), how many patients it cannot score, and overlapping sums "
         f"of a table of the others by outcome and by its score{both}, in fixed bins"
@@ -72,7 +68,7 @@ def released_at_site(
 
     table = sums[:-1]
     unscored = {"unscored": whole_numbers(sums[-1:])[0]}
-    if not has_model(study):
+    if not study.has_model:
         return meaningful(comparator, measured(table, noise)) | unscored, {}
     factors = metrics.factors()
     *summaries, of_margin = factors.margins(table, noise)
@@ -113,5 +109,5 @@ def over_sites(
     return {
         "held_out": held_out,
         "pooled": pooled_metrics(measures, held_out.values()),
-        "difference": {"held_out": differences, "pooled": pooled} if has_model(study) else None,
+        "difference": {"held_out": differences, "pooled": pooled} if study.has_model else None,
     }

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from clinmm.evaluation.clusters import cluster_contributions
-from clinmm.evaluation.comparators import comparator_rows, has_model
+from clinmm.evaluation.comparators import comparator_rows
 from clinmm.evaluation.metrics import metrics_of
 from clinmm.evaluation.scoring import scored, scored_by_comparators
 from clinmm.evaluation.subgroups import subgroups_of
@@ -37,7 +37,7 @@ def contributions(query: Query, network: Network, inputs: Inputs, labels: Tensor
         if layout:
             return layout.contributions(own, metrics.class_of(truth))
         if query.name == "comparators":
-            model = scored(network, own, labels[stays], alone=True) if has_model(study) else None
+            model = scored(network, own, labels[stays], alone=True) if study.has_model else None
             return comparator_rows(metrics, model, scored_by_comparators(network, own, labels[stays]))
         results = metrics.contributions(scored(network, own, labels[stays], alone=True))
         if query.name == "subgroups":

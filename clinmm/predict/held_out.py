@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from scipy.special import expit
 
 from clinmm.data.site import Cohort
-from clinmm.evaluation.comparators import has_model
 from clinmm.evaluation.metrics import metrics_of
 from clinmm.evaluation.scoring import scored_by_comparators
 from clinmm.models.network import Network
@@ -28,17 +27,17 @@ def write_held_out(
 
     `scored` has the weights that each site was sent. With no folds they are of a model that saw it, so none is written.
     """
-    if study.evaluation.folds == 0 if has_model(study) else not study.comparators:
+    if study.evaluation.folds == 0 if study.has_model else not study.comparators:
         return
     metrics = metrics_of(study)
     network = Network(study)
     for site, weights in scored.items():
         network.set_weights(torch.tensor(weights))
         labelled = cohorts[site].labelled()
-        columns = metrics.columns(scored_cohort(network, cohorts[site]).outputs) if has_model(study) else {}
+        columns = metrics.columns(scored_cohort(network, cohorts[site]).outputs) if study.has_model else {}
         for name, other in scored_by_comparators(network, labelled.inputs, labelled.labels).items():
             key = f"score_of_{name}" if study.comparators[name].only_ranks else f"risk_of_{name}"
             columns[key] = pl.Series(expit(other.outputs)).fill_nan(None)
-        plain = [name for name, kind in labelled.stays.schema.items() if not kind.is_nested() and name not in columns]
-        stays = labelled.folder.with_source_ids(labelled.stays.select(plain))
+        plain = labelled.stays.drop(pl.selectors.nested() | pl.selectors.duration()).drop(list(columns), strict=False)
+        stays = labelled.folder.with_source_ids(plain.cast({pl.Boolean: pl.Int8}))
         write_csv([stays.hstack(pl.DataFrame(columns))], folder / site / PREDICTIONS)

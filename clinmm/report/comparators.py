@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from clinmm.evaluation.comparators import has_model, paired_measures
+from clinmm.evaluation.comparators import paired_measures
 from clinmm.evaluation.metrics import TaskMetrics, metrics_of
 from clinmm.evaluation.performance import estimates_of
 from clinmm.evaluation.results import ComparatorResults, Results, Validation
@@ -54,7 +54,7 @@ def comparator_sections(results: Results) -> list[Section]:
         return []
     study = results.study
     metrics = metrics_of(study)
-    own = {MODEL: Validation(held_out=results.held_out, pooled=results.pooled)} if has_model(study) else {}
+    own = {MODEL: Validation(held_out=results.held_out, pooled=results.pooled)} if study.has_model else {}
     shown = {**own, **results.comparators}
     blocks: list[Block] = [
         Items([f"“{name}” is {comparator.in_words()}." for name, comparator in study.comparators.items()]),

@@ -93,7 +93,7 @@ def description_methods(results: Results) -> Section:
     metrics = metrics_of(study)
     metrics.task = task_in_words(study.task)
     private = results.privacy is not None
-    cohort = metrics.cohort_text().replace(" was predicted ", " was followed from ")
+    cohort = metrics.cohort_text().replace("the time of prediction", "the start of follow-up")
     of_quartiles = "Woodruff's" if private else "those from ranks"
     analysis = (
         "No model was fitted. Each site released sums over its patients, with one stay of each, and no record left it. "

@@ -63,7 +63,12 @@ def _description(results: SiteResults, metrics: TaskMetrics, patients: list[Sect
             Text(finding + (rate_finding(metrics, outcome) if outcome else ""), "finding"),
             Items([SYNTHETIC] * results.synthetic + results.warnings, "cautions"),
         ],
-        [*patients, *(outcome_sections(study, {results.site: outcome}) if outcome else []), _flow(results, metrics)],
+        [
+            *patients,
+            *(outcome_sections(study, {results.site: outcome}) if outcome else []),
+            *([_comparators(results, metrics)] if results.comparators else []),
+            _flow(results, metrics),
+        ],
         f"Study hash: {study.hash}",
         results.synthetic,
         warning=_EXACT,
@@ -125,6 +130,8 @@ def _comparators(results: SiteResults, metrics: TaskMetrics) -> Section:
     ]
     header = ["Comparator", "Stays with no score", "Measure", "Its value", "The study's model less it"]
     caption = "On the stays that each could score, with 95% intervals. Differences are paired, by DeLong's method."
+    if not results.study.has_model:
+        header, rows, caption = header[:-1], [row[:-1] for row in rows], caption.partition(" Differences")[0]
     return Section("Comparators", [Table("comparators", caption, header, rows)])
 
 

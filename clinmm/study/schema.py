@@ -200,7 +200,7 @@ class Study(Table):
         return Study.model_validate(content)
 
     def _features_of(self, model: Model) -> dict[str, Feature]:
-        if model.name == "none":
+        if not self.has_model:
             return self.features
         if model.features:
             read = named_features(self.features, model.features)
