@@ -42,7 +42,7 @@ def require_self_test(study: Study) -> None:
 def first_problem(study: Study) -> str | None:
     """Return the first thing that the encoder's author must change, if there is any."""
     try:
-        return next(_SelfTest(study).problems(), None)
+        return next(_SelfTest(study.of_model()).problems(), None)
     except UncoveredLayerError as error:
         return str(error)
 

@@ -34,7 +34,7 @@ def pretrain(
         raise ClinmmError(f"A {study.model.name} model starts from no other, so it is not pretrained. Use `simulate`.")
     with new_folder(out, overwrite=overwrite, is_ours=_is_model) as draft:
         exact = study.privacy.model_copy(update={"enabled": False})
-        study = with_start(with_encoders(study), None, ()).model_copy(update={"privacy": exact})
+        study = with_start(with_encoders(study.of_model()), None, ()).model_copy(update={"privacy": exact})
         progress("Reading the sites", 0, 0)
         cohorts = checked_cohorts(find_sites(data), study)
         plan = make_plan(study, ("one", "other"))
