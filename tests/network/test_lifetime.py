@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 def test_the_default_hospital_runs_eight_default_studies_and_is_refused_a_ninth(tmp_path):
     write_synthetic_sites(tmp_path / "data", Synthetic(sites=3, patients=1000))
-    chosen = load_study("demo", ["model.name=logistic", "training.rounds=5"])
+    chosen = load_study("demo", ["model.name=logistic"])
     with closing(Deployment(tmp_path, tmp_path / "data", silence=10)) as deployment:
         deployment.launch("abc")
         home = ("--home", tmp_path / "a")
