@@ -16,7 +16,7 @@ from clinmm.simulate import simulate
 from clinmm.study.file import load_study
 from tests.support import succeed
 
-SMALL = ["synthetic.sites=2", "synthetic.patients=200", "training.rounds=2"]
+SMALL = ["synthetic.sites=2", "synthetic.patients=200", "training.rounds=2", "privacy.epsilon=8"]
 
 
 @pytest.fixture(scope="module")

@@ -77,10 +77,13 @@ class Account:
 
     @property
     def left(self) -> Budget:
-        """The dearest single study that would still fit. Unlike money, it falls by less than each study's epsilon."""
+        """About the dearest single study that would still fit. It falls with each study, by less than its epsilon."""
         epsilon = max(0.0, self.rest.epsilon)
         if self._used:
-            epsilon = min(epsilon, gaussian_epsilon(2 * self.room / self.order, USUAL_DELTA))
+            now, at_first = (
+                gaussian_epsilon(2 * room / self.order, USUAL_DELTA) for room in (self.room, self.room + self._used)
+            )
+            epsilon = now * epsilon / max(epsilon, at_first) if now else 0.0
         return Budget(math.floor(100 * epsilon + 1e-6) / 100, max(0.0, self.rest.delta))
 
     @property

@@ -67,7 +67,8 @@ def test_one_gaussian_release_converts_both_ways(epsilon):
     assert gaussian_epsilon(gaussian_precision(epsilon, 1e-5), 1e-5) == pytest.approx(epsilon, rel=1e-6)
 
 
-def test_what_is_left_pays_for_one_study_of_that_epsilon_and_no_more():
+def test_what_is_left_pays_for_one_study_of_that_epsilon_and_little_more():
     account = Account(LIFETIME, [[Mechanism(0.7, 1)]])
     assert account.cost_within(Budget(account.left.epsilon, 1e-5))
-    assert not account.cost_within(Budget(account.left.epsilon + 0.02, 1e-5))
+    assert not account.cost_within(Budget(1.05 * account.left.epsilon, 1e-5))
+    assert 9.9 < Account(LIFETIME, [[Mechanism(10, 1)]]).left.epsilon < 10
