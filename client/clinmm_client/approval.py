@@ -38,7 +38,7 @@ from clinmm_client.policy_log import note_policy
 
 MOST_CHARACTERS = 200
 """Of an approver's name, and of a reference."""
-_DEADLINES, _LEAST_SECONDS = "approval-deadline.json", 0.25
+_DEADLINES, _LEAST_SECONDS = "approval-deadline.json", 0.125
 _DRAWN_BEFORE = "The count that judges the data is drawn only once, so it cannot speak for them as they are now."
 
 
@@ -106,39 +106,37 @@ def _standing(offers: Offers, study: str, anyway: bool) -> Review | None:
 
 
 def _approve(offers: Offers, frozen: FrozenStudy, anyway: bool, who: dict[str, str]) -> Review:
-    """The coordinator can time an approval from the check-in before it, so the work on patients ends at a deadline."""
-    home = offers.home
-    deadlines = Deadlines(home.folder(frozen.hash) / _DEADLINES, lambda work, seconds: None, Clock())
-    with ExitStack() as kept:
-        with deadlines.held(APPROVAL, _LEAST_SECONDS):
-            review, cohort, digest = _review(offers, frozen)
-            if review.doubts and not anyway:
-                home.ledger.note("doubted", study=frozen.hash, data_sha256=digest, **who)
-                raise DoubtError(review)
-            kept.enter_context(snapshot.taking(home, frozen.hash, cohort, digest))
-        home.ledger.approve(frozen.hash, data_sha256=digest, anyway=bool(review.doubts), **who)
-    return review
-
-
-def _review(offers: Offers, frozen: FrozenStudy) -> tuple[Review, Cohort, str]:
-    """Reserve the study and draw its count. Return that with the cohort, and the digest of the data."""
+    """The coordinator can tell when a study is reserved and when it is approved, so each follows a deadline."""
     home, study = offers.home, frozen.hash
     query = plan_of(frozen).queries_at(home.site)[APPROVAL]
     require_self_test(frozen.study)
-    folder = one_site(Path(home.enrolment.data))
-    digest = folder.digest()
-    validates = home.site in frozen.validators
-    cohort, faults, report = check_for_approval(frozen.study, folder, home.opt_outs, validates=validates)
-    if folder.digest() != digest:
-        raise ClinmmError(f"{folder.path} changed while it was read. Approve again when the import has finished.")
+    deadlines = Deadlines(home.folder(study) / _DEADLINES, lambda work, seconds: None, Clock())
+    with deadlines.held("reading", _LEAST_SECONDS):
+        folder = one_site(Path(home.enrolment.data))
+        digest = folder.digest()
+        validates = home.site in frozen.validators
+        cohort, faults, report = check_for_approval(frozen.study, folder, home.opt_outs, validates=validates)
+        if folder.digest() != digest:
+            raise ClinmmError(f"{folder.path} changed while it was read. Approve again when the import has finished.")
+        patients = cohort.patients
 
-    patients = cohort.patients
-    if (charged := reserve(offers, study, patients)) is not None:
-        cohort = cohort.without(np.setdiff1d(patients, charged).tolist(), "cannot afford the study")
-    cohort = cohort.without_repeats(faults)
-    was_drawn = home.ledger.value(study, APPROVAL) is not None
-    found = doubts(frozen.study, _count(home, frozen, cohort, faults), query.noise) + [_DRAWN_BEFORE] * was_drawn
-    return Review([cohort.labelled().summary(), folder.about_ids()], found, report), cohort, digest
+    charged = reserve(offers, study, patients)
+    home.ledger.record(study, query, APPROVAL)
+    with ExitStack() as kept:
+        with deadlines.held("judging", _LEAST_SECONDS):
+            if charged is not None:
+                cohort = cohort.without(np.setdiff1d(patients, charged).tolist(), "cannot afford the study")
+            cohort = cohort.without_repeats(faults)
+            was_drawn = home.ledger.value(study, APPROVAL) is not None
+            sums = _count(home, frozen, cohort, faults)
+            found = doubts(frozen.study, sums, query.noise) + [_DRAWN_BEFORE] * was_drawn
+            review = Review([cohort.labelled().summary(), folder.about_ids()], found, report)
+            if found and not anyway:
+                home.ledger.note("doubted", study=study, data_sha256=digest, **who)
+                raise DoubtError(review)
+            kept.enter_context(snapshot.taking(home, study, cohort, digest))
+        home.ledger.approve(study, data_sha256=digest, anyway=bool(found), **who)
+    return review
 
 
 def _count(home: Home, frozen: FrozenStudy, cohort: Cohort, faults: pl.DataFrame) -> list[float]:

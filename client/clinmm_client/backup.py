@@ -56,8 +56,7 @@ def _study_files(home: Path) -> list[str]:
 def restore(file: Path, home: Path, *, is_latest: bool = False) -> list[str]:
     """Fill a home from a backup, keeping whatever the home still has whole. Returns what the operator must know.
 
-    Unless the backup `is_latest`, or the home still has the ledger that it was made from, the site may since have
-    released anything that its open studies allow.
+    Unless the backup `is_latest`, the site may since have released anything that its open studies allow.
     """
     with unpacked(file, COMMAND, home) as (copy, made):
         _require_same_site(file, copy, home)
@@ -113,13 +112,12 @@ def _restore_ledger(copy: Path, home: Path, made: str, is_latest: bool) -> list[
     """The home's own ledger stays if it is whole, unless the backup's goes on from it. Either learns from the other."""
     with suppress(StorageError):
         Ledger(home / LEDGER, "read").close()  # One from a later clinmm is not damaged, and must not be replaced.
-    keeps_own = is_whole(_check_ledger, home / LEDGER) and not _goes_on_from(copy / LEDGER, home / LEDGER, 1)
-    is_unrestored = keeps_own and _goes_on_from(home / LEDGER, copy / LEDGER, 0)
+    keeps_own = is_whole(_check_ledger, home / LEDGER) and not _goes_on_from(copy / LEDGER, home / LEDGER)
     kept, other = (home / LEDGER, copy / LEDGER) if keeps_own else (copy / LEDGER, home / LEDGER)
     with closing(Ledger(kept, "write")) as ledger:
         before = {row["hash"]: row["state"] for row in ledger.studies()}
         ledger.note("restored", backup=made, declared_latest=is_latest, kept_own_ledger=keeps_own)
-        if not (is_latest or is_unrestored):
+        if not is_latest:
             ledger.distrust()
         if known := _readable(partial(Ledger, other, "read")):
             with closing(known):
@@ -131,13 +129,13 @@ def _restore_ledger(copy: Path, home: Path, made: str, is_latest: bool) -> list[
     return [f"Kept this home's own {LEDGER}, which is whole."] * keeps_own + notes
 
 
-def _goes_on_from(later: Path, earlier: Path, more: int) -> bool:
-    """Whether one ledger's audit log has all of another's, and at least so many more entries."""
+def _goes_on_from(later: Path, earlier: Path) -> bool:
+    """Whether one ledger's audit log has all of another's, and more."""
     with closing(Ledger(later, "read")) as longer, closing(Ledger(earlier, "read")) as shorter:
         number, last = shorter.database.rows("SELECT number, hash FROM audit ORDER BY number DESC LIMIT 1")[0]
         query = "SELECT number, hash FROM audit WHERE number BETWEEN ? AND ?"
-        chain = longer.database.pairs(query, number, number + more)
-    return len(chain) == 1 + more and chain[number] == last
+        chain = longer.database.pairs(query, number, number + 1)
+    return len(chain) == 2 and chain[number] == last
 
 
 def _learn(ledger: Ledger, other: Ledger) -> None:

@@ -40,7 +40,6 @@ def newer_charges(ledger: Ledger, key: Ed25519PrivateKey, news: CheckInReply) ->
     """Return the charges that the coordinator lacks, as it does after it has been restored."""
     held = {charge.hash: charge.releases for charge in news.charges}
     behind = [study for study in news.studies if ledger.count_of_releases(study) > held.get(study, 0)]
-    behind = [study for study in behind if ledger.state(study) != "reserved"]  # It would time the approval's work.
     return [charge for study in behind[:MOST_NEW_CHARGES] if (charge := own_charge(ledger, key, study))]
 
 

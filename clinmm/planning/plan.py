@@ -82,6 +82,11 @@ def plan_of(frozen: FrozenStudy) -> Plan:
     study = frozen.study
     plan = Plan(study, (), (), {}) if frozen.model_hash else make_plan(study, frozen.sites)
     if not frozen.validators:
+        if study.evaluation.folds == 0 and plan.trainings and study.trained_comparators():
+            raise ClinmmError(
+                f"Study {study.name!r}: with evaluation.folds = 0 and no site that validates, nobody would score the "
+                "comparators that it trains. Remove them, or hold sites out."
+            )
         return plan
     return replace(plan, validators=frozen.validators, validations=_with_noise(study, validation_queries(study)))
 

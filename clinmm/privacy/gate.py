@@ -7,7 +7,7 @@ the contributions, and is never handed a sum without its noise.
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -119,8 +119,7 @@ class Gate:
         divisor = query.divisor(round.own_count)
         optimizer = torch.optim.SGD([change], query.descent.learning_rate, weight_decay=query.descent.pull)
         if query.sigma:
-            own_part = replace(query.mechanism, sigma=query.sigma / sharers**0.5)
-            optimizer = PrivateOptimizer(optimizer, own_part, divisor, randomness)
+            optimizer = PrivateOptimizer(optimizer, query.mechanism, divisor, randomness, sharers)
         for _ in range(query.descent.steps):
             clipper_of(gradients.model, query.bound).set_weights((start + change.detach()).float())
             with self.deadline(query):

@@ -22,9 +22,10 @@ def _normal(like: Tensor, randomness: Randomness) -> Tensor:
     return torch.special.ndtri(uniform).view_as(like)
 
 
-def _noised(exact: Tensor, noise: float, step: float, randomness: Randomness) -> Tensor:
-    """Add noise of this standard deviation to every entry, in float64, and round once to multiples of `step`."""
-    return _normal(exact, randomness).mul_(noise).add_(exact).div_(step).round_().mul_(step)
+def _noised(exact: Tensor, noise: float, step: float | None, randomness: Randomness) -> Tensor:
+    """Add noise of this standard deviation to every entry, in float64, and round to multiples of any `step`."""
+    noised = _normal(exact, randomness).mul_(noise).add_(exact)
+    return noised.div_(step).round_().mul_(step) if step else noised
 
 
 def noised_counts(
@@ -32,12 +33,13 @@ def noised_counts(
 ) -> NDArray[np.float64]:
     """Noised counts, rounded to sixteenths. The low bits of a float would tell neighbouring counts apart.
 
-    A part of a shared noise is rounded far more finely, so that the parts add up to the whole.
+    With a part of a shared noise, they are rounded only once, into fixed point. A colluder's count sets that grid, and
+    could line it up with a grid of the site's own so that the sum gave the site's part away.
     """
     if not mechanism.noise:
         return exact.astype(np.float64)  # With nothing to hide, rounding would only lose small sums.
     noise = mechanism.noise / sharers**0.5
-    noised = _noised(torch.tensor(exact), noise, 1 / 16 if sharers == 1 else noise / STEPS_IN_SIGMA, randomness)
+    noised = _noised(torch.tensor(exact), noise, 1 / 16 if sharers == 1 else None, randomness)
     return noised.numpy() + 0.0  # Adding zero takes the sign off -0.0.
 
 
@@ -48,19 +50,24 @@ class PrivateOptimizer(DPOptimizerFastGradientClipping):  # type: ignore[misc]
     """
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, mechanism: Mechanism, divisor: float, randomness: Randomness
+        self,
+        optimizer: torch.optim.Optimizer,
+        mechanism: Mechanism,
+        divisor: float,
+        randomness: Randomness,
+        sharers: int = 1,
     ) -> None:
+        """A part of a shared noise is not rounded here, for the reason that `noised_counts` gives."""
         super().__init__(
             optimizer,
             noise_multiplier=mechanism.sigma,
             max_grad_norm=mechanism.sensitivity,
             expected_batch_size=divisor,
         )
-        self._mechanism, self._randomness = mechanism, randomness
+        self._noise = mechanism.noise / sharers**0.5
+        self._step = self._noise / STEPS_IN_SIGMA if sharers == 1 else None
+        self._randomness = randomness
 
     def add_noise(self) -> None:
-        noise = self._mechanism.noise
         for parameter in self.params:
-            parameter.grad = _noised(parameter.summed_grad, noise, noise / STEPS_IN_SIGMA, self._randomness).to(
-                parameter
-            )
+            parameter.grad = _noised(parameter.summed_grad, self._noise, self._step, self._randomness).to(parameter)

@@ -369,12 +369,12 @@ def test_a_snapshot_outlasts_damage_to_the_text_of_its_study(site):
     assert len(site.cohort().stays) == PATIENTS - 1
 
 
-def test_a_study_is_approved_only_when_the_deadline_of_its_work_has_passed(site, monkeypatch):
-    times, waits = iter([0, 1.3, 1.3]), []
+def test_a_study_is_reserved_and_approved_only_when_the_deadlines_of_that_work_have_passed(site, monkeypatch):
+    times, waits = iter([0, 1.3, 1.3, 0, 0.2, 0.2]), []
     clock = Clock(lambda: next(times), lambda seconds: waits.append((seconds, site.home.ledger.state(site.study))))
     monkeypatch.setattr("clinmm_client.approval.Clock", lambda: clock)
     site.approve(anyway=True)
-    assert waits == [(pytest.approx(0.7), "reserved")]
+    assert waits == [(pytest.approx(0.7), None), (pytest.approx(0.05), "reserved")]
 
 
 def test_a_steward_is_told_when_nothing_would_come_back(site):

@@ -86,7 +86,7 @@ def test_restoring_over_a_home_forgets_neither_spending_nor_rules(path):
     (path / "opt-out.txt").write_text("22\n")
     (path / "policy.toml").write_text("min_sites = 5")
     restore(file, path)
-    assert studies(path) == {"done": ("ended", 1), "open": ("withdrawn", 3), "later": ("approved", 1)}
+    assert studies(path) == {"done": ("ended", 1), "open": ("withdrawn", 3), "later": ("carried over", 1)}
     assert (Home(path).opt_outs, Home(path).policy.min_sites) == ({11, 22}, 5)
 
 

@@ -154,6 +154,23 @@ def test_a_tables_file_gets_a_prediction_for_each_row(run, tmp_path):
         predict(run.folder, path, tmp_path / "other.csv")
 
 
+def test_a_private_glm_comparator_learns_beside_a_rule_on_one_of_its_features(tmp_path):
+    sites = clinmm.Sites.from_frame(cohort(8000), site="hospital", subject="mrn", label="died")
+    simple = {"simple": {"model": {"name": "glm"}, "features": ["age", "lactate", "ward"]}}
+    chosen = compared('cohort.include=[{feature = "age", min = 30}]', comparators=simple)
+    run = simulate(chosen, sites.path, tmp_path / "run", seed=0)
+    found = pl.read_csv(run.folder / "sites/East/predictions.csv")
+    found = found.join(cohort(8000), left_on="subject_id", right_on="mrn", suffix="_given")
+    assert found["age"].min() == 30
+    (risk,) = (name for name in found.columns if "simple" in name)
+    assert roc_auc_score(found["died"], found[risk]) > 0.66
+
+
+def test_comparators_are_not_trained_where_nobody_would_score_them(tmp_path):
+    with pytest.raises(ClinmmError, match="nobody would score"):
+        federation(tmp_path, compared("evaluation.folds=0"))
+
+
 def test_a_private_study_trains_its_comparators_within_its_epsilon(tmp_path):
     chosen = compared("training.rounds=3", 'comparators.small={model = {name = "logistic"}, features = ["age"]}')
     assert parse_study(study_text(chosen), "again").comparators == chosen.comparators
@@ -171,7 +188,7 @@ def test_a_private_study_trains_its_comparators_within_its_epsilon(tmp_path):
     assert "The comparator simple is a generalised linear model of age, ward" in leaves
     assert "The comparator published is a fixed equation, with an intercept of -4.5" in leaves
     policy = Policy(allowed_models=["logistic"])
-    assert "It uses the model glm (allowed_models)." in policy.objections(sites.frozen, "a")
+    assert "It uses the model glm (allowed_models)." in " ".join(policy.objections(sites.frozen, "a"))
 
 
 @pytest.mark.parametrize(

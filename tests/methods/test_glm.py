@@ -152,6 +152,12 @@ def test_a_patients_stays_are_a_cluster(tmp_path, family):
     assert_same(found, matrix(table), reference(matrix(table), table["y"], family, **clusters))
 
 
+def test_the_nudge_after_a_lost_round_moves_no_reported_coefficient(tmp_path):
+    found, coordinator = fit(tmp_path, glm(), patients(200, 0))
+    coordinator._move_on(coordinator.plan.trainings[-1], coordinator.progress.logs[0])
+    assert coordinator.method.results(coordinator.state)["coefficients"] == found
+
+
 def by_interval(study, table, cause):
     """The Poisson fit of a row for each interval that a stay began."""
     edges = study.task.edges

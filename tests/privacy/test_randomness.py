@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from clinmm.privacy.accounting import Mechanism
-from clinmm.privacy.noise import PrivateOptimizer
+from clinmm.privacy.noise import PrivateOptimizer, noised_counts
 from clinmm.privacy.randomness import Randomness
 from clinmm.privacy.sampling import Patients, by_width, deal, stays_in
 
@@ -39,6 +39,17 @@ def test_the_optimiser_adds_sigma_times_the_sensitivity_and_divides():
     assert parameter.std().item() == pytest.approx(0.6, rel=0.01)
     steps = parameter.detach().numpy() * 1024 / 0.6
     assert steps == pytest.approx(steps.round(), abs=1e-6)
+
+
+def test_a_part_of_shared_noise_lies_on_no_grid_of_its_own():
+    """A colluder could line the fixed point up with one, and read the site's part from the sum's remainder."""
+    parameter = torch.nn.Parameter(torch.zeros(100_000, dtype=torch.float64))
+    parameter.grad = torch.zeros_like(parameter)
+    mechanism, randomness = Mechanism(1.5, 4.0), Randomness.seeded(0, "")
+    PrivateOptimizer(torch.optim.SGD([parameter], 1.0), mechanism, 1.0, randomness, sharers=4).step()
+    for part in (parameter.detach().numpy(), noised_counts(np.zeros(100_000), mechanism, randomness, sharers=4)):
+        assert part.std() == pytest.approx(3, rel=0.01)
+        assert len(np.unique(part)) == len(part)
 
 
 def test_a_patient_is_sampled_at_the_rate_however_many_stays_they_have():

@@ -106,9 +106,8 @@ def _add_products(out: Floats, left: Floats, right: Floats) -> None:
     """Add each stay's outer products of two arrays [causes, block, B], as `Shape.symmetric` reads them."""
     start = 0
     for cause, row in np.ndindex(left.shape[:2]):
-        if right[cause, row].any():
-            out[start : start + row] += 2**0.5 * left[cause, row] * right[cause, :row]
-            out[start + row] += left[cause, row] * right[cause, row]
+        out[start : start + row] += 2**0.5 * left[cause, row] * right[cause, :row]
+        out[start + row] += left[cause, row] * right[cause, row]
         start += row + 1
 
 

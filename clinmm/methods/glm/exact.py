@@ -55,7 +55,7 @@ class ExactFit(Fit):
             back = inverse_of(point.basis, state["kept"])
             state["middle"] = back @ self.shape.symmetric(summed.values) @ back.T * (state["stays"] / summed.stays)
         elif self._overshot(state, summed, summed.values[-1] / point.gain):
-            state["weights"] = (state["base"] + point.coefficients) / 2
+            state["weights"] = state["estimate"] = (state["base"] + point.coefficients) / 2
         else:
             self._step(state, summed, point)
 
@@ -74,7 +74,7 @@ class ExactFit(Fit):
         if "middle" in state:
             covariance = state["covariance"] @ state["middle"] @ state["covariance"]
         freedom = np.inf if self.family.dispersion or "middle" in state else state["stays"][0] - kept.sum()
-        return Fitted(state["weights"], covariance, faults, nothing, freedom)
+        return Fitted(state["estimate"], covariance, faults, nothing, freedom)
 
     def _overshot(self, state: State, summed: Summed, loss: float) -> bool:
         is_comparable = "loss" in state and summed.stays == state["stays"][0] and not state["converged"][0]
@@ -111,6 +111,7 @@ class ExactFit(Fit):
         damping = 1.0 if self.family.dispersion is None else 1 / max(1, length / LONGEST_STEP)
         state |= {
             "weights": base + damping * step,
+            "estimate": base + damping * step,  # The coordinator nudges the weights after a lost round.
             "basis": white * (_SIZE * summed.stays) ** 0.5,
             "gain": np.array([min(1e20, _SIZE * summed.stays / loss)]),
             "kept": kept,

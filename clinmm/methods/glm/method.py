@@ -16,7 +16,7 @@ from clinmm.methods.glm.exact import ExactFit
 from clinmm.methods.glm.families import Hazards, family_of
 from clinmm.methods.glm.fit import Fitted
 from clinmm.methods.glm.private import PrivateFit
-from clinmm.methods.glm.queries import FIT, MIDDLE
+from clinmm.methods.glm.queries import FIT, MIDDLE, NEWTON
 from clinmm.methods.glm.shape import Shape
 from clinmm.methods.method import State, Summed, Weights
 from clinmm.models.glm import Design
@@ -39,7 +39,7 @@ class Method(method.Method):
         self._family = family_of(study)
         self._shape = Shape.of(study)
         parts = self._design, self._family, self._shape
-        self._fit = PrivateFit(*parts, queries[FIT]) if FIT in queries else ExactFit(*parts)
+        self._fit = PrivateFit(*parts, queries.get(FIT, queries[NEWTON])) if study.privacy.enabled else ExactFit(*parts)
 
     def contributions(self, query: Query, weights: Weights, network: Network, inputs: Inputs, labels: Tensor) -> Rows:
         point = Point.read(weights, self._shape)
