@@ -49,7 +49,7 @@ def _rule_values(stays: pl.DataFrame, events: pl.DataFrame, study: Study) -> dic
         for name, one in study.features.items()
         if name in named or (one.modality == "static" and not one.range)
     }
-    nothing_else = {"notes": None, "images": None, "knowledge": None, "comparators": {}}
+    nothing_else: dict[str, object] = {"notes": None, "images": None, "knowledge": None, "comparators": {}}
     part = study.model_copy(update={"features": features, **nothing_else})
     return feature_values(features, build_inputs(events, stays, part, Path())[0])
 

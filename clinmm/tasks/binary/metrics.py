@@ -78,7 +78,7 @@ class Metrics(Classifier):
         return np.hstack([added * ~is_event, added * is_event])
 
     def factors(self) -> Factors:
-        return Factors(self.bins.recovery, np.eye(2), outcome_first=True)
+        return Factors(self.bins.recovery.astype(np.float64, copy=False), np.eye(2), outcome_first=True)
 
     def score_sums(self, outputs: Floats) -> Floats:
         return self.bins.overlaps[self.bins.of(outputs)]
