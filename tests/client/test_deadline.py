@@ -88,7 +88,7 @@ class Site:
         def own_cohort(*_):
             self.loads += 1
             self.time.add(len(inputs.measurements) / 4000)
-            return SimpleNamespace(labelled=lambda: SimpleNamespace(inputs=inputs, labels=labels))
+            return SimpleNamespace(labelled=lambda: SimpleNamespace(inputs=inputs, labels=labels, steps=()))
 
         def picked(inputs, *rows, pick=PICK):
             found = pick(inputs, *rows)

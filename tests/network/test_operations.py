@@ -78,7 +78,7 @@ def test_a_version_mismatch_names_the_version_to_install(rig, monkeypatch):
 
     theirs = version("clinmm")
     monkeypatch.setattr(connection, "version", lambda name: "99.0")
-    same_keys = control.CheckIn(protocol=PROTOCOL_VERSION + 1, version="99.0", running=None, stances={})
+    same_keys = control.CheckIn(protocol=PROTOCOL_VERSION + 1, version="99.0", running=True, stances={})
     with closing(rig.enrol("d").home.enrolment.connect()) as link:
         for request in (same_keys, LaterCheckIn(protocol=PROTOCOL_VERSION + 1, new_key=True)):
             with pytest.raises(RefusalError, match=rf"cannot work with 99\.0\. Install clinmm {theirs},"):

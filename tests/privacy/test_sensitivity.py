@@ -183,7 +183,7 @@ def test_weights_that_cancel_do_not_raise_the_sensitivity():
 
     for (gradient, counts), (fewer_gradient, fewer_counts) in pairwise(map(releases, range(6))):
         assert np.linalg.norm(gradient - fewer_gradient) <= plan.queries["training"].bound
-        assert np.linalg.norm(counts - fewer_counts) == 1
+        assert np.linalg.norm(counts - fewer_counts) == pytest.approx(1, abs=1e-12)  # Its sums are not whole.
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
