@@ -7,6 +7,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import scipy.linalg  # noqa: F401  It has a BLAS of its own, which must be loaded before it can be limited.
+from threadpoolctl import threadpool_limits
+
 from clinmm.data.store import SiteFolder, find_sites
 from clinmm.data.synthetic import write_synthetic_sites
 from clinmm.models.saved import load_model
@@ -75,7 +78,8 @@ def simulate(
         raise ClinmmError(
             "A comparison needs held-out sites. Leave --compare out, or set evaluation.folds to 2 or more."
         )
-    with new_folder(out, overwrite=overwrite, is_ours=is_run) as draft:
+    # The sites already fill the cores. BLAS's own threads would only spin beside them, and double the time.
+    with threadpool_limits(1, "blas"), new_folder(out, overwrite=overwrite, is_ours=is_run) as draft:
         study = with_encoders(study)
         require_self_test(study)
         progress("Reading the sites", 0, 0)
