@@ -142,7 +142,8 @@ def test_a_word_among_numbers_is_named(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "key"), [("length-of-stay", "mae"), ("phenotypes", "macro_auroc")])
 def test_a_private_timegraph_is_compared_with_its_alternatives(sites, tmp_path, name, key):
-    study = load_study(name, ["model.name=timegraph", "training.rounds=1", "evaluation.folds=2", "model.steps=2"])
+    settings = ["model.name=timegraph", "training.rounds=1", "evaluation.folds=2", "model.steps=2", "privacy.epsilon=8"]
+    study = load_study(name, settings)
     models = simulate(study, sites, tmp_path / "run", seed=0, compare=True).comparison["models"]
     assert list(models) == ["study", "without_dp", "pooled", "logistic"]
     assert all(model["mean"][key]["low"] < model["mean"][key]["high"] for model in models.values())
@@ -151,6 +152,7 @@ def test_a_private_timegraph_is_compared_with_its_alternatives(sites, tmp_path, 
 @pytest.mark.slow
 def test_phenotypes_over_the_network(tmp_path):
     settings = ["model.name=logistic", "training.rounds=2", "synthetic.sites=2", "synthetic.patients=600"]
+    settings.append("privacy.epsilon=8")
     options = [part for setting in settings for part in ("--set", setting)]
     succeed("simulate", "phenotypes", "--network", "--seed", 0, "--out", tmp_path / "run", *options)
     results = json.loads((tmp_path / "run/results.json").read_text())

@@ -251,6 +251,8 @@ def test_homes_keep_their_studies_and_the_privacy_spent_and_then_run_a_new_study
             ended = today.wait_until_ended(name)
             assert ended["stage"] == "stopped"
             assert "submit it again" in ended["note"].lower()
+        logged = [folder / site / "client.log" for site in SITES]
+        until(lambda: all(f"{studies['killed']['id']} has ended" in path.read_text() for path in logged))
         for shown in today.at_each_site("studies").values():
             assert {study["hash"] for study in shown} == {study["hash"] for study in studies.values()}
         for site, ledger in today.at_each_site("ledger").items():
@@ -258,7 +260,7 @@ def test_homes_keep_their_studies_and_the_privacy_spent_and_then_run_a_new_study
             assert {study["state"] for study in ledger["studies"]} == {"ended"}
             spent = {study["name"]: study["spent"] for study in ledger["studies"]}
             assert 0 < spent["killed"] < spent["finished"] <= 2
-            assert 0.88 < ledger["share_left"] < 0.945  # Over one study of epsilon 2, and less than two.
+            assert 0.94 < ledger["share_left"] < 0.96  # Epsilon 2 in so few steps takes a twentieth.
         assert [status["studies"] for status in today.at_each_site("status").values()] == [{}] * len(SITES)
 
         today.run(*(client(site, "export", studies["finished"]["id"], "--out", f"export-{site}") for site in "ab"))
@@ -271,7 +273,7 @@ def test_homes_keep_their_studies_and_the_privacy_spent_and_then_run_a_new_study
         today.submit("new", rounds=3)
         assert today.wait_until_ended("new")["stage"] == "finished"
     assert stored(folder / "new/results.json")["privacy"]["spent"] == pytest.approx(dict.fromkeys(SITES, 2), abs=0.05)
-    assert all(0.82 < ledger["share_left"] < 0.89 for ledger in today.at_each_site("ledger").values())
+    assert all(0.88 < ledger["share_left"] < 0.92 for ledger in today.at_each_site("ledger").values())
     for site, log in today.at_each_site("audit").items():
         assert log[: len(logs[site])] == logs[site]
 
