@@ -84,7 +84,8 @@ def test_a_site_runs_it_only_once_allowed_installed_and_tested(tmp_path, sites, 
         assert network.end_of(study)["stage"] == "finished"
         assert clients <= {path.name for path in importers.iterdir()}
         offers.refresh()
-        assert export(offers, study, tmp_path / "export").details["auroc"]
-        (tmp_path / "a/policy.toml").write_text("min_sites = 1\n")
+        export(offers, study, tmp_path / "export")
+        assert json.loads((tmp_path / "export/metrics.json").read_text())["auroc"]
+        (tmp_path / "a/policy.toml").write_text("min_sites = 1\nallowed_own_encoders = []\n")
         with pytest.raises(RefusalError, match="allowed_own_encoders"):
             export(offers, study, tmp_path / "again")
