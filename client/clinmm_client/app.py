@@ -27,7 +27,7 @@ def client_app(
 ) -> ClientApp:
     """`find_study` refuses any hash that is not approved. `on_fault` keeps an unforeseen error at the site.
 
-    With a `signing_key`, each answer carries the study's charge. A simulation, whose ledgers are not kept, gives none.
+    With a `signing_key`, each answer carries the study's charge. A simulation is never restored, and gives none.
     """
 
     def answer(request: Request, weights: Weights | None) -> tuple[Reply, NDArray[np.uint32] | None]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from clinmm.privacy.ledger import OPEN, Ids
+from clinmm.privacy.ledger import OPEN, Ids, is_subtracted
 from clinmm.privacy.lifetime import Account, Budget
 from clinmm.runtime.codes import Code, RefusalError
 from clinmm.study.schema import Privacy
@@ -83,7 +83,7 @@ def ledger(home: Home) -> dict[str, Any]:
 def ledger_line(home: Home, row: Row) -> dict[str, Any]:
     """Return what one of the ledger's studies has cost."""
     spent, patients = home.ledger.spent(row["hash"]), home.ledger.patients(row["hash"])
-    is_in_full = row["state"] in OPEN or (row["charged"] and row["has_reservation"] and not row["mechanisms"])
+    is_in_full = row["state"] in OPEN or (row["charged"] and is_subtracted(row))
     return {
         "id": row["hash"][:8],
         **{key: row[key] for key in ("hash", "name", "state", "delta")},

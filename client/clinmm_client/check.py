@@ -10,8 +10,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from cryptography import x509
-
 from clinmm.runtime.codes import Code, RefusalError
 from clinmm.runtime.errors import ClinmmError
 from clinmm.transport.control import ACTIVE
@@ -39,7 +37,7 @@ def check(home: Home, name: str | None = None, *, accept: bool = False) -> list[
     found = {finding.check: finding for finding in _link(offers)}
     findings = [found.get(step, Finding(step, None, "Not tested, since another step failed.")) for step in LINK]
     findings += [_attempt(*step) for step in (("device", _device), ("disk", lambda: _disk(home)))]
-    findings += [_attempt("policy", lambda: _policy(home)), _attempt("data", lambda: _data(home))]
+    findings += [_attempt("policy", lambda: outlook_text(home)), _attempt("data", lambda: _data(home))]
     studies = [offers.find(name)] if name else [study for study, stage in offers.stages().items() if stage in ACTIVE]
     # Only for the first study: the check of each may add suggestions, which nobody has yet read.
     return findings + [_study(offers, study, accept and not number) for number, study in enumerate(studies)]
@@ -56,7 +54,7 @@ def _link(offers: Offers) -> Iterator[Finding]:
     own = offers.home.enrolment
     findings = list(trace(own.address, Credentials(own.authority, own.certificate, own.key), own.proxy))
     yield from findings
-    expires = x509.load_pem_x509_certificate(own.certificate.encode()).not_valid_after_utc
+    expires = own.certificate_expires
     if expires < datetime.now(UTC):
         text = f"It expired on {expires:%Y-%m-%d}. Check this machine's clock, or enrol again with a new invitation."
         yield Finding("certificate", False, text)
@@ -102,10 +100,6 @@ def _disk(home: Home) -> str:
         raise ClinmmError(f"{home.ledger.database.path} cannot be written. Check its folder's and its own permissions.")
     home.ledger.database.check()
     return f"{free / 1e9:,.1f} GB free, and the ledger is whole and can be written."
-
-
-def _policy(home: Home) -> str:
-    return outlook_text(home)
 
 
 def _data(home: Home) -> str:

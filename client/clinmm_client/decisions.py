@@ -9,7 +9,7 @@ from clinmm.evaluation.metrics import describe_task
 from clinmm.planning.plan import plan_of, training_queries, validation_queries
 from clinmm.planning.trainings import colluders_of, trainings_of
 from clinmm.privacy.accounting import quick_epsilon_of
-from clinmm.privacy.ledger import APPROVAL
+from clinmm.privacy.ledger import APPROVAL, is_subtracted
 from clinmm.privacy.lifetime import Budget
 from clinmm.privacy.query import Training
 from clinmm.runtime.codes import RefusalError
@@ -125,7 +125,7 @@ def _price(home: Home, study: str, cost: Budget | None) -> str:
     price = f"Epsilon {cost.epsilon:g} and delta {cost.delta:g}."
     row = home.ledger.study(study)
     state = row["state"] if row else None
-    if (row["has_reservation"] and not row["mechanisms"]) if row else home.account().cost_within(cost) is cost:
+    if is_subtracted(row) if row else home.account().cost_within(cost) is cost:
         return f"{price} It needs about the whole lifetime budget, so NONE OF IT COMES BACK once `approve` has run."
     when = {
         None: "Approval sets all of it aside, and what the study does not use comes back when it ends.",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from datetime import datetime
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -38,6 +39,10 @@ class Enrolment(Wire):
     authority: str
     certificate: str
     key: str
+
+    @property
+    def certificate_expires(self) -> datetime:
+        return x509.load_pem_x509_certificate(self.certificate.encode()).not_valid_after_utc
 
     def connect(self) -> Connection:
         return Connection(self.address, Credentials(self.authority, self.certificate, self.key), self.proxy)

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from cryptography import x509
 from prometheus_client.core import Metric
 
 from clinmm.transport.monitoring import gauge, gauges
@@ -14,7 +13,7 @@ from clinmm_client.offers import Offers
 def metrics(offers: Offers, health: Health) -> Iterator[Metric]:
     home = offers.home
     studies = home.ledger.studies()
-    expires = x509.load_pem_x509_certificate(home.enrolment.certificate.encode()).not_valid_after_utc
+    expires = home.enrolment.certificate_expires
     decided = {row["hash"] for row in studies}
     offered = [study for study, stage in offers.stages().items() if stage == "waiting" and study not in decided]
     states = Counter(row["state"] for row in studies)

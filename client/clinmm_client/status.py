@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from cryptography import x509
-
 from clinmm.runtime.service import is_running
 from clinmm.transport.control import ACTIVE, stance_text
 from clinmm_client.health import reported_problems, study_problems
@@ -14,7 +12,6 @@ from clinmm_client.offers import Offers
 def status(home: Home) -> dict[str, Any]:
     offers = Offers(home)
     trouble, enrolment = offers.look(), home.enrolment
-    expires = x509.load_pem_x509_certificate(enrolment.certificate.encode()).not_valid_after_utc
     running = is_running(home.path)
     of_client = reported_problems(home) if running else ["The client is not running. Start `clinmm-client run`."]
     problems = [*([trouble] if trouble else []), *of_client, *study_problems(offers)]
@@ -24,7 +21,7 @@ def status(home: Home) -> dict[str, Any]:
         "data": enrolment.data,
         "running": running,
         "trouble": trouble,
-        "certificate_expires": expires.isoformat(),
+        "certificate_expires": enrolment.certificate_expires.isoformat(),
         "epsilon_left": home.account().left.epsilon,
         "studies": {
             study[:8]: stance_text(offers.stance(study)) for study, stage in offers.stages().items() if stage in ACTIVE

@@ -317,10 +317,8 @@ def describe_task(study: AnyStudy, *, in_words: bool = False) -> str:
     name = model.name if model.is_linear else f"{model.size} {model.name}"
     name = re.sub(r"\b(kstamm|mstgca|dhg4dp|mskt)$", lambda acronym: acronym[0].upper(), name)
     name = "generalised linear" if name == "glm" else name
-    metrics = metrics_of(study)
+    metrics = metrics_of(study).in_words() if in_words else metrics_of(study)
     name = (metrics.linear_name if model.is_linear else None) or name
-    if in_words:
-        metrics.task = task_in_words(study.task)
     if not study.has_model:
         outcome = f" and of their outcome, {metrics.target()}" * bool(metrics.outcome_cells)
         return f"A description of the patients{outcome}. No model is fitted."

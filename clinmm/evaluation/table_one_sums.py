@@ -168,7 +168,7 @@ class TableOneLayout:
         classes = metrics_of(study).classes
         self.classes = classes if 1 < len(classes) <= MOST_CLASSES else ()
         ordered = names(study.features, "static", *MEASURED, *CODED, *EMBEDDED)
-        self.names = ordered[: MOST_WITHOUT_MODEL if study.model.name == "none" else MOST_FEATURES]
+        self.names = ordered[: MOST_FEATURES if study.has_model else MOST_WITHOUT_MODEL]
         self.numbers = {name: Number(one, exact=exact) for name in self.names if (one := study.features[name]).range}
         self.columns = {name: column for column, own in levels_by_column(study.features).items() for name in own}
         flags = [name for name in self.names if name not in self.numbers]

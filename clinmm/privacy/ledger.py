@@ -78,7 +78,7 @@ class Ledger:
         if row["epsilon"] is None or not (row["charged"] or row["state"] in OPEN):
             return []
         reserved = mechanisms_in(row)
-        if reserved is None and (row["has_reservation"] or row["state"] == "carried over"):
+        if is_subtracted(row) or (reserved is None and row["state"] == "carried over"):
             return Budget(row["epsilon"], row["delta"])
         if reserved is not None and row["state"] in (*OPEN, "carried over"):
             return reserved
@@ -307,6 +307,11 @@ def _checksum(words: NDArray[np.uint32]) -> bytes:
 def mechanisms_in(row: Row) -> list[Mechanism] | None:
     """Return what a row of `studies` reserved, or None if only its epsilon and delta count."""
     return None if row["mechanisms"] is None else [Mechanism(*each) for each in json.loads(row["mechanisms"])]
+
+
+def is_subtracted(row: Row) -> bool:
+    """Return whether a row of `studies` was reserved by its epsilon and delta alone, so that none of it comes back."""
+    return bool(row["has_reservation"]) and row["mechanisms"] is None
 
 
 def too_dear(stated: Budget, account: Account) -> RefusalError:

@@ -50,9 +50,8 @@ class Checkpoints:
             if not self.folder.exists():
                 self.folder.mkdir()
                 sync(self.folder.parent)
-            state = {
-                name: np.asarray(array, order="C") for name, array in state.items()
-            }  # It writes memory as it lies.
+            # safetensors writes memory as it lies, which would transpose a matrix that is stored by column.
+            state = {name: np.asarray(array, order="C") for name, array in state.items()}
             safetensors.numpy.save_file(state | {_CHECKSUM: np.array([_checksum(state)])}, path)
             sync(path)
             sync(self.folder)
