@@ -22,7 +22,9 @@ def _label_value(help: str) -> Any:
 
 
 def import_(
-    format: Annotated[str, typer.Argument(help="table, omop, fhir, mimic-iv, eicu, physionet2012 or physionet2019.")],
+    format: Annotated[
+        str, typer.Argument(help="table, omop, fhir, clif, mimic-iv, eicu, physionet2012 or physionet2019.")
+    ],
     sources: Annotated[list[Path], typer.Argument(metavar="SOURCE...", help="The export's files or folders.")],
     out: Annotated[Path, typer.Option(metavar="SITES", help="The folder to make.")],
     site_by: Annotated[

@@ -20,6 +20,7 @@ FORMATS = {
     "fhir": "fhir",
     "mimic-iv": "mimic",
     "eicu": "eicu",
+    "clif": "clif",
     "physionet2012": "physionet2012",
     "physionet2019": "physionet2019",
 }

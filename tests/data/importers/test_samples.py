@@ -1,8 +1,10 @@
-"""The public samples of OMOP, FHIR, MIMIC-IV, eICU and plain tables, through the command."""
+"""The public samples of OMOP, FHIR, CLIF, MIMIC-IV, eICU and plain tables, through the command."""
 
 import json
+import re
 from collections import Counter
 
+import pandas as pd
 import polars as pl
 import pytest
 
@@ -67,6 +69,61 @@ def test_mimic_as_fhir_has_the_same_patients_stays_and_hospital_diagnoses(mimic,
         assert died_in_hospital(fhir, index) == died_in_hospital(tables, index)
     assert not by_stay(tables) - by_stay(fhir)
     assert (by_stay(fhir) - by_stay(tables)).total() == 545  # Those of the emergency department.
+
+
+@pytest.fixture(scope="module")
+def clif(imported):
+    return imported("clif", "clif-demo", "--deal", 2, "--time-zone", "Etc/GMT+5")  # The zone that it was made from.
+
+
+def test_mimic_as_clif_has_the_same_patients_and_deaths_and_some_later_ones(mimic, clif):
+    """The CLIF sample has these patients from a later release of MIMIC-IV, with 35 more admissions."""
+
+    def stays(events):
+        admitted = events.filter(code="HOSPITAL_ADMISSION").select("subject_id", "time")
+        return admitted.with_columns(died=pl.Series(died_in_hospital(events, "HOSPITAL_ADMISSION")))
+
+    def deaths(events):
+        return set(events.filter(code="MEDS_DEATH").select("subject_id", pl.col("time").dt.date()).rows())
+
+    def sexes(events):
+        return events.filter(matches(["GENDER"])).select("subject_id", "code").rows()
+
+    tables, found = stored(mimic), stored(clif)
+    assert sexes(found) == sexes(tables)
+    days = [stays(events).with_columns(pl.col("time").dt.date()) for events in (tables, found)]
+    assert not Counter(days[0].rows()) - Counter(days[1].rows())
+    later = days[1].join(days[0], on=["subject_id", "time"], how="anti")
+    assert Counter(later["died"]) == {False: 33, True: 2}
+    assert deaths(tables) <= deaths(found)
+    assert (len(deaths(tables)), len(deaths(found))) == (31, 36)
+    assert {subject for subject, _ in deaths(found) - deaths(tables)} <= set(later["subject_id"])
+
+
+def test_clif_has_the_measurements_that_pandas_finds(clif, real_data):
+    stays = pd.read_parquet(real_data / "clif-demo/clif_hospitalization.parquet")
+    events = stored(clif)
+    for table, times, name, value in [
+        ("labs", ["lab_collect_dttm", "lab_result_dttm"], "lab_category", "lab_value_numeric"),
+        ("vitals", ["recorded_dttm"], "vital_category", "vital_value"),
+    ]:
+        rows = pd.read_parquet(real_data / f"clif-demo/clif_{table}.parquet").merge(stays, on="hospitalization_id")
+        moments = rows[times].max(axis=1).dt.tz_convert("Etc/GMT+5").dt.tz_localize(None)
+        given = pd.DataFrame(
+            [*zip(rows["patient_id"].astype(int), moments, rows[name], rows[value].astype("f4"), strict=True)]
+        )
+        found = events.filter(matches([f"CLIF//{table}"])).with_columns(pl.col("code").str.split("//").list.last())
+        assert len(found) == len(rows)
+        kept = Counter(found.select("subject_id", "time", "code", "numeric_value").rows())
+        assert not Counter(given.dropna().itertuples(index=False, name=None)) - kept
+
+
+def test_clif_from_import_to_report_with_no_mapping(clif, tmp_path):
+    checked = succeed("check", "icu-mortality", "--data", clif)
+    assert re.search(r"\ncreatinine \(mg/dL\) +100% +1\S* +100% ", checked)
+    assert "The study can run" in checked
+    succeed("simulate", "icu-mortality", "--data", clif, "--out", tmp_path / "run", "--seed", 1)
+    assert set(json.loads((tmp_path / "run/results.json").read_text())["held_out"]) == {"dealt-1", "dealt-2"}
 
 
 def test_synthea_as_omop(imported, real_data):
