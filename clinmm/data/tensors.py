@@ -26,15 +26,21 @@ _MICROSECONDS_IN_HOUR = 3600e6
 _SWITCHES = ("log", "long_tail", "history", "any_value", "reference")
 
 
+def visible(events: pl.DataFrame, study: Study) -> pl.DataFrame:
+    """Return the events without those whose codes the task hides from the model."""
+    if not (groups := study.task.hidden_codes.values()):
+        return events
+    hidden = Patterns((code, code) for codes in groups for code in codes)
+    return events.filter(~pl.col("code").is_in([code for code in events["code"].unique() if hidden.find(code)]))
+
+
 def build_inputs(events: pl.DataFrame, stays: pl.DataFrame, study: Study, folder: Path) -> tuple[Inputs, Counter[str]]:
     """The inputs of each stay, and how many values of each feature were impossible or unreadable and so left out.
 
     The paths of images are relative to `folder`.
     """
     layout, windows, size = Layout.of(study), Windows(stays, study.model.steps), len(stays)
-    if groups := study.task.hidden_codes.values():
-        hidden = Patterns((code, code) for codes in groups for code in codes)
-        events = events.filter(~pl.col("code").is_in([code for code in events["code"].unique() if hidden.find(code)]))
+    events = visible(events, study)
     described = _with_features(events, study.features)
     has_history = pl.col("modality").is_in(["codes", "static"])
     rows = pl.concat(windows.of(described.filter(has_history == flag), with_history=flag) for flag in (False, True))

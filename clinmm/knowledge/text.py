@@ -44,6 +44,23 @@ def _sentences(text: str) -> Iterator[list[str]]:
     yield words
 
 
+def word_spans(text: str) -> list[tuple[int, int]]:
+    """Return where each word of `clauses` starts and ends in the text, as it was before any rewriting."""
+    places = [(at, at + 1) for at in range(len(text))]
+    for pattern, plain in _REWRITTEN.items():
+        moved = []
+        done = 0
+        for match in pattern.finditer(text):
+            moved += places[done : match.start()] + [(places[match.start()][0], places[match.end() - 1][1])] * len(
+                plain
+            )
+            done = match.end()
+        places = moved + places[done:]
+        text = pattern.sub(plain, text)
+    words = (token for token in _TOKEN.finditer(text) if not token["stop"] and _stem(token[0]) != ",")
+    return [(places[word.start()][0], places[word.end() - 1][1]) for word in words]
+
+
 def term_key(text: str) -> str:
     """A term in the form in which it is looked up."""
     return " ".join(word for words in _sentences(text) for word in words if word != ",")

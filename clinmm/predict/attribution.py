@@ -23,6 +23,8 @@ class Attributions(NamedTuple):
     concepts: Tensor  # [B, K]
     reference: Tensor  # [B] the log-odds of the reference
     rest: Tensor  # [B] what features and concepts leave of the difference from it
+    notes: Tensor  # [B, T, N, note_width] the mean slope in each embedding, whose product with it is its part
+    images: Tensor  # [B, T, I, image_width] the same
 
 
 def attribute(network: Network, inputs: Inputs, mode: Mode) -> Attributions:
@@ -61,7 +63,8 @@ def attribute(network: Network, inputs: Inputs, mode: Mode) -> Attributions:
         features, concepts = torch.cat(by_feature, 1), concepts.sum(2)
         with torch.no_grad():
             start, end = logit(*reference.values()), logit(*given.values())
-        return Attributions(features, by_step, concepts, start, end - start - features.sum(1) - concepts.sum(1))
+        rest = end - start - features.sum(1) - concepts.sum(1)
+        return Attributions(features, by_step, concepts, start, rest, slopes.notes, slopes.images)
 
     network.to(device())
     chunks = torch.arange(len(inputs)).split(max(1, network.chunk_size // INTEGRATION_POINTS))

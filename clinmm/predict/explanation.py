@@ -14,6 +14,7 @@ from clinmm.models.inputs import SUMMARIES, Inputs
 from clinmm.models.saved import SavedModel
 from clinmm.models.scoring import among
 from clinmm.predict.attribution import attribute
+from clinmm.predict.marks import MarkedImage, MarkedNote, marked_images, marked_notes
 from clinmm.runtime.compute import deterministic, device
 from clinmm.study.features import BOUND, CODED, EMBEDDED, MEASURED, Feature, names
 from clinmm.study.schema import Study
@@ -49,6 +50,10 @@ class Explanation:
     """Empty, as the next two are, for a model that has no such attention."""
     attention_by_step: list[float]
     attention_by_modality_and_step: dict[str, list[float]]
+    notes: list[MarkedNote]
+    """Those that moved the log-odds most, with each word's part."""
+    images: list[MarkedImage]
+    """Likewise, with each region's part."""
 
 
 def explanations(
@@ -57,8 +62,12 @@ def explanations(
     rows: Sequence[int],
     predictions: pl.DataFrame,
     trajectories: Sequence[pl.DataFrame],
+    records: Sequence[pl.DataFrame],
 ) -> list[Explanation]:
-    """Explain the stays at these rows of the cohort. `predictions` and `trajectories` have one entry for each."""
+    """Explain the stays at these rows of the cohort.
+
+    `predictions`, `trajectories` and `records`, which list a stay's notes and images, have one entry for each.
+    """
     network = model.network
     study = model.study
     inputs = cohort.inputs[torch.tensor(rows, dtype=torch.int64)]
@@ -88,6 +97,8 @@ def explanations(
             dict(zip(modalities, attended.by_modality[0].tolist(), strict=True)) if attended else {},
             attended.by_step[0].tolist() if attended and attended.by_step.any() else [],
             dict(zip(modalities, grid[0].T.tolist(), strict=True)) if isinstance(grid, torch.Tensor) else {},
+            marked_notes(study, records[at], attributed.notes[at].numpy(), cohort.folder.path),
+            marked_images(study, records[at], attributed.images[at].numpy(), cohort.folder.path),
         )
 
     return [explanation(at) for at in range(len(rows))]

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
+from clinmm.data.embedded import recorded
 from clinmm.data.site import Cohort, input_problem, load_cohort
 from clinmm.data.stays import Stays
 from clinmm.data.store import SiteFolder, find_sites
-from clinmm.data.tensors import build_inputs
+from clinmm.data.tensors import build_inputs, visible
+from clinmm.data.windows import Windows
 from clinmm.evaluation.metrics import metrics_of
 from clinmm.models.saved import MANIFEST, load_model
 from clinmm.models.scoring import among, at_step, run
@@ -18,7 +20,7 @@ from clinmm.predict.input_problems import ProblemFinder, problem_counts, warning
 from clinmm.runtime.errors import ClinmmError, raise_problems
 from clinmm.site_results.recalibration import Recalibration
 from clinmm.statistics.estimates import Floats
-from clinmm.study.features import MEASURED, names
+from clinmm.study.features import EMBEDDED, MEASURED, names
 from clinmm.study.table import duration
 
 PASSES = 50
@@ -124,7 +126,8 @@ class Predictor:
             return []
         predictions = (self.predictions(cohort, passes) if predictions is None else predictions)[list(rows)]
         by_stay = self.trajectories(cohort, rows).partition_by(STAY, as_dict=True)
-        return explanations(self.model, cohort, rows, predictions, [by_stay[key] for key in predictions[STAY].rows()])
+        trajectories = [by_stay[key] for key in predictions[STAY].rows()]
+        return explanations(self.model, cohort, rows, predictions, trajectories, self._records(cohort, rows))
 
     def check_explains(self) -> None:
         """Raise unless the model's task has one risk that can be explained."""
@@ -134,17 +137,35 @@ class Predictor:
                 "Leave out --explain and --trajectories."
             )
 
+    def _shards(self, cohort: Cohort, patients: pl.Series) -> Iterator[tuple[pl.DataFrame, pl.DataFrame]]:
+        """Yield these patients' mapped events and their stays, a shard at a time."""
+        finder = Stays(cohort.folder, self.study)
+        assert cohort.mapper
+        for shard in cohort.folder.shards():
+            events = cohort.mapper.apply(shard.filter(pl.col("subject_id").is_in(patients.implode())), count=False)
+            yield events, finder.of(events).filter(pl.col("excluded").is_null())
+
+    def _records(self, cohort: Cohort, rows: Sequence[int]) -> list[pl.DataFrame]:
+        """Return, for the stay at each row, the notes and images that the model read, with their `modality`."""
+        study = self.study
+        wanted = cohort.stays.select(STAY)[list(rows)]
+        found: dict[tuple[Any, ...], pl.DataFrame] = {}
+        for events, stays in self._shards(cohort, wanted["subject_id"]) if study.notes or study.images else ():
+            windows = Windows(stays, study.model.steps)
+            shown = visible(events, study)
+            read = pl.concat(
+                recorded(shown, windows, study, each).with_columns(modality=pl.lit(each)) for each in EMBEDDED
+            )
+            found |= {stays[STAY].row(stay): own for (stay,), own in read.partition_by("stay", as_dict=True).items()}
+        return [found.get(key, pl.DataFrame()) for key in wanted.rows()]
+
     def _steps(self, cohort: Cohort, patients: pl.Series) -> Iterator[pl.DataFrame]:
         """Yield each step's predictions. Its inputs are built from the events up to it, so nothing later reaches it."""
         study = self.study
         steps = study.model.steps
         observed = duration(study.task.observe)
-        finder = Stays(cohort.folder, study)
         mode = among(self._network, cohort.inputs)
-        assert cohort.mapper
-        for shard in cohort.folder.shards():
-            events = cohort.mapper.apply(shard.filter(pl.col("subject_id").is_in(patients.implode())), count=False)
-            stays = finder.of(events).filter(pl.col("excluded").is_null())
+        for events, stays in self._shards(cohort, patients):
             for step in range(steps) if observed else [steps - 1]:
                 until = stays.with_columns(until=pl.col("index_time") + observed * (step + 1) // steps)
                 inputs, _ = build_inputs(events, until, study, cohort.folder.path)

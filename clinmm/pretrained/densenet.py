@@ -12,7 +12,7 @@ _IMAGENET_MEAN, _IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.22
 
 
 def densenet121(weights: Mapping[str, Tensor], images: Tensor) -> Tensor:
-    """The last feature map's spatial mean [B, 1024], for images [B, 3, height, width] with values from 0 to 1."""
+    """The last feature map [B, 1024, height / 32, width / 32] of images [B, 3, height, width], from 0 to 1."""
 
     def activate(x: Tensor, name: str) -> Tensor:
         statistics = (weights[f"features.{name}.{part}"] for part in ("running_mean", "running_var", "weight", "bias"))
@@ -32,4 +32,4 @@ def densenet121(weights: Mapping[str, Tensor], images: Tensor) -> Tensor:
             x = torch.cat([x, convolve(activate(narrowed, f"{name}.norm2"), f"{name}.conv2")], 1)
         if block < len(_LAYERS_IN_BLOCKS):
             x = F.avg_pool2d(convolve(activate(x, f"transition{block}.norm"), f"transition{block}.conv"), 2)
-    return activate(x, "norm5").mean((2, 3))
+    return activate(x, "norm5")

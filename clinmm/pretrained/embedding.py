@@ -10,14 +10,14 @@ from contextlib import closing
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from clinmm.knowledge.text import MOST_CHARACTERS
 from clinmm.pretrained import images, notes
-from clinmm.pretrained.embedder import Embedder, UnreadableError
+from clinmm.pretrained.embedder import Embedder, UnreadableError, length
 from clinmm.pretrained.store import installed
 from clinmm.runtime.cache import cache_folder
 from clinmm.runtime.compute import map_chunks
@@ -41,19 +41,25 @@ class _Result(NamedTuple):
 
 
 def embed(
-    table: Notes | Images, items: Sequence[str], folder: Path, owners: Mapping[str, Iterable[int]] | None = None
+    table: Notes | Images,
+    items: Sequence[str],
+    folder: Path,
+    owners: Mapping[str, Iterable[int]] | None = None,
+    *,
+    quiet: bool = False,
 ) -> list[NDArray[np.float32] | None]:
     """A vector of length 1 for each note's text, or each image's path from `folder`. None if it cannot be read.
 
-    `owners` gives the patients who have each item, so that `forget` can find its vector in the cache.
+    `owners` gives the patients who have each item, so that `forget` can find its vector in the cache. With `quiet`,
+    nothing is said of what cannot be read.
     """
-    read, kind = _embedder(table), "notes" if isinstance(table, Notes) else "images"
+    read, kind = embedder_of(table), "notes" if isinstance(table, Notes) else "images"
     results: list[_Result] = []
     with closing(_open_cache(table)) as cache, progress_bar() as progress:
 
         def work(item: str) -> _Result:
             try:
-                content = _note(item) if kind == "notes" else _image(folder / item.strip())
+                content = content_of(table, item, folder)
                 key = hashlib.sha256(content).digest() + _DICOM_READING * images.is_dicom(content)
                 if stored := cache.row("SELECT vector FROM embeddings WHERE content = ?", key):
                     return _Result(np.frombuffer(stored[0], "<f4"), key)
@@ -69,10 +75,10 @@ def embed(
             results += some
             if table.has_weights and any(result.is_new for result in some):
                 progress(f"Embedding the {kind} of {folder.name}", len(results), len(items))
-    if problems := [result.problem for result in results if result.problem]:
+    if not quiet and (problems := [result.problem for result in results if result.problem]):
         count = f"{len(problems):,} of {len(items):,} {kind}"
         say(f"{folder}: {count} cannot be read, and count as missing. The first: {problems[0]}.", error=True)
-    return [None if vector is None else _unit_length(vector) for vector, *_ in results]
+    return [None if vector is None else vector / length(vector) for vector, *_ in results]
 
 
 def _save(cache: Database, results: list[_Result], owners: list[Iterable[int]]) -> None:
@@ -97,14 +103,19 @@ def forget(patients: Iterable[int]) -> None:
             cache.rows("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
-def _embedder(table: Notes | Images) -> Embedder:
+def content_of(table: Notes | Images, item: str, folder: Path) -> bytes:
+    """Return what the embedder reads, for a note's text or an image's path from `folder`."""
+    return _note(item) if isinstance(table, Notes) else _image(folder / item.strip())
+
+
+def embedder_of(table: Notes | Images) -> Embedder[Any]:
     if table.has_weights:
         return _with_weights(table, cache_folder("encoders"))
     return (notes.hashed_words if isinstance(table, Notes) else images.thumbnail)(table.pinned_width())
 
 
 @lru_cache(2)
-def _with_weights(table: Notes | Images, _store: Path) -> Embedder:
+def _with_weights(table: Notes | Images, _store: Path) -> Embedder[Any]:
     folder = installed(table)
     return notes.bert(folder) if isinstance(table, Notes) else images.densenet(folder, table.pixels)
 
@@ -137,7 +148,3 @@ def _finite(vector: NDArray[np.float32]) -> NDArray[np.float32]:
     if not np.isfinite(vector).all():
         raise UnreadableError("its embedding is not finite")
     return vector
-
-
-def _unit_length(vector: NDArray[np.float32]) -> NDArray[np.float32]:
-    return vector / (np.sqrt(np.square(vector).sum()) or 1)

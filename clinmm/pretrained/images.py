@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from clinmm.pretrained.densenet import densenet121
-from clinmm.pretrained.embedder import Embedder, UnreadableError, require_extra
+from clinmm.pretrained.embedder import Embedder, UnreadableError, Vector, length, require_extra
 from clinmm.pretrained.picture import check_size, min_max_scaled
 from clinmm.runtime.compute import device
 from clinmm.runtime.errors import ClinmmError
 
+Regions = NDArray[np.float32]
+"""A number for each cell of a square grid over an image, from its top left."""
 _WHITE = np.float32(255)
 
 
@@ -51,7 +53,7 @@ def _dicom(content: bytes) -> NDArray[np.float32]:
     return render(content)
 
 
-def thumbnail(width: int) -> Embedder:
+def thumbnail(width: int) -> Embedder[Regions]:
     """An embedder that gives an image's grey pixels, as a small square, less their mean."""
     side = math.isqrt(width)
     if side**2 != width:
@@ -61,10 +63,14 @@ def thumbnail(width: int) -> Embedder:
         grey = decode(content, side).mean(0).flatten()
         return grey - grey.mean()
 
-    return read
+    def shares(content: bytes, slope: Vector) -> Regions:
+        pixels = read(content)
+        return (slope * pixels / length(pixels)).reshape(side, side)
+
+    return Embedder(read, shares)
 
 
-def densenet(folder: Path, side: int) -> Embedder:
+def densenet(folder: Path, side: int) -> Embedder[Regions]:
     """An embedder that runs the DenseNet-121 in `folder` on images resized to this side."""
     require_extra("images", "pydicom")
     try:
@@ -79,7 +85,15 @@ def densenet(folder: Path, side: int) -> Embedder:
     weights = {name: each.to(device()) for name, each in weights.items()}
 
     @torch.inference_mode()
-    def read(content: bytes) -> NDArray[np.float32]:
-        return densenet121(weights, torch.from_numpy(decode(content, side))[None].to(device()))[0].cpu().numpy()
+    def feature_map(content: bytes) -> torch.Tensor:
+        return densenet121(weights, torch.from_numpy(decode(content, side))[None].to(device()))
 
-    return read
+    def read(content: bytes) -> Vector:
+        return feature_map(content).mean((2, 3))[0].cpu().numpy()
+
+    def shares(content: bytes, slope: Vector) -> Regions:
+        """Return the class activation map."""
+        cells = feature_map(content)[0].cpu().numpy()
+        return (slope[:, None, None] * cells).sum(0) / length(cells.sum((1, 2)))
+
+    return Embedder(read, shares)

@@ -100,6 +100,8 @@ def test_pretrained_encoders(tmp_path):
     image = images.densenet(write_densenet(tmp_path / "densenet"), 32)
     for read, content in ((note, b"no fever"), (image, saved(picture()))):
         assert np.array_equal(*map_chunks(read, [content] * 2))
+        with deterministic():
+            assert len(read.shares(content, read(content)))
 
 
 @pytest.mark.parametrize("model", ["mstgca-prototypes", "dhg4dp"])

@@ -17,8 +17,8 @@ from tests.pretrained.tiny import WINDOW, WORDS, dicom, picture, saved, write_be
 @pytest.fixture
 def encoded(monkeypatch):
     """All that goes through an encoder."""
-    seen, real = [], embedding._embedder
-    monkeypatch.setattr(embedding, "_embedder", lambda table: lambda item: seen.append(item) or real(table)(item))
+    seen, real = [], embedding.embedder_of
+    monkeypatch.setattr(embedding, "embedder_of", lambda table: lambda item: seen.append(item) or real(table)(item))
     return seen
 
 
@@ -31,6 +31,31 @@ def test_a_note_is_the_mean_of_all_its_tokens(bert, tmp_path, windows):
     expected = BertModel.from_pretrained(bert).eval()(framed).last_hidden_state.mean((0, 1)).detach()
     (vector,) = embed(install(str(bert)), [" ".join(WORDS[token] for token in tokens.flatten())], tmp_path)
     assert vector == pytest.approx((expected / expected.norm()).numpy(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "text", ["no fever. " * 9, "...", "Non-productive cough (-), \N{FACE WITH MEDICAL MASK} cough"]
+)
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_the_words_shares_add_up_to_the_notes(bert, tmp_path, pretrained, text):
+    table = install(str(bert)) if pretrained else Notes(encoder="words")
+    slope = np.random.default_rng(0).normal(size=table.width).astype(np.float32)
+    shares = embedding.embedder_of(table).shares(text.encode(), slope)
+    assert sum(shares.values()) == pytest.approx(slope @ embed(table, [text], tmp_path)[0], abs=1e-5)
+    assert [text[start:end] for start, end in shares].count("cough") == text.count("cough")
+
+
+def test_densenets_regions_add_up_and_the_one_that_changed_stands_out(densenet, tmp_path):
+    table = install(str(densenet)).model_copy(update={"pixels": 128})
+    pixels = np.full((64, 64), 128, np.uint8)
+    plain = saved(pixels)
+    pixels[2:14, 34:46] = 255
+    (tmp_path / "spot.png").write_bytes(spotted := saved(pixels))
+    embedder = embedding.embedder_of(table)
+    slope = embedder(spotted) - embedder(plain)
+    regions = embedder.shares(spotted, slope)
+    assert regions.sum() == pytest.approx(slope @ embed(table, ["spot.png"], tmp_path)[0], rel=1e-3)
+    assert np.unravel_index((regions - embedder.shares(plain, slope)).argmax(), (4, 4)) == (0, 2)
 
 
 def test_an_embedding_is_the_same_bits_whatever_else_is_there(bert, tmp_path, monkeypatch):

@@ -92,6 +92,6 @@ def test_densenet_equals_its_layers_applied_in_turn():
             continue
         for each in part.values():
             x = torch.cat([x, each.conv2(each.norm2(each.conv1(each.norm1(x).relu())).relu())], 1)
-    expected = layers.norm5(x).relu().mean((2, 3))
+    expected = layers.norm5(x).relu()
     assert torch.allclose(densenet121(network.state_dict(), batch), expected, atol=1e-5)
     assert not torch.allclose(expected[0], expected[1], atol=1e-5)
