@@ -39,6 +39,9 @@ def import_(
     time_zone: Annotated[
         str | None, typer.Option(metavar="ZONE", help="The zone of times that name none, such as Europe/Berlin.")
     ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The encoding of files that are not UTF-8, such as windows-1252.")
+    ] = None,
     subject: Annotated[str | None, _column("the patient's id.")] = None,
     one_row_per_patient: Annotated[
         bool, typer.Option("--one-row-per-patient", help="table: there is no id, and no patient has two rows.")
@@ -83,7 +86,7 @@ def import_(
     os.environ.setdefault("_RJEM_MALLOC_CONF", "dirty_decay_ms:5000,muzzy_decay_ms:-1")
     from clinmm.data.importers import Columns, Job, import_sites
 
-    job = Job(site_by, deal, ids, dates, time_zone, decimal)
+    job = Job(site_by, deal, ids, dates, time_zone, decimal, encoding)
     columns = Columns(
         subject=subject,
         one_row_per_patient=one_row_per_patient,

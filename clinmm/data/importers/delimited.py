@@ -1,160 +1,134 @@
-"""Streaming CSV and TSV files, which may be gzipped."""
+"""Streaming CSV and TSV files, which may be gzipped, through Arrow's reader."""
 
-import csv
+import codecs
 import io
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import polars as pl
 import pyarrow as pa
-import pyarrow.csv
+from pyarrow import csv
 
-from clinmm.data.importers.header import HEAD_ROWS, find_header, has_names
+from clinmm.data.importers.header import HEAD_ROWS, MOST_COLUMNS, Cells, find_header, has_names
+from clinmm.data.importers.job import Job
 from clinmm.runtime.errors import ClinmmError
-
-if TYPE_CHECKING:
-    from _csv import Reader
 
 BLOCK_BYTES = 8 << 20
 """Also the limit on the length of a row."""
-_HEAD_BYTES = 1 << 20
-_SEPARATORS = ",;\t|"
+_FOOTER = r"\(\d+ [^\d()]+\)|Completion time: .*"
+"""What sqlcmd and psql print under a table, such as (2 rows affected)."""
 
 
-class Delimited:
-    """A CSV or TSV file, with its separator detected.
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quoted: bool = True
 
-    `head` has the first rows, and `header` is the index of the header among them.
-    """
+    def parse(
+        self,
+        source: pa.NativeFile,
+        width: int,
+        may_skip: Callable[[csv.InvalidRow], bool],
+        picked: Sequence[int] = (),
+        rows_before: int = 0,
+    ) -> Iterator[pl.DataFrame]:
+        """Yield the rows of `width` cells, as text. Any other row raises `ArrowInvalid`, unless it `may_skip`."""
+        names = [str(index) for index in range(width)]
+        reading = csv.ReadOptions(use_threads=False, block_size=BLOCK_BYTES, column_names=names)
+        reading.skip_rows_after_names = rows_before
+        parsing = csv.ParseOptions(delimiter=self.separator, newlines_in_values=True, ignore_empty_lines=False)
+        parsing.quote_char = '"' if self.quoted else False
+        parsing.invalid_row_handler = lambda row: "skip" if may_skip(row) else "error"
+        types = dict.fromkeys(names, pa.string())
+        converting = csv.ConvertOptions(column_types=types, include_columns=[names[index] for index in picked])
+        return map(pl.DataFrame, csv.open_csv(source, reading, parsing, converting))
 
-    def __init__(self, path: Path, expected: Sequence[str], *, bare_tabs: bool) -> None:
-        self._path, self._bare_tabs = path, bare_tabs
-        self.skipped = 0
-        """The empty rows that `read` has passed over."""
-        with io.TextIOWrapper(self._stream(0), encoding="utf-8", newline="") as file:
-            lines = io.StringIO(file.read(_HEAD_BYTES), newline="").readlines()
-        csv.field_size_limit(BLOCK_BYTES)
-        bare = [line.removeprefix("\ufeff") for line in lines[:1]] + lines[1:]
+    def head(self, text: bytes) -> list[list[str]]:
+        """The first rows, whatever their widths. Arrow reads one width at a time, so it gets them padded."""
+        others: dict[int, csv.InvalidRow] = {}
+        source = pa.BufferReader(self.requoted(text))
+        tables = self.parse(source, 1, lambda row: bool(others.setdefault(row.number, row)))
+        rows = [[cell] for table in tables for cell in table["0"]]
+        wide = list(others.values())[:HEAD_ROWS]
+        width = max((row.actual_columns for row in wide), default=1)
+        split = [row.text.split(self.separator) for row in wide]  # Enough to refuse a table that is too wide.
+        if width <= MOST_COLUMNS:
+            padded = "".join(self.separator * (width - row.actual_columns) + row.text + "\n" for row in wide)
+            split = next(self.parse(pa.BufferReader(padded.encode() or b"\n"), width, bool)).rows()  # type: ignore[assignment]
+        for row, cells in zip(wide, split, strict=False):
+            rows.insert(row.number - 1, list(cells[-row.actual_columns :]))
+        return rows[:HEAD_ROWS]
 
-        def head(separator: str) -> list[list[str]]:
-            return list(islice(self._reader(bare, separator), HEAD_ROWS))
+    def requoted(self, text: bytes) -> bytes:
+        """The text with the spaces before a quoted cell moved into it. Arrow needs the quotation mark first."""
+        cell = rf'(?<![^{self.separator}\r\n])( *)"((?:[^"]|"")*+")'
+        return re.sub(cell.encode(), rb'"\1\2', text) if self.quoted else text
 
-        def fitness(separator: str) -> tuple[bool, int, int]:
-            """The most rows of one width. The header has it too, which decimal commas alone never give."""
-            rows = head(separator)
-            widths = Counter(len(row) for row in rows if len(row) > 1)
-            return has_names(rows, expected), *max(((n, width) for width, n in widths.items()), default=(0, 0))
 
-        self._separator = max(_SEPARATORS, key=fitness)
-        self.head = head(self._separator)
-        self.header = find_header(path, self.head, expected)
-        reader = self._reader(bare, self._separator)
-        deque(islice(reader, self.header + 1), 0)
-        self._start = len("".join(lines[: reader.line_num]).encode())
-        self._width = len(self.head[self.header])
-        self._padded = f"{self._separator} " in lines[reader.line_num - 1]
+def read_delimited(path: Path, job: Job, expected: Sequence[str], bare_tabs: bool) -> Cells:
+    """The file's cells as text. Its separator gives the expected names, or else the most rows of one width."""
+    with _open(path, job) as file:
+        start = codecs.getincrementaldecoder("utf-8-sig")().decode(file.read(1 << 20)).encode()
+    start = b"".join(start.splitlines(keepends=True)[: 5 * HEAD_ROWS]) or b"\n"
 
-    def read(self, picked: Sequence[int]) -> Iterator[pl.DataFrame]:
-        """Yield blocks of the columns at these indices, as text.
+    def fitness(head: list[list[str]]) -> tuple[bool, int, int]:
+        widths = Counter(len(row) for row in head if len(row) > 1)
+        return has_names(head, expected), *max(((count, width) for width, count in widths.items()), default=(0, 0))
 
-        Polars is the fastest parser, but takes a short row for one with empty cells. So it is used only for as long as
-        counting the separators shows that the rows are whole.
-        """
-        names, start, row = [str(index) for index in picked], self._start, self.header + 1
-        with self._stream(start) as stream:
-            rest = b""
-            while (more := stream.read(BLOCK_BYTES)) or rest:
-                end = more.rfind(b"\n") + 1
-                block = rest + memoryview(more)[:end]
-                if not end or (table := self._plain(block, picked)) is None:
-                    break
-                rest, start, row = more[end:], start + len(block), row + len(table)
-                yield table.select(names)
-            else:
-                return
-        with self._stream(start) as stream:
-            for table in (self._with_python if self._padded else self._with_arrow)(stream, names, row):
-                self._refuse_swallowed_rows(table)
+    dialects = [Dialect(","), Dialect(";"), Dialect("\t", quoted=not bare_tabs), Dialect("|")]
+    dialect, head = max(((each, each.head(start)) for each in dialects), key=lambda pair: fitness(pair[1]))
+    header = find_header(path, head, expected)
+    names, first = [*head, []][header : header + 2]
+    if len(first) == len(names) + 1 and first[-1] and re.match(rb'"[^\r\n]*\s+"[\d.]+"', start):
+        names.insert(0, "")  # R's write.table begins each row with its quoted number, and gives that column no name.
+    if all(first) and re.fullmatch(r"[-+]{3,}", "".join(first)):
+        head[header : header + 2] = [], names
+        header += 1
+        job.left_out["lines of dashes under a header"] += 1
+    problems = []
+
+    def may_skip(row: csv.InvalidRow) -> bool:
+        text = row.text.strip(f" \t\x1a{dialect.separator}")
+        if not text or re.fullmatch(_FOOTER, text):
+            job.left_out["lines under a table, such as (2 rows affected)" if text else "empty rows"] += 1
+            return True
+        problems.append(
+            f"{path}, row {row.number}: the header has {len(names)} cells, but this row has {row.actual_columns}. "
+            f"The file may be cut short, or a cell that holds {dialect.separator!r} may lack its quotation marks."
+        )
+        return False
+
+    def read(picked: Sequence[int]) -> Iterator[pl.DataFrame]:
+        if len(head) == header + 1 and not start.endswith((b"\n", b"\r")):
+            return  # Arrow cannot skip a last line that does not end.
+        file = _open(path, job)
+        if any(name.startswith(" ") for name in names[1:]):
+            lines = io.BufferedReader(file)
+            source = pa.PythonFile(lines, "r")
+            file = pa.TransformInputStream(source, lambda part: dialect.requoted(bytes(part) + lines.readline()))
+        try:
+            for table in dialect.parse(file, len(names), may_skip, picked, header + 1):
+                _refuse_swallowed_rows(path, table, dialect.separator, len(names))
                 yield table
+        except pa.ArrowInvalid as error:
+            raise ClinmmError(problems[0]) if problems else error from None
 
-    def _quote(self, separator: str) -> str | None:
-        return None if self._bare_tabs and separator == "\t" else '"'
+    return Cells(head, read, header, has_types=False)
 
-    def _reader(self, lines: Iterable[str], separator: str) -> "Reader":
-        quoting = csv.QUOTE_MINIMAL if self._quote(separator) else csv.QUOTE_NONE
-        return csv.reader(lines, delimiter=separator, skipinitialspace=True, quoting=quoting)  # type: ignore[arg-type]
 
-    def _stream(self, start: int) -> pa.NativeFile:
-        stream = pa.input_stream(self._path, compression="gzip" if self._path.suffix.lower() == ".gz" else None)
-        for skipped in range(0, start, BLOCK_BYTES):
-            stream.read(min(BLOCK_BYTES, start - skipped))
-        return stream
+def _open(path: Path, job: Job) -> pa.NativeFile:
+    file = pa.input_stream(path, compression="gzip" if path.suffix.lower() == ".gz" else None)
+    return pa.transcoding_input_stream(file, job.encoding or "utf-8", "utf-8")
 
-    def _plain(self, block: bytes, picked: Sequence[int]) -> pl.DataFrame | None:
-        """The block's rows, if it has no quotation mark and every line has the header's width."""
-        line = self._separator.encode() * (self._width - 1) + (b"\r\n" if block.endswith(b"\r\n") else b"\n")
-        marks = block.translate(None, bytes(set(range(256)) - {*line, *b'"\r'}))
-        if marks != line * (len(marks) // len(line)) or self._width == 1:
-            return None
-        schema = {str(index): pl.String() for index in range(self._width)}
-        try:
-            rows = pl.scan_csv(block, has_header=False, separator=self._separator, quote_char=None, schema=schema)
-            return rows.select(str(index) for index in picked).collect()
-        except pl.exceptions.PolarsError:
-            return None
 
-    def _with_arrow(self, stream: pa.NativeFile, names: list[str], rows_before: int) -> Iterator[pl.DataFrame]:
-        every, ragged = [str(index) for index in range(self._width)], []
-
-        def skip_if_blank(row: pyarrow.csv.InvalidRow) -> str:
-            if row.text.strip(f" \t\x1a{self._separator}"):
-                ragged.append(self._ragged(rows_before + row.number, row.actual_columns))
-                return "error"
-            self.skipped += 1
-            return "skip"
-
-        reading = pyarrow.csv.ReadOptions(use_threads=False, block_size=BLOCK_BYTES, column_names=every)
-        parsing = pyarrow.csv.ParseOptions(
-            delimiter=self._separator,
-            quote_char=self._quote(self._separator) or False,
-            newlines_in_values=True,
-            ignore_empty_lines=False,
-            invalid_row_handler=skip_if_blank,
-        )
-        converting = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(every, pa.string()), include_columns=names)
-        try:
-            yield from map(pl.DataFrame, pyarrow.csv.open_csv(stream, reading, parsing, converting))
-        except pa.ArrowInvalid:
-            if ragged:
-                raise ragged[0] from None
-            raise
-
-    def _with_python(self, stream: pa.NativeFile, names: list[str], rows_before: int) -> Iterator[pl.DataFrame]:
-        """Parse with the `csv` module, since Arrow does not see a quotation mark that follows a space."""
-        text = io.TextIOWrapper(stream, encoding="utf-8", newline="")
-        reader = enumerate(self._reader(text, self._separator), rows_before + 1)
-        while block := list(islice(reader, 10_000)):
-            for number, row in block:
-                if len(row) != self._width and any(map(str.strip, row)):
-                    raise self._ragged(number, len(row))
-            rows = [row if len(row) == self._width else [""] * self._width for _, row in block]
-            yield pl.DataFrame({name: [row[int(name)] for row in rows] for name in names})
-
-    def _ragged(self, number: int, cells: int) -> ClinmmError:
-        return ClinmmError(
-            f"{self._path}, row {number}: the header has {self._width} cells, but this row has {cells}. "
-            f"The file may be cut short, or a cell that holds {self._separator!r} may lack its quotation marks."
-        )
-
-    def _refuse_swallowed_rows(self, table: pl.DataFrame) -> None:
-        """Raise if an unclosed quotation mark in the last cell has taken in the rows after it."""
-        last, cell = str(self._width - 1), f"[^\\n{self._separator}]*"
-        if last in table and self._width > 2 and table[last].str.contains("\n", literal=True).any():
-            whole_rows = f"^[^\\n]*(\\n({cell}[{self._separator}]){{{last}}}{cell})+\\s*$"
-            if len(swallowed := table[last].filter(table[last].str.contains(whole_rows))):
-                raise ClinmmError(
-                    f"{self._path}: the quotation mark before {swallowed[0][:30]!r} is never closed. Remove it."
-                )
+def _refuse_swallowed_rows(path: Path, table: pl.DataFrame, separator: str, width: int) -> None:
+    """Raise if an unclosed quotation mark in the last cell has taken in the rows after it."""
+    last = str(width - 1)
+    cell = f"[^\\n{separator}]*"
+    if last in table and width > 2 and table[last].str.contains("\n", literal=True).any():
+        whole_rows = f"^[^\\n]*(\\n({cell}[{separator}]){{{last}}}{cell})+\\s*$"
+        if len(swallowed := table[last].filter(table[last].str.contains(whole_rows))):
+            raise ClinmmError(f"{path}: the quotation mark before {swallowed[0][:30]!r} is never closed. Remove it.")

@@ -94,6 +94,12 @@ def _check_site_options(source: Source, job: Job) -> Origin:
     """Check the options that make the sites, fill in `job.site_by`, and return what kind of sites they are."""
     if job.time_zone and job.time_zone not in available_timezones():
         raise ClinmmError(f"--time-zone {job.time_zone}: there is no such zone. Name one such as Europe/Berlin.")
+    try:
+        "a".encode(job.encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise ClinmmError(
+            f"--encoding {job.encoding}: there is no such encoding. Name one such as windows-1252."
+        ) from None
     if job.ids == "per-site" and not (job.site_by == "file" or (job.site_by and source.ids_may_be_local)):
         raise ClinmmError("--ids per-site needs --site-by file, or a table's column of sites.")
     if job.deal is not None:

@@ -1,15 +1,37 @@
-"""Finding a table's header, which may have a title above it."""
+"""A table's cells as a reader gives them, and its header, which may have a title above it."""
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
+
+import polars as pl
 
 from clinmm.runtime.errors import ClinmmError
 
 HEAD_ROWS = 200
 """How many rows a table is judged by."""
+MOST_COLUMNS = 5000
 _TITLE_ROWS = 30
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A table from any source. `read` yields the rows under the header, with the columns at the given indices."""
+
+    head: Sequence[Sequence[str]]
+    """The first rows as text. A source that knows its columns' names gives just `[names]`."""
+    read: Callable[[Sequence[int]], Iterator[pl.DataFrame]]
+    header: int = 0
+    """The header's index in `head`."""
+    has_types: bool = True
+    """Whether the source has a type for numbers, so that a point is always a decimal point."""
+
+    @classmethod
+    def of(cls, frame: pl.DataFrame) -> Self:
+        return cls([frame.columns], lambda picked: frame[:, list(picked)].iter_slices(10_000))
 
 
 def column_name(header: str) -> str:

@@ -9,7 +9,7 @@ import polars as pl
 from clinmm.data.importers.recipe import DateOrder, DecimalMark, Recipe
 from clinmm.data.store import CODES, conform
 
-OPTIONS = ("site_by", "deal", "ids", "dates", "time_zone", "decimal")
+OPTIONS = ("site_by", "deal", "ids", "dates", "time_zone", "decimal", "encoding")
 """The fields of a job that the user sets."""
 
 
@@ -26,6 +26,8 @@ class Job:
     time_zone: str | None = None
     """The zone of times that name none. Times that name one are moved to it, or to UTC."""
     decimal: DecimalMark | None = None
+    encoding: str | None = None
+    """That of CSV files, if it is not UTF-8."""
 
     recipe: Recipe = field(default_factory=Recipe)
     """A reader that chooses anything by looking at several patients records it here, and follows what is here."""

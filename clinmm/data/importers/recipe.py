@@ -67,6 +67,7 @@ class Options(_Part):
     dates: DateOrder | None = None
     decimal: DecimalMark | None = None
     time_zone: str | None = None
+    encoding: str | None = None
     subject: str | None = None
     one_row_per_patient: bool = False
     time: str | None = None

@@ -4,30 +4,31 @@ The separator and the header are found, under a title if there is one. Column na
 header and empty rows are counted in `job.left_out`. A row with too few or too many cells stops the import.
 """
 
-import csv
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 import fastexcel
 import polars as pl
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from clinmm.data.importers import spreadsheet
 from clinmm.data.importers.cell_parser import CellParser
-from clinmm.data.importers.delimited import BLOCK_BYTES, Delimited
+from clinmm.data.importers.delimited import BLOCK_BYTES, read_delimited
 from clinmm.data.importers.grouping import prefetched, rebatched
-from clinmm.data.importers.header import column_name
+from clinmm.data.importers.header import MOST_COLUMNS, Cells, column_name
 from clinmm.data.importers.job import Job
+from clinmm.data.importers.parquet import read_parquet
 from clinmm.data.importers.rows import Rows
 from clinmm.runtime.errors import ClinmmError
 
-SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", *spreadsheet.SUFFIXES)
-MOST_COLUMNS = 5000
+READERS: dict[str, Callable[[Path, Job], Cells]] = {".parquet": read_parquet}
+"""The reader of each kind of file that names its own columns."""
+SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", *READERS, *spreadsheet.SUFFIXES)
 BATCH_BYTES = 48 << 20
+_DAMAGED = (pa.ArrowException, pl.exceptions.ComputeError, fastexcel.FastExcelError, UnicodeError, OSError, EOFError)
 
 
 def table_name(path: Path) -> str:
@@ -35,46 +36,38 @@ def table_name(path: Path) -> str:
     return re.sub(r"(?i)\.[a-z]{2,7}(\.gz)?$", "", path.name)
 
 
-class _Parquet:
-    header = 0
-
-    def __init__(self, path: Path) -> None:
-        self._path, self.head = path, [pq.read_schema(path).names]
-
-    def read(self, picked: Sequence[int]) -> Iterator[pl.DataFrame]:
-        names = [self.head[0][index] for index in picked]
-        with pq.ParquetFile(self._path) as file:
-            for batch in file.iter_batches(20_000, columns=names):
-                table = pl.DataFrame(batch.select(names))
-                if nested := [name for name, kind in table.schema.items() if kind.is_nested() or kind == pl.Binary]:
-                    raise ClinmmError(f"{self._path}: the column {nested[0]} holds lists or bytes. Leave it out.")
-                yield table.with_columns(pl.col(pl.Categorical, pl.Enum, pl.Null).cast(pl.String))
-
-
 class TableFile:
     """A table in any supported file. `columns` has the names in lower case, and `headers` the file's spellings."""
 
     def __init__(
-        self, path: Path, job: Job, expected: Sequence[str] = (), *, name: str = "", bare_tabs: bool = False
+        self,
+        path: Path,
+        job: Job,
+        expected: Sequence[str] = (),
+        *,
+        name: str = "",
+        bare_tabs: bool = False,
+        cells: Cells | None = None,
     ) -> None:
-        """Open the table that the recipe calls `name`. With `bare_tabs`, a file of tabs has no quoted cells."""
+        """Open the table that the recipe calls `name`. With `bare_tabs`, a file of tabs has no quoted cells.
+
+        Given its `cells`, the table need not be a file, and `path` only names it in messages.
+        """
         self.path, self.job, suffix = path, job, path.suffix.lower()
         self.format, self.is_new = job.recipe.format_of("/".join(filter(None, [job.part, name or table_name(path)])))
         expected = [*expected, *self.format.roles.values()]
-        file: _Parquet | spreadsheet.Spreadsheet | Delimited
         with self._errors():
-            if suffix in spreadsheet.SUFFIXES:
-                file = spreadsheet.Spreadsheet(path, job, expected, self.format)
-            else:
-                file = _Parquet(path) if suffix == ".parquet" else Delimited(path, expected, bare_tabs=bare_tabs)
-        self._file = file
-        self._above, header, below = file.head[: file.header], file.head[file.header], file.head[file.header + 1 :]
+            if not cells and suffix in READERS:
+                cells = READERS[suffix](path, job)
+            elif not cells and suffix in spreadsheet.SUFFIXES:
+                cells = spreadsheet.read_spreadsheet(path, job, expected, self.format)
+            cells = cells or read_delimited(path, job, expected, bare_tabs)
+        self._cells = cells
+        header = cells.head[cells.header]
         if len(header) > MOST_COLUMNS:
             raise ClinmmError(f"{path}: has more than {MOST_COLUMNS:,} columns. Save it with those that matter.")
-        cells = {cell.strip() for row in below for cell in row if len(cell) < 40}
-        self._parser = CellParser(
-            self.format, list(cells), is_new=self.is_new, has_types=not isinstance(file, Delimited)
-        )
+        short = {cell.strip() for row in cells.head[cells.header + 1 :] for cell in row if len(cell) < 40}
+        self._parser = CellParser(self.format, list(short), is_new=self.is_new, has_types=cells.has_types)
         self._names = [column_name(cell) or f"unnamed {number}" for number, cell in enumerate(header, 1)]
         self.headers = {name: cell.strip() for name, cell in zip(self._names, header, strict=True)}
         self.columns = list(self.headers)
@@ -95,9 +88,10 @@ class TableFile:
         if twice := [name for name, count in Counter(self._names).items() if count > 1 and name in wanted]:
             raise ClinmmError(f"{self.path}: two columns are called {twice[0]}. Rename or remove one.")
         absent = [pl.lit(None, pl.String).alias(column) for column in set(optional) - set(wanted)]
-        self.job.left_out["rows above a header"] += sum(any(map(str.strip, row)) for row in self._above)
-        next_row = len(self._above) + 2
-        blocks = self._file.read([self._names.index(column) for column in wanted])
+        above = self._cells.head[: self._cells.header]
+        self.job.left_out["rows above a header"] += sum(any(map(str.strip, row)) for row in above)
+        next_row = len(above) + 2
+        blocks = self._cells.read([self._names.index(column) for column in wanted])
         with self._errors(), closing(prefetched(rebatched(blocks, BATCH_BYTES))) as tables:
             for table in tables:
                 table.columns = wanted
@@ -107,11 +101,9 @@ class TableFile:
                 next_row += len(table)
                 rows = Rows(self.path, table.with_columns(absent), self.job, numbers, self._parser)
                 used = table.select(pl.any_horizontal(pl.all().is_not_null())).to_series() | keep_empty
-                self.job.left_out["empty rows"] += len(table) - int(used.sum())
+                self.job.left_out.update({"empty rows": len(table) - int(used.sum())})
                 if used.any():
                     yield rows if used.all() else rows.filter(used)
-        if isinstance(self._file, Delimited):
-            self.job.left_out["empty rows"] += self._file.skipped
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -119,10 +111,13 @@ class TableFile:
             yield
         except (FileNotFoundError, PermissionError):
             raise
-        except (pa.ArrowException, fastexcel.FastExcelError, csv.Error, UnicodeError, OSError, EOFError) as error:
+        except _DAMAGED as error:
             cause = f"cannot be read ({str(error).splitlines()[0][:100]}), so it may be cut short. Export it again"
             if isinstance(error, UnicodeError) or "UTF8" in str(error):
-                cause = "not UTF-8 text. Save it again with the UTF-8 encoding"
+                cause = (
+                    f"not {self.job.encoding or 'UTF-8'} text. Name its encoding, such as --encoding windows-1252 "
+                    "(usual for Excel in western Europe and America) or --encoding utf-16"
+                )
             elif "straddl" in str(error):
                 cause = f"a row is longer than {BLOCK_BYTES >> 20} MB. Look for a quotation mark that is never closed"
             raise ClinmmError(f"{self.path}: {cause}.") from None
