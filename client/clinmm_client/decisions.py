@@ -106,6 +106,11 @@ def _who_is_in(study: Study) -> list[str]:
         who = f"Every patient in this site's label files for {task.labels}, at the times that those give."
     elif task.kind == "none":
         who = f"Every patient with a stay that began with {task.index}, unless it had ended after {task.observe}."
+    elif task.every:
+        who = (
+            f"Every patient with a stay that began with {task.index}, every {task.every} for up to {task.until}, until "
+            "discharge, death or the outcome. A stay is left out if its end is unknown."
+        )
     elif task.visit_history:
         who = f"Every patient with a visit that ended in {task.index} and has one of the study's codes."
     else:
@@ -169,8 +174,8 @@ def _what_leaves(frozen: FrozenStudy, site: str) -> list[str]:
         if query.name != APPROVAL
     ]
     lines += [f"The comparator {name} is {each.in_words()}." for name, each in study.comparators.items()]
-    if (cap := study.task.max_stays) > 1:
-        lines.append(f"Counts and results take up to {cap} stays of each patient, and any noise covers them all.")
+    if study.task.most_rows > 1:
+        lines.append(f"Counts and results take {study.task.rows_text} of each patient, and any noise covers them all.")
     if least and not study.privacy.enabled:
         lines.append("With no noise, the masks hide nothing from a dishonest coordinator.")
     if any(training.noise_sharers > 1 for training in joined):

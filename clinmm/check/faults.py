@@ -95,7 +95,7 @@ class FaultFinder(Survey):
             .agg(
                 pl.col("blank").all(),
                 lost=is_lost.sum() > has_label.sum(),
-                uncounted=has_label.sum() > self._study.task.max_stays,
+                uncounted=has_label.sum() > self._study.task.most_rows,
             )
         )
         for fault in ("blank", "lost", "uncounted"):

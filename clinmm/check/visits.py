@@ -45,7 +45,7 @@ def unknown_kinds(mapper: Mapper) -> Iterator[Finding]:
                 f'Map any that are {meaning} in {NAME}, and the others to "{IGNORE}". Only if the first is, add:',
                 "\n".join(entry_line(code, Rule(to=[target])) for code, target in pairs),
             )
-    if task.horizon == "discharge":
+    if task.ends_at_discharge:
         yield from _unended(mapper, undecided)
 
 

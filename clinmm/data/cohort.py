@@ -8,12 +8,11 @@ import polars as pl
 
 from clinmm.data.codes import matches
 from clinmm.data.deaths import with_deaths_in_their_stays
+from clinmm.data.schedule import at_each_time
 from clinmm.data.windows import join_next
 from clinmm.study.table import duration
-from clinmm.study.task import TaskConfig
+from clinmm.study.task import LONGEST_STAY, TaskConfig
 
-LONGEST_STAY = timedelta(days=365)
-"""An outcome or a discharge later than this belongs to another stay: this one's discharge is missing."""
 STAY = ("subject_id", "index_time", "prediction_time", "excluded", "lost")
 PERIOD_START, PERIOD_END = "OBSERVATION_PERIOD_START", "OBSERVATION_PERIOD_END"
 UNTIMED = "TIME_UNKNOWN"
@@ -25,7 +24,7 @@ FindOutcome = Callable[[pl.DataFrame, pl.DataFrame], pl.DataFrame]
 
 
 def find_stays(events: pl.DataFrame, task: TaskConfig) -> pl.DataFrame:
-    """Return one row for each index event, in order of patient and time.
+    """Return one row for each index event, or for each of its times under `every`, in order of patient and time.
 
     Columns: `subject_id`, `index_time`, `prediction_time`, `excluded` (the reason, or null), `label`
     (null where the follow-up is incomplete, and otherwise false for a task that names no outcome), and `lost` (why a
@@ -75,6 +74,9 @@ def follow_stays(events: pl.DataFrame, task: TaskConfig, find_outcome: FindOutco
     stays = with_next(stays, f"{task.discharge}//{UNTIMED}", "untimed", at_index=True)
     stays = stays.with_columns(untimed=(pl.col("untimed") == pl.col("discharge")).fill_null(False))
     stays = stays.join(times([meds.death_code], "death"), on="subject_id", how="left", maintain_order="left")
+    if task.every:
+        stays = at_each_time(stays, events, task)
+        now = pl.col("prediction_time")
 
     outcome, death = pl.col("outcome"), pl.col("death")
     excluded = (
@@ -83,12 +85,13 @@ def follow_stays(events: pl.DataFrame, task: TaskConfig, find_outcome: FindOutco
         .when(death <= now)
         .then(pl.lit("had died by the prediction time"))
     )
-    if task.horizon == "discharge":
+    if task.ends_at_discharge:
         end = pl.min_horizontal("discharge", "death")
         excluded = excluded.when(end < now).then(pl.lit("had left by the prediction time"))
-        label = pl.when(pl.min_horizontal(end, outcome) <= pl.col("index_time") + LONGEST_STAY).then(
-            (outcome <= end).fill_null(outcome.is_not_null())
-        )
+        has_ended = pl.min_horizontal(end, outcome) <= pl.col("index_time") + LONGEST_STAY
+        if task.horizon != "discharge":
+            end = pl.min_horizontal(end, now + duration(task.horizon))
+        label = pl.when(has_ended).then((outcome <= end).fill_null(outcome.is_not_null()))
         lost = pl.when(label.is_null()).then(pl.lit(LEFT_EARLY))
     else:
         end = now + duration(task.horizon)
@@ -104,7 +107,7 @@ def follow_stays(events: pl.DataFrame, task: TaskConfig, find_outcome: FindOutco
             pl.when(own_end.is_null()).then(pl.lit(NO_END)).otherwise(pl.lit(LEFT_EARLY))
         )
     stays = stays.with_columns(prediction_time=now, excluded=excluded, label=label, lost=lost, end=end)
-    return stays.sort("subject_id", "index_time")
+    return stays.sort("subject_id", "index_time", "prediction_time")
 
 
 def _with_end_of_follow_up(stays: pl.DataFrame, events: pl.DataFrame, task: TaskConfig) -> pl.DataFrame:

@@ -92,7 +92,8 @@ class Cohort:
         """Return a sentence that counts a labelled cohort's stays, and those left out."""
         left_out = "".join(f"; {count:,} left out as they {why}" for why, count in self.flow["excluded"].items())
         found = self.target.counts(self.stays)
-        return f"{len(self.stays):,} stays{''.join(f', {n:,} {name}' for name, n in found.items())}{left_out}."
+        counts = "".join(f", {count:,} {name}" for name, count in found.items())
+        return f"{len(self.stays):,} {self.target.task.row_name}s{counts}{left_out}."
 
     def labelled(self) -> Self:
         """Return the cohort without the stays whose outcome is not yet known."""
@@ -287,10 +288,10 @@ def _follow_up_problem(cohort: Cohort, study: Study) -> str | None:
     stays = len(cohort.stays) + lost
     if lost <= MOST_LOST * stays:
         return None
-    if task.horizon == "discharge":
+    if task.ends_at_discharge:
         return (
-            f"{lost:,} of its {stays:,} stays have no {task.discharge}, and leaving so many out would bias the rest. "
-            "Check task.discharge against the site's codes, or export only stays that have ended."
+            f"{lost:,} of its {stays:,} {task.row_name}s have no {task.discharge}, and leaving so many out would "
+            "bias the rest. Check task.discharge against the site's codes, or export only stays that have ended."
         )
     if lost == cohort.lost[NO_END] and not task.followed_until:
         return (
@@ -307,7 +308,7 @@ def _follow_up_problem(cohort: Cohort, study: Study) -> str | None:
 
 
 def _cap_problem(cohort: Cohort, study: Study) -> str | None:
-    stays, cap = cohort.stays.select("subject_id", label=cohort.target.contrast()), study.task.max_stays
+    stays, cap = cohort.stays.select("subject_id", label=cohort.target.contrast()), study.task.most_rows
     if not (shifted := shifted_rates(stays, cap)):
         return None
     (true, capped), better = shifted[0], fitting_cap([stays])

@@ -4,6 +4,7 @@ import polars as pl
 
 from clinmm.data.labels import LABELS, read_labels
 from clinmm.data.rules import with_rules
+from clinmm.data.schedule import within_max_stays
 from clinmm.data.store import SiteFolder
 from clinmm.data.task_labels import TaskLabels, labels_of
 from clinmm.study.schema import Study
@@ -20,12 +21,16 @@ class Stays:
 
     def of(self, events: pl.DataFrame) -> pl.DataFrame:
         """Return a shard's stays, as `find_stays` does. With a column `since`, a stay sees nothing before that time."""
+        task = self.target.task
         if self._listed is None:
             stays = self.target.found(events)
         else:
             self._seen.append(events["subject_id"].unique())
             stays = self._listed.filter(pl.col("subject_id").is_in(self._seen[-1].implode()))
-        return with_rules(self.target.completed(stays, events), events, self.target.study)
+        if task.every:
+            stays = stays.with_columns(window_start=pl.col("prediction_time") - duration(task.observe))
+        stays = with_rules(self.target.completed(stays, events), events, self.target.study)
+        return within_max_stays(stays, task) if task.every else stays
 
     def without_events(self) -> int:
         """How many labels were for patients in none of the shards so far."""

@@ -41,11 +41,11 @@ class Windows:
     """The observation window of each stay, cut into steps."""
 
     def __init__(self, stays: pl.DataFrame, steps: int) -> None:
-        """With a column `until`, a stay sees nothing after that time."""
+        """A window begins at any `window_start`, or else at `index_time`. It holds nothing after any `until`."""
         self.steps = steps
         self._stays = stays.select(
             "subject_id",
-            start=pl.col("index_time").dt.epoch("us"),
+            start=pl.col("window_start" if "window_start" in stays else "index_time").dt.epoch("us"),
             end=pl.col("prediction_time").dt.epoch("us"),
             since=pl.col("since").dt.epoch("us") if "since" in stays else _ALWAYS,
             until=pl.col("until" if "until" in stays else "prediction_time").dt.epoch("us"),
@@ -55,7 +55,7 @@ class Windows:
         return len(self._stays)
 
     def of(self, events: pl.DataFrame, *, with_history: bool) -> pl.DataFrame:
-        """Each stay's events up to the prediction time: from the index event, or all of its patient's.
+        """Each stay's events up to the prediction time: from the window's start, or all of its patient's.
 
         Events have `subject_id`, a `time` from `TIME`, and `value`. They come back in order of stay, time and
         value, with the `stay`'s row, its `start`, `end` and `until`, and their `step`.

@@ -45,7 +45,7 @@ def released_by_patient(
     stays = stays.clip(min=1)
     found = metrics.released(summary, noise)
     share = min(1, (found["patients"] or 1) / stays[0]) if is_subgroup else 1
-    effects = (1 + pairs / stays / share).clip(1, cap)
+    effects = (1 + pairs / stays / share).clip(1, metrics.most_in_groups(cap))
     by_measure = {measure.key: metrics.design_effect(measure, stays, effects) for measure in metrics.measures}
     effective = {effect: metrics.released(summary / effect, noise / effect) for effect in set(by_measure.values())}
     headline = effective[by_measure[metrics.headline.key]]

@@ -29,7 +29,7 @@ def comparators_query(study: AnyStudy) -> Query:
     """Return the query that holds, for each comparator, its table and then the count of stays that it cannot score."""
     metrics = metrics_of(study)
     count = len(study.comparators)
-    cap = study.task.max_stays
+    cap = study.task.most_rows
     cells = math.prod(metrics.factors().shape) if study.has_model else metrics.cells
     both = " and the model's" * study.has_model
     text = (
@@ -59,7 +59,7 @@ def released_at_site(
 ) -> tuple[Estimates, Estimates]:
     """Return a comparator's measures from its part of a release, and the model's less its own on the same stays."""
     metrics = metrics_of(study)
-    cap = study.task.max_stays
+    cap = study.task.most_rows
 
     def measured(summary: Floats, noise: float) -> Estimates:
         if clusters is None:

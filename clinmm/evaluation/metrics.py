@@ -162,6 +162,10 @@ class TaskMetrics(ABC):
         """Return how many stays are worth one patient, given that for all stays and then each of `cluster_groups`."""
         return float(effects[0])
 
+    def most_in_groups(self, cap: int) -> Floats:
+        """Return the most rows that one patient can have: in all, and then in each of `cluster_groups`."""
+        return np.full(1 + self.cluster_groups, float(cap))
+
     def truth(self, labels: NDArray[np.float32]) -> Outcomes:
         """Return the outcomes that a cohort's label tensor stands for."""
         return labels
@@ -252,6 +256,8 @@ class TaskMetrics(ABC):
     def inputs_text(self) -> str:
         """Return what the target is predicted from, in words."""
         task = self.task
+        if task.every:
+            return f"the {task.observe} before each prediction. It predicts every {task.every} after {task.index}"
         if not re.search("[1-9]", task.observe):
             return f"what was known at {'the time of prediction' if task.labels else task.index}"
         return f"the {task.observe} {'before the time of prediction' if task.labels else f'after {task.index}'}"
@@ -276,6 +282,15 @@ class TaskMetrics(ABC):
         if task.labels:
             return (
                 f"Each site supplied its own patients, with {self.labels_text()} and the time of prediction for each."
+            )
+        if task.every:
+            share = f"One in {self.task.stride} of those times" if self.task.stride > 1 else "Each of those times"
+            return (
+                f"Each stay began with {task.index}. A prediction was made every {task.every} for up to {task.until}, "
+                f"until discharge, death or the outcome, from the {task.observe} before it. The outcome was "
+                f"{worded.target()}{', during the stay' * (task.horizon != 'discharge')}. {share} counted, whatever "
+                "the length of the stay, and all weighed the same. So each count and measure is of predictions, and "
+                "not of patients. Stays whose end was unknown were excluded."
             )
         last_seen = task.followed_until and f"each patient's last {code_in_words(task.followed_until)}"
         ends = " or ".join(filter(None, (last_seen, task.data_until)))

@@ -29,7 +29,7 @@ COMPARATORS_WITHOUT_MODEL = 1.0
 def count_query(study: Study) -> Query:
     """Return the query for the stays in each class, followed by the task's tallies."""
     metrics = metrics_of(study)
-    cap = study.task.max_stays
+    cap = study.task.most_rows
     size = len(metrics.classes) + metrics.tallies
     if metrics.tallies:
         return Query("count", metrics.count_text, size, cap * 2**0.5, COUNT_SHARE + TALLIES_SHARE, cap)
@@ -48,7 +48,7 @@ def table_one_query(study: Study, share: float) -> Query:
 def clusters_query(study: Study, share: float) -> Query:
     metrics = metrics_of(study)
     text = "how many patients, stays, and pairs of stays of one patient those results hold"
-    return Query("clusters", text, cluster_cells(metrics), cluster_bound(metrics), share, study.task.max_stays)
+    return Query("clusters", text, cluster_cells(metrics), cluster_bound(metrics), share, study.task.most_rows)
 
 
 def description_queries(study: Study) -> list[Query]:
@@ -59,7 +59,7 @@ def description_queries(study: Study) -> list[Query]:
         found.append(Query("outcome", text, cells, 1.0, WITHOUT_MODEL["outcome"]))
     if study.comparators:
         found.append(replace(comparators_query(study), share=COMPARATORS_WITHOUT_MODEL))
-        found += [clusters_query(study, CLUSTERS_PART)] * (study.task.max_stays > 1)
+        found += [clusters_query(study, CLUSTERS_PART)] * (study.task.most_rows > 1)
     return found
 
 
@@ -69,7 +69,7 @@ def evaluation_queries(study: Study) -> list[Query]:
         return description_queries(study)
     metrics = metrics_of(study)
     share = study.privacy.evaluation_share
-    cap = study.task.max_stays
+    cap = study.task.most_rows
     bound = cap * metrics.sensitivity
     rest = 1 - CHARACTERISTICS_PART * study.evaluation.characteristics - CLUSTERS_PART * (cap > 1)
     found = [Query("evaluation", metrics.summary_text, metrics.cells, bound, share * rest, cap)]

@@ -72,13 +72,14 @@ def participants(results: Results, metrics: TaskMetrics) -> Section:
         rows.append([site, *numbers(by_site[site], size), str(joined), status])
     if summed := len(sites) > 1 and all(by_site.values()):
         rows.append(["All", *numbers([sum(column) for column in zip(*by_site.values(), strict=True)]), "", ""])
-    cap = results.study.task.max_stays
-    unit = "Patients" if cap == 1 else "Stays"
+    task = results.study.task
+    cap = task.most_rows
+    unit = "Patients" if cap == 1 else f"{task.row_name.capitalize()}s"
     header = ["Site", unit, *(name[:1].upper() + name[1:] for name in metrics.classes), "Models trained", "Validated"]
     caption = (
-        f"{unit} in the cohort{', by noised counts' if results.privacy else ''}. A patient with several stays "
-        f"counts {'once' if cap == 1 else f'up to {cap} times'}. How many stays were left out, and why, is in each "
-        "site's own report."
+        f"{unit} in the cohort{', by noised counts' if results.privacy else ''}. A patient with several "
+        f"{task.row_name}s counts {'once' if cap == 1 else f'up to {cap} times'}. How many stays were left out, and "
+        "why, is in each site's own report."
     )
     return Section("Participants", [Text(flow), Table("participants", caption, header, rows, totals=int(summed))])
 
@@ -115,12 +116,14 @@ def methods(results: Results, metrics: TaskMetrics) -> Section:
         Text(_predictors(results), lead="Predictors"),
         Text(_model(study.model, results.weights), lead="Model"),
     ]
-    cap = results.study.task.max_stays
-    stays = "one stay" if cap == 1 else f"up to {cap} stays"
+    cap = study.task.most_rows
+    stays = study.task.rows_text
     stored = results.privacy and results.privacy.releases.get("evaluation")  # An earlier version's may differ.
     summary = stored.text if stored else metrics.summary_text
     has_ratios = any("ratios" in result.details for result in results.held_out.values())
-    clustering = " They allow for a patient's stays being alike, and err on the wide side." * (cap > 1)
+    clustering = f" They allow for a patient's {study.task.row_name}s being alike, and err on the wide side." * (
+        cap > 1
+    )
     if trainings:
         method = study.training.describe(study.privacy, study.model, cap)
         calibration = (

@@ -259,10 +259,10 @@ class Study(Table):
     def gradient_clip(self) -> float:
         """The longest gradient of a patient, of a bucket of the patients graph, or without DP of a whole step.
 
-        A patient's stays are clipped as one, and their gradient grows with the root of their number.
+        A patient's rows are clipped as one.
         """
         by_patient = self.privacy.enabled and self.model.graph != "patients"
-        return float(self.privacy.clip * (self.task.max_stays if by_patient else 1) ** 0.5)
+        return self.privacy.clip * (self.task.clip_factor if by_patient else 1)
 
     @model_validator(mode="before")
     @classmethod

@@ -111,7 +111,7 @@ def _training(plan: Plan, index: int, progress: Progress) -> TrainingRecord:
 def _validation(plan: Plan, progress: Progress, query: str, index: int = 0) -> Validation:
     """Return the estimates from one of the summaries that make up a query's release."""
     metrics = metrics_of(plan.study)
-    cap = plan.study.task.max_stays
+    cap = plan.study.task.most_rows
 
     def at(site: str) -> Estimates:
         if reason := _why_unreleased(plan, progress, site, query):

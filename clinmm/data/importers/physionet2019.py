@@ -21,6 +21,8 @@ _HEADER = (
 COLUMNS = _HEADER.split()
 _MOST_HOURS = 336
 """A record stops here, or soon after the onset of sepsis, though its stay went on."""
+_HOURS_EARLY = 6
+"""The publishers' label turns on so long before the onset of sepsis."""
 _FIRST_OF_HOSPITAL_B = 100_000  # The publisher's folder names vary between downloads; the numbers do not.
 
 
@@ -49,10 +51,10 @@ def _read_stays(paths: list[Path], subjects: pl.Series) -> pl.DataFrame:
         pl.col("Unit1", "Unit2", "HospAdmTime").max(),
         age=pl.col("Age").max(),
         gender=pl.col("Gender").max(),
-        onset=hour.filter(label == 1).min(),
+        labelled=hour.filter(label == 1).min(),
         end=hour.max(),
     )
-    is_cut = pl.col("onset").is_not_null() | (pl.col("end") >= _MOST_HOURS)
+    is_cut = pl.col("labelled").is_not_null() | (pl.col("end") >= _MOST_HOURS)
     leaving = pl.when(is_cut).then(pl.lit(f"ICU_DISCHARGE//{UNTIMED}")).otherwise(pl.lit("ICU_DISCHARGE"))
     long = rows.unpivot(list(PHYSIONET_2019), index=["site", "subject_id", "ICULOS"]).drop_nulls("value")
     return pl.concat(
@@ -63,7 +65,12 @@ def _read_stays(paths: list[Path], subjects: pl.Series) -> pl.DataFrame:
             events(stays.filter(Unit1=1), "ICU_TYPE//MEDICAL", 0),
             events(stays.filter(Unit2=1), "ICU_TYPE//SURGICAL", 0),
             measurements(long, PHYSIONET_2019, hour),
-            events(stays.drop_nulls("onset"), "SEPSIS_LABEL", pl.col("onset")),
+            events(stays.drop_nulls("labelled"), "SEPSIS_LABEL", pl.col("labelled")),
+            events(
+                stays.drop_nulls("labelled"),
+                "SEPSIS_ONSET",
+                pl.min_horizontal(pl.col("labelled") + _HOURS_EARLY, "end"),
+            ),
             events(stays, leaving, pl.col("end")),
             events(stays, PERIOD_END, pl.col("end")),
         ]
@@ -74,7 +81,7 @@ SOURCE = Source(
     title="PhysioNet/CinC Challenge 2019",
     site_columns={"hospital": "hospital"},
     usual_site_by="hospital",
-    remark="Septic records end soon after onset, so predict at a fixed hour, as the sepsis study does.",
+    remark="Septic records end soon after onset, so predict from earlier hours alone, as the built-in studies do.",
     read=read,
     outcome_name="septic",
     count_outcomes=lambda stored: len(stored.filter(code="SEPSIS_LABEL")),

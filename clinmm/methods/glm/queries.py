@@ -15,7 +15,7 @@ _MIDDLE_ROUNDS = 2
 def queries(study: Study, share: float) -> list[Query]:
     """Return Newton's steps and, for the final model, more exact steps under DP and the middle of the sandwich."""
     private = study.privacy.enabled
-    cap = study.task.max_stays
+    cap = study.task.most_rows
     shape = Shape.of(study)
     size = shape.size
     pairs = int(shape.pairs.sum())

@@ -8,4 +8,6 @@ from clinmm.study.task import KINDS, TaskConfig
 
 
 class Config(TaskConfig):
+    can_repeat = True
+
     kind: Literal["binary"] = Field("binary", description=KINDS)

@@ -10,6 +10,7 @@ import polars as pl
 from clinmm.data.cohort import follow_stays
 from clinmm.data.mapping.file import NAME
 from clinmm.data.mapping.findings import Finding
+from clinmm.data.schedule import PAST_MAX_STAYS
 from clinmm.data.task_labels import TaskLabels, many_left_out
 
 _DOUBTFUL, _IMPLAUSIBLE = 0.1, 0.25
@@ -49,16 +50,21 @@ class Labels(TaskLabels):
     def _late(self, events: pl.DataFrame) -> pl.Series:
         """The `subject_id` of each stay that would have the outcome if it ended a day later."""
         task = self.task
-        if task.labels or task.horizon != "discharge" or {*task.outcome_codes} & {*task.index_codes}:
+        if task.labels or not task.ends_at_discharge or {*task.outcome_codes} & {*task.index_codes}:
             return events["subject_id"].clear()
-        is_late = pl.col("outcome") <= pl.col("discharge") + timedelta(days=1)
-        return follow_stays(events, task).filter(pl.col("excluded").is_null(), ~pl.col("label"), is_late)["subject_id"]
+        discharge = pl.col("discharge")
+        is_late = pl.col("outcome").is_between(discharge, discharge + timedelta(days=1), "right")
+        late = follow_stays(events, task).filter(pl.col("excluded").is_null(), ~pl.col("label"), is_late)
+        return late.unique(["subject_id", "index_time"])["subject_id"]
 
     def findings(self, stays: pl.DataFrame, excluded: Counter[str], suspect: Counter[str]) -> Iterator[Finding]:
         task = self.task
         if task.labels:
             remedy = f"Check why {task.labels} is blank. If a blank means no, fill it in."
             yield from many_left_out(excluded[self.unknown], stays, excluded, "have no label", remedy)
+        if task.every:
+            remedy = "Raise task.max_stays, and lower task.max_times if need be."
+            yield from many_left_out(excluded[PAST_MAX_STAYS], stays, excluded, PAST_MAX_STAYS, remedy)
         late = suspect["late"]
         if late <= 1 or late <= _DOUBTFUL * (outcomes := int(stays["label"].sum())):
             return

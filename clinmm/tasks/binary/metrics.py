@@ -133,6 +133,10 @@ class Metrics(Classifier):
             return float(effects[1 + measure.key.startswith("sensitivity")])
         return float(np.average(effects[1:], weights=stays[:0:-1]))
 
+    def most_in_groups(self, cap: int) -> Floats:
+        outcomes = self.task.max_stays * self.task.most_outcomes if self.task.every else cap
+        return np.array([cap, cap, outcomes], np.float64)
+
     def statistics(self, scored: Scored) -> dict[str, Statistic | None]:
         table, logits, level = _tabulated(scored)
         return {

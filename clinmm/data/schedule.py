@@ -1,0 +1,68 @@
+"""The prediction times of a task with `every`, and which of them count in training and evaluation.
+
+Whether a time counts follows from the record before it, and all that count weigh the same. Anything else, such as a
+fixed number of times from each stay, would let the length of a record bias the risks.
+"""
+
+import polars as pl
+
+from clinmm.study.schema import Study
+from clinmm.study.table import duration
+from clinmm.study.task import TaskConfig
+
+PAST_MAX_STAYS = "came in a later stay than task.max_stays counts"
+_PRIME, _MIXER = 10_007, 7_919
+
+
+def at_each_time(stays: pl.DataFrame, events: pl.DataFrame, task: TaskConfig) -> pl.DataFrame:
+    """Return a row for each `prediction_time` that counts, given stays with their `outcome`, `discharge` and `death`.
+
+    A stay that has not ended is followed to its patient's last event. One that ends before its first time keeps that
+    row, so that it can be counted as left out.
+    """
+    assert task.every
+    every = duration(task.every)
+    start, number, time = pl.col("index_time"), pl.col("number"), pl.col("time")
+    early = events.join(stays.group_by("subject_id").agg(start.min()), "subject_id")
+    patients = early.group_by("subject_id").agg(
+        latest=time.max(), phase=_scrambled(time.is_null() | (time <= start + every)) % task.stride
+    )
+    microsecond = pl.duration(microseconds=1)
+    closed = pl.min_horizontal("discharge", pl.col("death") - microsecond, pl.col("outcome") - microsecond)
+    end = pl.coalesce(closed, pl.col("latest") + every - microsecond)
+    first = pl.col("phase") + 1
+    last = ((end - start).dt.total_microseconds() // pl.lit(every).dt.total_microseconds()).clip(None, task.times)
+    rows = stays.join(patients, "subject_id", maintain_order="left")
+    rows = rows.with_columns(number=pl.int_ranges(first, pl.max_horizontal(first, last) + 1, task.stride))
+    now = start + number * pl.lit(every)
+    return rows.explode("number").with_columns(prediction_time=now).drop("latest", "phase", "number")
+
+
+def _scrambled(is_early: pl.Expr) -> pl.Expr:
+    """A number that stands for a random draw, from the start of a patient's record and not from their id."""
+    values = (pl.col("numeric_value") * 100).cast(pl.Int64, strict=False)
+    totals = ((each.filter(is_early) % _PRIME).sum() for each in (values, pl.col("time").dt.epoch("s")))
+    return pl.sum_horizontal(totals) * _MIXER % _PRIME
+
+
+def within_max_stays(rows: pl.DataFrame, task: TaskConfig) -> pl.DataFrame:
+    """Return the rows with all but each patient's first stays `excluded`. The gate then never has to choose."""
+    excluded = pl.col("excluded")
+    place = pl.when(excluded.is_null()).then("index_time").rank("dense").over("subject_id")
+    return rows.with_columns(excluded=pl.when(place > task.max_stays).then(pl.lit(PAST_MAX_STAYS)).otherwise(excluded))
+
+
+def at_all_times(study: Study) -> Study:
+    """Return the study with every prediction time of every stay counted, as `predict` needs it."""
+    return _with_task(study, max_times=study.task.times)
+
+
+def at_first_times(study: Study) -> Study:
+    """Return the study with only the first prediction time of every stay."""
+    return _with_task(study, until=study.task.every)
+
+
+def _with_task(study: Study, **keys: object) -> Study:
+    if not study.task.every:
+        return study
+    return study.model_copy(update={"task": study.task.model_copy(update={"max_stays": 2**31, **keys})})
