@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pydicom import Dataset, dcmread, pixels
 from scipy.special import expit
 
+from clinmm.pretrained.lossless_jpeg import PLUGIN, SYNTAXES
 from clinmm.pretrained.picture import Picture, check_size, min_max_scaled
 
 
@@ -20,7 +21,10 @@ def render(content: bytes) -> Picture:
     dataset = dcmread(BytesIO(content))
     check_size(dataset.Rows * dataset.Columns)
     index = int(dataset.get("NumberOfFrames") or 1) // 2
-    stored = pixels.pixel_array(dataset, index=index)
+    options: dict[str, Any] = {}
+    if dataset.file_meta.TransferSyntaxUID in SYNTAXES:
+        options = {"decoding_plugin": PLUGIN, "correct_unused_bits": True}
+    stored = pixels.pixel_array(dataset, index=index, **options)
     padding = _padding(dataset, stored)
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         colours = pixels.apply_color_lut(stored, dataset)[..., :3]

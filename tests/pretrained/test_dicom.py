@@ -1,15 +1,18 @@
 from io import BytesIO
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pydicom
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pydicom import Dataset, dcmread, pixels
-from pydicom.uid import ImplicitVRLittleEndian
+from pydicom.encaps import encapsulate
+from pydicom.uid import ImplicitVRLittleEndian, JPEGLossless, JPEGLosslessSV1, JPEGLSLossless, JPEGLSNearLossless
 
 from clinmm.pretrained.dicom import render
+from clinmm.pretrained.embedder import UnreadableError
 from clinmm.pretrained.images import decode
 from tests.pretrained.tiny import dicom
 
@@ -150,8 +153,60 @@ def test_eight_bits_and_colours_are_not_stretched():
 def test_pydicoms_real_samples():
     mr = dcmread(SAMPLES / "MR_small.dcm")
     windowed = (pixels.apply_windowing(mr.pixel_array, mr) + 32768) / 65535
-    for form in ("", "_implicit", "_bigendian", "_RLE"):
+    for form in ("", "_implicit", "_bigendian", "_RLE", "_jpeg_ls_lossless"):
         assert np.allclose(render((SAMPLES / f"MR_small{form}.dcm").read_bytes()), windowed, atol=1e-5)
     palette = dcmread(SAMPLES / "examples_palette.dcm")
     colours = pixels.apply_color_lut(palette.pixel_array, palette) / 65535
     assert np.allclose(render((SAMPLES / "examples_palette.dcm").read_bytes()), colours)
+    assert np.array_equal(*(render((SAMPLES / f"SC_rgb_{form}.dcm").read_bytes()) for form in ("jpeg_gdcm", "rle")))
+
+
+def compressed(plain, syntax, frames, **tags):
+    """The file `plain` with these compressed frames, each in two fragments."""
+    dataset = dcmread(BytesIO(plain))
+    dataset.file_meta.TransferSyntaxUID = syntax
+    dataset.update({"PixelData": encapsulate([bytes(frame) for frame in frames], 2), **tags})
+    dataset.save_as(content := BytesIO())
+    return content.getvalue()
+
+
+def lossless(values, bits, predictor):
+    """A transfer syntax and a frame: JPEG Lossless with one of its seven predictors, or else JPEG-LS."""
+    if not predictor:
+        return JPEGLSLossless, imagecodecs.jpegls_encode(values)
+    frame = imagecodecs.jpeg8_encode(values, lossless=True, predictor=predictor, bitspersample=bits)
+    return JPEGLosslessSV1 if predictor == 1 else JPEGLossless, frame
+
+
+@pytest.mark.parametrize("predictor", range(8))
+@pytest.mark.parametrize(("kind", "bits"), [("u1", 8), ("u2", 8), ("u2", 10), ("u2", 12), ("i2", 12), ("i2", 16)])
+def test_lossless_compression_changes_no_pixel(predictor, kind, bits):
+    words = np.random.default_rng(0).integers(2**bits, size=(3, 9, 14))
+    values = np.where(words >= 2 ** (bits - 1), words - 2**bits, words) if kind == "i2" else words
+    plain = dicom(values.astype(kind), BitsStored=bits, HighBit=bits - 1)
+    encoded = [lossless(frame.astype("u1" if bits == 8 else "u2"), bits, predictor) for frame in words]
+    assert np.array_equal(render(compressed(plain, encoded[0][0], [frame for _, frame in encoded])), render(plain))
+
+
+@pytest.mark.parametrize("name", ["grey-process-14", "grey-sv1", "grey-ls", "colour-sv1", "colour-ls"])
+def test_files_from_other_encoders_have_the_uncompressed_pixels(name):
+    """GDCM compressed them, except for the colour JPEG-LS, whose three planes pyjpegls did."""
+    found, plain = ((CASES / f"lossless-{each}.dcm").read_bytes() for each in (name, name.split("-")[0]))
+    assert dcmread(BytesIO(found)).file_meta.TransferSyntaxUID.is_compressed
+    assert np.array_equal(render(found), render(plain))
+
+
+def test_near_lossless_compression_is_within_its_error():
+    values = np.random.default_rng(0).integers(256, size=(9, 14), dtype=np.uint8)
+    content = compressed(dicom(values), JPEGLSNearLossless, [imagecodecs.jpegls_encode(values, level=2)])
+    assert np.abs(render(content) * 255 - values).max() == pytest.approx(2, abs=0.01)
+
+
+@pytest.mark.parametrize("predictor", [0, 1])
+def test_a_damaged_compressed_image_is_unreadable(predictor):
+    values = np.random.default_rng(0).integers(4096, size=(9, 14), dtype=np.uint16)
+    syntax, frame = lossless(values, 12, predictor)
+    huge = bytes(frame).replace(b"\x00\x09\x00\x0e", b"\xf0\x00\xf0\x00")
+    for damaged, tags in [(frame[:200], {}), (huge, {}), (frame, {"Rows": 14, "Columns": 9})]:
+        with pytest.raises(UnreadableError):
+            decode(compressed(dicom(values), syntax, [damaged], **tags), 4)
