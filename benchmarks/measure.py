@@ -15,10 +15,13 @@ from pathlib import Path
 class Cost:
     seconds: float
     megabytes: float
+    processor_seconds: float
 
 
-def clinmm(*arguments: object) -> Cost:
-    return run(Path(sys.executable).with_name("clinmm"), *arguments)
+def clinmm(*arguments: object, checkout: Path | None = None) -> Cost:
+    """Run this version of the command, or that of another checkout."""
+    source = [f"PYTHONPATH={checkout}:{checkout}/server:{checkout}/client"] if checkout else []
+    return run("env", *source, Path(sys.executable).with_name("clinmm"), *arguments)
 
 
 def run(*arguments: object) -> Cost:
@@ -30,7 +33,8 @@ def run(*arguments: object) -> Cost:
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{' '.join(command)} failed:\n{errors}")
-    return Cost(time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024))
+    megabytes = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    return Cost(time.perf_counter() - start, megabytes, usage.ru_utime + usage.ru_stime)
 
 
 def run_parts(description: str | None, parts: Mapping[str, Callable[[Path], None]]) -> None:

@@ -3,12 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 
-import meds
-
 from clinmm.data.codes import DISCHARGED_TO, UNIT, VISIT, end_code
 from clinmm.data.mapping.file import IGNORE, NAME, Rule, entry_line
 from clinmm.data.mapping.findings import Finding
 from clinmm.data.mapping.mapper import Mapper
+from clinmm.study.meds_names import DEATH
 from clinmm.study.words import listed
 
 
@@ -25,7 +24,7 @@ def unknown_kinds(mapper: Mapper) -> Iterator[Finding]:
     targets = {
         VISIT: ["HOSPITAL_ADMISSION", "HOSPITAL_DISCHARGE"],
         UNIT: ["ICU_ADMISSION", "ICU_DISCHARGE"],
-        DISCHARGED_TO: [meds.death_code],
+        DISCHARGED_TO: [DEATH],
     }
     for family, what, meaning in kinds:
         has_end = len(targets[family]) > 1

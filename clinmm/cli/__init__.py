@@ -1,7 +1,7 @@
 """The `clinmm` command."""
 
 from clinmm.cli import check, encoder, evaluate, import_, knowledge, new, plan, predict, pretrain, report, simulate
-from clinmm.runtime.terminal import command_line, run_command
+from clinmm.runtime.terminal import command_line, run_and_exit
 
 app = command_line("Train clinical models across hospitals, privately, and see how they do at one they never saw.")
 app.command()(simulate.simulate)
@@ -18,4 +18,4 @@ app.command()(knowledge.knowledge)
 
 
 def main() -> None:
-    run_command(app)
+    run_and_exit(app)

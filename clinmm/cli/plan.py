@@ -39,6 +39,10 @@ def plan(
         sites = loaded.synthetic.sites
     if (data is None) == (sites is None):
         raise ClinmmError("A plan depends on the sites. Give either --data SITES or --sites N.")
+    from clinmm.planning.weights import count_weights
+    from clinmm.runtime.background import in_background
+
+    weights = in_background(lambda: count_weights(loaded))
     from clinmm.data.store import find_sites
     from clinmm.planning.explain import explain, forecast_of
     from clinmm.planning.plan import make_plan
@@ -46,7 +50,7 @@ def plan(
 
     folders = find_sites(data) if data else []
     planned = make_plan(loaded, [folder.name for folder in folders] or numbered_sites(sites or 0))
-    explained = explain(planned) | {"forecast": forecast_of(planned, folders, sizes, rate, auroc)}
+    explained = explain(planned) | {"forecast": forecast_of(planned, folders, sizes, rate, auroc), "weights": weights()}
     if as_json:
         say(json.dumps(explained, indent=2))
         return
@@ -82,7 +86,11 @@ def _show_forecast(forecast: Mapping[str, Any], study: "Study", *, is_exact: boo
     for measure in metrics_of(study).brief:
         say()
         print_table(
-            [f"{measure.label} at epsilon", "Stays", *(f"{each:g}" if each else "No noise" for each in epsilons)],
+            [
+                f"{measure.label} at epsilon",
+                f"{study.task.row_name.capitalize()}s",
+                *(f"{each:g}" if each else "No noise" for each in epsilons),
+            ],
             [
                 [
                     site or "Pooled",

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from datetime import datetime, timedelta
 
-import meds
 import polars as pl
 
 from clinmm.data.codes import matches
 from clinmm.data.deaths import with_deaths_in_their_stays
 from clinmm.data.schedule import at_each_time
 from clinmm.data.windows import join_next
+from clinmm.study.meds_names import DEATH
 from clinmm.study.table import duration
 from clinmm.study.task import LONGEST_STAY, TaskConfig
 
@@ -41,7 +41,7 @@ def follow_stays(events: pl.DataFrame, task: TaskConfig, find_outcome: FindOutco
     """
     assert task.index
     named = filter(None, (*task.index_codes, *task.outcome_codes, task.discharge, task.followed_until))
-    needed = matches([*named, meds.death_code, "HOSPITAL_DISCHARGE", "ICU_DISCHARGE", PERIOD_START, PERIOD_END])
+    needed = matches([*named, DEATH, "HOSPITAL_DISCHARGE", "ICU_DISCHARGE", PERIOD_START, PERIOD_END])
     timed = with_deaths_in_their_stays(events.drop_nulls("time").filter(needed))
 
     def times(codes: list[str], name: str) -> pl.DataFrame:
@@ -73,7 +73,7 @@ def follow_stays(events: pl.DataFrame, task: TaskConfig, find_outcome: FindOutco
     stays = stays.with_columns(discharge=pl.when(is_transfer).then("later_discharge").otherwise("discharge"))
     stays = with_next(stays, f"{task.discharge}//{UNTIMED}", "untimed", at_index=True)
     stays = stays.with_columns(untimed=(pl.col("untimed") == pl.col("discharge")).fill_null(False))
-    stays = stays.join(times([meds.death_code], "death"), on="subject_id", how="left", maintain_order="left")
+    stays = stays.join(times([DEATH], "death"), on="subject_id", how="left", maintain_order="left")
     if task.every:
         stays = at_each_time(stays, events, task)
         now = pl.col("prediction_time")

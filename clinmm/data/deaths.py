@@ -2,10 +2,10 @@
 
 from datetime import time, timedelta
 
-import meds
 import polars as pl
 
 from clinmm.data.codes import matches
+from clinmm.study.meds_names import DEATH
 
 _DIED = r"(?i)^(HOSPITAL|ICU)_DISCHARGE//(.*//)?(PATIENT )?(DIED|DEAD|DEATH|DECEASED|EXP(IRED)?)\b"
 _ALIVE = r"(?i)//.*\b(ALIVE|HOME|HOSPICE|HOSPITAL|FACILITY|NURSING|SNF|REHAB\w*|TRANSFER\w*|CARE|ADVICE|AMA)\b"
@@ -22,7 +22,7 @@ def with_deaths_in_their_stays(events: pl.DataFrame) -> pl.DataFrame:
       hospital or, if the patient left for somewhere else, at the end of the day.
     """
     code, moment, death = pl.col("code"), pl.col("time"), pl.col("death")
-    is_death, is_fatal = matches([meds.death_code]), code.str.contains(_DIED)
+    is_death, is_fatal = matches([DEATH]), code.str.contains(_DIED)
     recorded = events.filter(is_death).group_by("subject_id").agg(death=moment.min())
     others = events.filter(~is_death).join(recorded, on="subject_id", how="left")
     is_a_date = (death.dt.time() == time()) | (death.dt.time() >= _LAST_SECOND)
@@ -37,4 +37,4 @@ def with_deaths_in_their_stays(events: pl.DataFrame) -> pl.DataFrame:
     deaths = pl.concat([dated, recorded.join(dated, on="subject_id", how="anti"), fatal])
     deaths = deaths.group_by("subject_id").agg(time=death.min())
     causes = deaths.join(events.filter(is_death).drop("time"), on="subject_id", how="left")
-    return pl.concat([others.drop("death"), causes.with_columns(code.fill_null(meds.death_code))], how="diagonal")
+    return pl.concat([others.drop("death"), causes.with_columns(code.fill_null(DEATH))], how="diagonal")

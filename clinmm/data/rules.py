@@ -2,18 +2,17 @@
 
 from pathlib import Path
 
-import meds
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
 from clinmm.data.codes import matches
 from clinmm.data.cohort import period_bounds
-from clinmm.data.tensors import build_inputs
 from clinmm.data.windows import TIME, Windows, is_recent
 from clinmm.models.readings import feature_values
 from clinmm.statistics.estimates import Floats
 from clinmm.study.cohort import NOT_FIRST, Rule
+from clinmm.study.meds_names import BIRTH
 from clinmm.study.schema import Study
 from clinmm.study.table import duration
 
@@ -44,6 +43,8 @@ def _rule_values(stays: pl.DataFrame, events: pl.DataFrame, study: Study) -> dic
     """A reference level needs its column's other levels, so every static flag is read beside the rules' features."""
     if not (named := {rule.feature for rule in study.cohort.rules if rule.feature}):
         return {}
+    from clinmm.data.tensors import build_inputs  # It imports torch, which `plan` otherwise does without.
+
     features = {
         name: one
         for name, one in study.features.items()
@@ -74,8 +75,8 @@ def _has_code(stays: pl.DataFrame, events: pl.DataFrame, rule: Rule) -> NDArray[
 def _is_observed(stays: pl.DataFrame, events: pl.DataFrame, washout: str) -> NDArray[np.bool_]:
     """Observation begins with the period that holds the stay. Where none has begun, it does with the first event."""
     timed, time = events.drop_nulls("time"), pl.col("time")
-    at_birth = time == time.filter(matches([meds.birth_code])).min().over("subject_id")
-    firsts = timed.filter(~at_birth.fill_null(False), ~matches([meds.birth_code]))
+    at_birth = time == time.filter(matches([BIRTH])).min().over("subject_id")
+    firsts = timed.filter(~at_birth.fill_null(False), ~matches([BIRTH]))
     firsts = firsts.group_by("subject_id").agg(first=time.min())
     found = (
         stays.select("subject_id", "index_time")

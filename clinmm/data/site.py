@@ -71,7 +71,7 @@ class Cohort:
 
     @property
     def labels(self) -> torch.Tensor:
-        return self.target.tensor(self.stays)
+        return torch.from_numpy(self.target.array(self.stays))
 
     @property
     def classes(self) -> dict[str, int] | None:

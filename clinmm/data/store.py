@@ -7,20 +7,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NoReturn, get_args
+from typing import TYPE_CHECKING, Any, NoReturn, get_args
 
-import meds
 import numpy as np
 import polars as pl
-import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from clinmm.data.ids import FORMER_IDS, ROWS_AS_PATIENTS, SOURCE_IDS
 from clinmm.data.numbering import numbered
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.files import read_json, write_json
+from clinmm.study.meds_names import CODES_FILE, DATA_FOLDER
 from clinmm.study.roster import Origin
+
+if TYPE_CHECKING:  # Only writing needs pyarrow and meds, which are slow to import.
+    import pyarrow as pa
 
 EVENTS = pl.Schema(
     {
@@ -99,7 +100,7 @@ class SiteFolder:
     def digest(self) -> str:
         """Return the SHA-256 of what `sha256sum` prints for the site's Parquet files and its mapping, in order."""
         paths = [*self.path.glob("mapping.toml")]
-        for part in (meds.data_subdirectory, LABELS_FOLDER, "metadata"):
+        for part in (DATA_FOLDER, LABELS_FOLDER, "metadata"):
             paths += (self.path / part).rglob("[!.]*.parquet")
         whole = hashlib.sha256()
         for name in sorted(path.relative_to(self.path).as_posix() for path in paths if path.is_file()):
@@ -161,7 +162,7 @@ class SiteFolder:
 
     def _files(self) -> list[Path]:
         self.check_complete()
-        return sorted((self.path / meds.data_subdirectory).rglob("[!.]*.parquet"))
+        return sorted((self.path / DATA_FOLDER).rglob("[!.]*.parquet"))
 
 
 def find_sites(folder: Path) -> list[SiteFolder]:
@@ -187,8 +188,8 @@ def is_import(folder: Path) -> bool:
 
 
 def _is_meds(folder: Path) -> bool:
-    data = folder / meds.data_subdirectory
-    return (folder / _OURS).is_file() or (data.is_dir() and not (data / meds.data_subdirectory).is_dir())
+    data = folder / DATA_FOLDER
+    return (folder / _OURS).is_file() or (data.is_dir() and not (data / DATA_FOLDER).is_dir())
 
 
 def _open(path: Path) -> SiteFolder:
@@ -265,6 +266,8 @@ class SiteWriter:
 
     def add(self, events: pl.DataFrame, ids: pl.DataFrame | None = None) -> int:
         """Write some whole patients' events, and return their number. `ids` gives any `source_id` that is text."""
+        import meds
+
         events, is_label = conform(events, EVENTS), pl.col("code") == LABEL_CODE
         if len(labels := events.filter(is_label)):
             self._add_labels(labels)
@@ -272,7 +275,7 @@ class SiteWriter:
         codes = events["code"].unique().sort()
         order = ("subject_id", "time", pl.col("code").cast(pl.Enum(codes)), "numeric_value")
         table = events.sort(order, maintain_order=True).to_arrow()
-        self._write(meds.DataSchema.align(table), Path(meds.data_subdirectory, f"{self._shards}.parquet"))
+        self._write(meds.DataSchema.align(table), Path(DATA_FOLDER, f"{self._shards}.parquet"))
         self._shards += 1
         self._codes.update(codes)
         self._ids += [] if ids is None else [ids]
@@ -283,6 +286,8 @@ class SiteWriter:
             self._write(ids.sort(pl.all()).to_arrow(), FORMER_IDS)
 
     def _add_labels(self, labels: pl.DataFrame) -> None:
+        import meds
+
         number, text = pl.col("numeric_value"), pl.col("text_value")
         is_followed = pl.col("unit").is_not_null() & number.is_not_null()
         if len(followed := labels.filter(is_followed)):
@@ -304,7 +309,9 @@ class SiteWriter:
                 folder = Path(LABELS_FOLDER, UNLABELLED if kind == UNLABELLED else str(self._labels))
                 self._write(meds.LabelSchema.align(part.to_arrow()), folder / f"{self._shards}.parquet")
 
-    def _write(self, table: pa.Table, name: Path) -> None:
+    def _write(self, table: "pa.Table", name: Path) -> None:
+        import pyarrow.parquet as pq
+
         (self._path / name).parent.mkdir(parents=True, exist_ok=True)
         pq.write_table(
             table,
@@ -326,12 +333,15 @@ class SiteWriter:
         patient_ids: str | None = None,
     ) -> None:
         """Write the metadata. `patient_ids` is words that can follow "Patients are told apart by"."""
+        import meds
+        import pyarrow.parquet as pq
+
         (self._path / "metadata").mkdir(exist_ok=True)
         codes = pl.DataFrame({"code": sorted(self._codes)}, {"code": pl.String})
         if descriptions is not None:
             codes = codes.join(descriptions, on="code", how="left", maintain_order="left")
         table = meds.CodeMetadataSchema.align(conform(codes, CODES).to_arrow())
-        pq.write_table(table, self._path / meds.code_metadata_filepath)
+        pq.write_table(table, self._path / CODES_FILE)
         dataset = {
             "dataset_name": source,
             "etl_name": "clinmm",

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import polars as pl
-import torch
+from numpy.typing import NDArray
 
 from clinmm.data.cohort import find_stays
 from clinmm.data.mapping.findings import Finding
@@ -57,9 +58,9 @@ class TaskLabels:
         """Return the stays with the rest of `columns`, whether they were found or listed."""
         return stays
 
-    def tensor(self, stays: pl.DataFrame) -> torch.Tensor:
-        """Return the labels as the head's loss takes them: float32 [B, ...]."""
-        return torch.tensor(stays["label"].to_physical().to_numpy(), dtype=torch.float32)
+    def array(self, stays: pl.DataFrame) -> NDArray[np.float32]:
+        """Return the labels as the head's loss takes them, [B, ...]."""
+        return stays["label"].to_physical().to_numpy().astype(np.float32)
 
     def contrast(self) -> pl.Expr:
         """Return a class for each stay. No drafted feature may give it away, nor `task.max_stays` shift its rate."""

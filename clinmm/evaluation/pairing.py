@@ -8,7 +8,7 @@ summary, with less noise than two releases would have. The whole table tells how
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import truncnorm
+import scipy
 
 from clinmm.statistics.estimates import Estimate, Floats, interval
 
@@ -52,5 +52,5 @@ class Factors:
         sampling = float(paired @ joint)
         doubt = noise * float(np.linalg.norm(paired))
         if doubt and (most := max(float(unpaired @ joint), sampling - doubt)) > 0:
-            sampling = float(truncnorm.mean(-sampling / doubt, (most - sampling) / doubt, sampling, doubt))
+            sampling = float(scipy.stats.truncnorm.mean(-sampling / doubt, (most - sampling) / doubt, sampling, doubt))
         return interval(value, design_effect * max(0.0, sampling) + noise**2 * float(of_value @ of_value), "plain")

@@ -5,7 +5,6 @@ from dataclasses import asdict
 from typing import Any
 
 from clinmm.data.store import SiteFolder
-from clinmm.models.network import Network
 from clinmm.planning.forecast import USUAL_AUROC, forecast
 from clinmm.planning.plan import Plan
 from clinmm.planning.sizes import given_sizes, size_at
@@ -19,7 +18,6 @@ def explain(plan: Plan) -> dict[str, Any]:
         "study": study.name,
         "sites": list(plan.sites),
         "model": study.model.name,
-        "weights": len(Network(study).weights()) if plan.trainings else 0,
         "rounds": study.training.rounds if plan.trainings else 0,
         "local_steps": plan.query_of(0).mechanism.steps if plan.trainings else 0,
         "trainings": [asdict(each) | {"rounds": each.rounds_of(plan.query_of(0))} for each in plan.trainings],

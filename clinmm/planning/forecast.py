@@ -156,4 +156,4 @@ def _expected(metrics: TaskMetrics, size: SiteSize, noise: float, auroc: float) 
     summary = metrics.expected(size.counts, auroc)
     if size.clusters is None:
         return metrics.released(summary, noise)
-    return released_by_patient(metrics, summary, noise, size.clusters, metrics.task.max_stays)
+    return released_by_patient(metrics, summary, noise, size.clusters, metrics.task.most_rows)

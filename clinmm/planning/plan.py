@@ -94,9 +94,12 @@ def plan_of(frozen: FrozenStudy) -> Plan:
 def make_plan(study: Study, sites: Sequence[str]) -> Plan:
     """Return the plan for these training sites."""
     if not 2 <= len(sites) <= MOST_SITES:
+        remedy = (
+            "Give it more sites." if len(sites) < 2 else "Import the data with --pool-below, which joins small sites."
+        )
         raise ClinmmError(
             f"A study needs from 2 to {MOST_SITES} training sites, but there "
-            f"{'is 1' if len(sites) == 1 else f'are {len(sites)}'}. Give it more sites, or fewer."
+            f"{'is 1' if len(sites) == 1 else f'are {len(sites)}'}. {remedy}"
         )
     names = tuple(sorted(sites))
     trainings = trainings_of(study, names)

@@ -52,11 +52,11 @@ def size_of(study: Study, stays: pl.DataFrame) -> SiteSize:
     metrics = metrics_of(study)
     if stays.is_empty():
         return SiteSize(np.zeros(len(metrics.classes) + metrics.tallies))
-    cap = study.task.max_stays
+    cap = study.task.most_rows
     stays = stays.sort("subject_id", maintain_order=True)
     patients = stays["subject_id"].rle_id().to_numpy().astype(np.int64)
     rows = stays_in(Patients(patients).sample(1.0, cap, Randomness.seeded(0, "forecast")))
-    truth = metrics.truth(labels_of(study).tensor(stays).numpy()[rows])
+    truth = metrics.truth(labels_of(study).array(stays)[rows])
     tallies = sum(metrics.tally(part).sum(0) for part in np.array_split(truth, 1 + len(truth) // 4096))
     clusters = cluster_contributions(metrics, truth, patients[rows], cap).sum(0) if cap > 1 else None
     return SiteSize(np.append(metrics.count(truth), tallies), clusters)

@@ -13,7 +13,6 @@ from clinmm.evaluation.metrics import describe_task, metrics_of
 from clinmm.models.saved import load_model
 from clinmm.predict.explanation import Contribution, Explanation
 from clinmm.predict.predictor import PASSES, Predictor
-from clinmm.predict.table_file import predict_file
 from clinmm.report.page import FORMULA, render
 from clinmm.runtime.errors import ClinmmError, raise_problems
 from clinmm.runtime.files import new_file, new_folder, write_json
@@ -53,6 +52,8 @@ def predict(
         if Path(sites).is_file():
             if trajectories or explain:
                 raise ClinmmError("--explain and --trajectories need a site. Import the table, or leave them out.")
+            from clinmm.predict.table_file import predict_file  # It brings in every importer.
+
             return write_csv([predict_file(predictor, Path(sites), passes)], drafts[out]), {}
         if trajectories or explain:
             predictor.check_explains()

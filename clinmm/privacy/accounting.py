@@ -7,11 +7,16 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
+from clinmm.privacy.accountants import Entry, accountant_of
+
 ERROR = 0.01
 """The accountant's bound lies at most twice this above the true epsilon, and never below it."""
+_MOST_POINTS = 2**21
+"""In the accountant's grid. Where it would need more, as for many steps at a large epsilon, its error grows."""
 
 
 @dataclass(frozen=True)
@@ -37,15 +42,15 @@ def epsilon_of(mechanisms: Iterable[Mechanism], delta: float) -> float:
 
 def quick_epsilon_of(mechanisms: Iterable[Mechanism], delta: float) -> float:
     """A looser upper bound, by Renyi DP. Unlike `epsilon_of`, it stays quick however large epsilon is."""
-    from opacus.accountants import RDPAccountant
-
-    accountant = RDPAccountant()
-    accountant.history = list(_merged(mechanisms))
-    with warnings.catch_warnings(action="ignore"):
-        return float(accountant.get_epsilon(delta))
+    return _renyi_epsilon(_merged(mechanisms), delta)
 
 
-def _merged(mechanisms: Iterable[Mechanism]) -> tuple[tuple[float, float, int], ...]:
+def _renyi_epsilon(history: tuple[Entry, ...], delta: float) -> float:
+    with warnings.catch_warnings(action="ignore"):  # Opacus warns about its own choice of orders.
+        return float(accountant_of("RDP", history).get_epsilon(delta))
+
+
+def _merged(mechanisms: Iterable[Mechanism]) -> tuple[Entry, ...]:
     """Each entry costs the accountant time. Unsampled releases are exactly one, whose precision is their sum."""
     steps: Counter[tuple[float, float]] = Counter()
     for mechanism in mechanisms:
@@ -56,15 +61,28 @@ def _merged(mechanisms: Iterable[Mechanism]) -> tuple[tuple[float, float, int], 
 
 
 @lru_cache(maxsize=256)
-def _prv_epsilon(history: tuple[tuple[float, float, int], ...], delta: float) -> float:
-    from opacus.accountants import PRVAccountant  # It imports torch, which `status` and enrolment must not.
-
-    accountant = PRVAccountant()
-    accountant.history = list(history)
+def _prv_epsilon(history: tuple[Entry, ...], delta: float) -> float:
+    # The width of Opacus's grid, and its points at the usual error (Gopi et al., 2021).
+    reach = _renyi_epsilon(history, delta / 4000) + 3
+    points = 2 * reach / ERROR * math.sqrt(sum(steps for _, _, steps in history) * math.log(12_000 / delta) / 2)
+    error = ERROR * 2 ** max(0, math.ceil(math.log2(points / _MOST_POINTS)))
+    if error > 1 or reach > 600:  # Its bound does not hold for such an error, and exp(reach) would overflow.
+        return _renyi_epsilon(history, delta)
+    accountant = accountant_of("PRV", history)
+    usual_domain = accountant._get_domain
+    accountant._get_domain = lambda **settings: _widened(usual_domain(**settings))
     # Opacus takes log(1 - q) at q = 1, and warns about its own choice of RDP orders. Neither harms the bound.
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return float(accountant.get_epsilon(delta, eps_error=ERROR))
+        return float(accountant.get_epsilon(delta, eps_error=error))
+
+
+def _widened(domain: Any) -> Any:
+    """Return the grid with a few more points at each end, for a size whose Fourier transform is many times quicker."""
+    from scipy.fft import next_fast_len
+
+    reach = (next_fast_len(domain.size // 2, real=True) - 1.5) * domain.dt
+    return domain.create_aligned(-reach, reach, domain.dt)
 
 
 def sigma_for(precision: float, sampling_rate: float = 1.0, steps: int = 1) -> float:

@@ -4,17 +4,17 @@ import io
 import math
 import textwrap
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
-
-import matplotlib as mpl
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure as Canvas
-from matplotlib.ticker import FixedLocator, NullLocator, StrMethodFormatter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 from clinmm.report.page import Block, Figure
 from clinmm.report.statements import estimate_text, prediction_text
 from clinmm.statistics.estimates import Interval, Measure, PooledEstimate
+
+if TYPE_CHECKING:  # Matplotlib is imported with the first figure, since `predict` imports this file and draws nothing.
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure as Canvas
 
 INK, ACCENT, GREY = "#0b5394", "#b35900", "#6b6b6b"
 WIDTH = 9.0
@@ -32,7 +32,21 @@ _STYLE: dict[Any, Any] = {
 }
 
 
-@mpl.rc_context(_STYLE)
+@contextmanager
+def _styled() -> Iterator[None]:
+    from matplotlib import rc_context
+
+    with rc_context(_STYLE):
+        yield
+
+
+def _canvas(height: float) -> "Canvas":
+    from matplotlib.figure import Figure as Canvas
+
+    return Canvas((WIDTH, height))
+
+
+@_styled()
 def forest_plot(
     measure: Measure,
     rows: Mapping[str, Interval | None],
@@ -45,6 +59,8 @@ def forest_plot(
 
     The axis also takes in `span`, so that several plots can share it.
     """
+    from matplotlib.ticker import FixedLocator, NullLocator, StrMethodFormatter
+
     labels = {
         row: (short(name, longest_label), estimate_text(one, measure.digits))
         for row, (name, one) in enumerate(rows.items())
@@ -55,7 +71,7 @@ def forest_plot(
         places[len(rows) + 1.3] = ("At a new site", prediction_text(pooled, measure.digits))
     height = 0.75 + 0.3 * (max(places) + 1.2)
     left = (0.3 + 0.085 * max(len(name) for name, _ in places.values())) / WIDTH
-    canvas = Canvas((WIDTH, height))
+    canvas = _canvas(height)
     axes = canvas.add_axes((left, 0.6 / height, 0.76 - left, 1 - 0.65 / height))
     ends = [*span] if reference is None else [*span, reference]
     for row, one in enumerate(rows.values()):
@@ -91,9 +107,9 @@ def forest_plot(
     return _svg(canvas)
 
 
-@mpl.rc_context(_STYLE)
+@_styled()
 def panels(
-    name: str, caption: str, by_site: Mapping[str, Any], draw: Callable[[Axes, Any], None], x: str, y: str
+    name: str, caption: str, by_site: Mapping[str, Any], draw: Callable[["Axes", Any], None], x: str, y: str
 ) -> list[Block]:
     """Draw a small plot for each site, in as many figures as keep each within a printed page."""
     sites, figures = list(by_site), list[Block]()
@@ -102,7 +118,7 @@ def panels(
     for start in range(0, len(sites), MOST_PANELS):
         shown = sites[start : start + MOST_PANELS]
         height = math.ceil(len(shown) / columns) * (cell + 0.1) + 0.3
-        canvas, margin = Canvas((WIDTH, height)), (WIDTH - columns * cell) / 2
+        canvas, margin = _canvas(height), (WIDTH - columns * cell) / 2
         for number, site in enumerate(shown):
             row, column = divmod(number, columns)
             corner = (margin + 0.55 + column * cell) / WIDTH, 1 - ((row + 1) * (cell + 0.1) - 0.3) / height
@@ -122,7 +138,7 @@ def short(name: str, most: int = 32) -> str:
     return shown if len(shown) <= most else f"{shown[: most // 2 - 1]}…{shown[-(most // 2) :]}"
 
 
-def _svg(canvas: Canvas) -> bytes:
+def _svg(canvas: "Canvas") -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text, with its own fonts.
@@ -130,13 +146,13 @@ def _svg(canvas: Canvas) -> bytes:
     return buffer.getvalue()
 
 
-@mpl.rc_context(_STYLE)
+@_styled()
 def flow_diagram(first: str, left_out: Sequence[str], last: str) -> bytes:
     """Draw two boxes with an arrow between them, from which a branch leads to each group that was left out."""
     texts = [textwrap.fill(text, 68) for text in left_out]
     heights = [0.42 + 0.17 * text.count("\n") for text in texts]
     height = 1.3 + sum(heights)
-    canvas = Canvas((WIDTH, height))
+    canvas = _canvas(height)
     axes = canvas.add_axes((0, 0, 1, 1), xlim=(0, WIDTH), ylim=(height, 0))
     axes.set_axis_off()
     arrow = {"arrowstyle": "-|>", "color": GREY, "shrinkA": 0, "shrinkB": 0}

@@ -1,5 +1,7 @@
 """What all commands share: printing, the progress bar, and ending without a traceback."""
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -8,7 +10,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -62,6 +64,8 @@ def command_line(help: str, home_variable: str | None = None) -> typer.Typer:
 def run_command(command: Callable[[], object]) -> None:
     """Run a command line. A termination signal unwinds like Ctrl-C, so that no half-written output stays."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    gc.set_threshold(100_000)  # At Python's 700, collecting takes a tenth of the time of imports.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")  # Its idle threads would spin for a tenth of a second.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -72,6 +76,15 @@ def run_command(command: Callable[[], object]) -> None:
         _fail(file_problem(error))
     except MemoryError:
         _fail("Out of memory. Use a smaller model or fewer steps, or a machine with more memory.")
+
+
+def run_and_exit(command: Callable[[], object]) -> None:
+    """Run a command line, and end the process with no time spent on taking torch apart."""
+    try:
+        run_command(command)
+    except SystemExit as end:
+        atexit._run_exitfuncs()
+        _exit(end.code)
 
 
 def run_service(serve: Callable[[], object]) -> None:
@@ -93,9 +106,13 @@ def run_service(serve: Callable[[], object]) -> None:
         traceback.print_exc()
         status = 1
     close_databases()
+    _exit(status)
+
+
+def _exit(status: object) -> NoReturn:
     with suppress(OSError):
         sys.stdout.flush()
-    os._exit(status if isinstance(status, int) else 1)
+    os._exit(status if isinstance(status, int) else int(status is not None))
 
 
 def show_link(link: str) -> None:

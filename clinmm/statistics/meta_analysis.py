@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import astuple
 
 import numpy as np
-from scipy.optimize import minimize_scalar
+import scipy
 from scipy.special import chdtri, expit, logit, stdtrit
 
 from clinmm.statistics.estimates import (
@@ -180,5 +180,7 @@ def _reml(values: Floats, variances: Floats) -> float:
     grid = np.append(0, np.geomspace(1e-3 * variances.min(), np.ptp(values) ** 2 + variances.max(), 60))
     best = int(np.argmin(deviance(grid)))
     bounds = grid[max(0, best - 1)], grid[min(len(grid) - 1, best + 1)]
-    found = minimize_scalar(deviance, bounds=bounds, method="bounded", options={"xatol": 1e-8 * bounds[1]})
+    found = scipy.optimize.minimize_scalar(
+        deviance, bounds=bounds, method="bounded", options={"xatol": 1e-8 * bounds[1]}
+    )
     return float(found.x) if found.fun < deviance(0) else 0.0

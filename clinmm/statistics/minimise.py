@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from scipy.optimize import minimize
+import scipy.linalg  # It loads the BLAS that is to be limited.
 from threadpoolctl import ThreadpoolController
 
 from clinmm.statistics.estimates import Floats
@@ -18,4 +18,6 @@ def minimised(
 ) -> Floats:
     """Return the parameters that minimise `loss`, which gives a value and its gradient."""
     with _POOLS.limit(limits=1, user_api="blas"):  # NumPy's and SciPy's threads would wait on each other.
-        return minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": tolerance}).x
+        return scipy.optimize.minimize(
+            loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": tolerance}
+        ).x

@@ -1,10 +1,11 @@
 import math
+import tracemalloc
 
 import pytest
 from opacus.accountants import PRVAccountant
 from scipy.stats import norm
 
-from clinmm.privacy.accounting import Mechanism, epsilon_of
+from clinmm.privacy.accounting import Mechanism, epsilon_of, quick_epsilon_of
 
 # From Google's dp-accounting: PLD, add or remove, Poisson sampling.
 VECTORS = [
@@ -27,6 +28,31 @@ def test_four_trainings_compose_however_they_are_interleaved():
     assert epsilon_of(rounds, 1e-5) == pytest.approx(7.28, abs=0.03)
     other = Mechanism(5.0, 1.0)
     assert epsilon_of([*rounds[:400], other, *rounds[400:]], 1e-5) == epsilon_of([other, *rounds], 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("delta", [1e-2, 1e-5, 1e-10])
+@pytest.mark.parametrize("history", [[(4.6, 0.25, 120), (3.0, 1.0, 1)], [(0.6, 0.02, 7)], [(90.0, 0.5, 40)]])
+def test_the_accountant_gives_what_the_whole_of_opacus_does(history, delta):
+    whole = PRVAccountant()
+    whole.history = history
+    ours = epsilon_of([Mechanism(sigma, 1.0, rate, steps) for sigma, rate, steps in history], delta)
+    assert ours == pytest.approx(whole.get_epsilon(delta), abs=2e-4)
+
+
+def test_many_steps_at_a_huge_epsilon_take_little_memory_and_are_not_understated():
+    reference = 84.74  # From dp-accounting, as above.
+    tracemalloc.start()
+    epsilon = epsilon_of([Mechanism(4.6, 1.0, 0.25, 30_000)], 1e-5)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert reference <= epsilon <= 1.003 * reference
+    assert peak < 300e6
+
+
+def test_past_the_reach_of_a_grid_the_bound_is_by_renyi_dp():
+    mechanisms = [Mechanism(0.5, 1.0, 0.25, 30_000)]
+    assert epsilon_of(mechanisms, 1e-5) == quick_epsilon_of(mechanisms, 1e-5)
 
 
 def test_no_release_costs_nothing():

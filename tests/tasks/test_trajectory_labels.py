@@ -3,6 +3,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -31,7 +32,7 @@ def test_a_course_is_the_possible_values_after_the_prediction_and_within_the_hor
     target, stays, _ = stays_of(
         [(-1, 3), (1, 8), (6, 10), (24, 9), (24, 16), (30, 9999), (42, None), (78, 13), (79, 99)]
     )
-    expanded, times, values = FollowUp.of(target.tensor(stays))
+    expanded, times, values = FollowUp.of(torch.from_numpy(target.array(stays)))
     assert times[0].tolist() == [0.25, 1] + [0] * (MOST_MEASUREMENTS - 2)
     assert target.forecast.value(values[0, :2]).tolist() == pytest.approx([12, 13])
     assert not expanded
@@ -48,7 +49,7 @@ def test_a_stay_needs_a_start_to_be_forecast_and_a_later_value_to_be_judged():
     target, stays, _ = stays_of([], [(-1, 10), (12, 20)], [(1, 10)], [(None, 10), (1, float("nan")), (9, 3)])
     assert stays["excluded"].is_null().to_list() == [False, False, True, False]
     assert stays["label"][2] is None
-    assert target.tensor(stays_of()[1]).shape == (0, 1 + 2 * MOST_MEASUREMENTS)
+    assert target.array(stays_of()[1]).shape == (0, 1 + 2 * MOST_MEASUREMENTS)
 
 
 def test_a_horizon_past_the_end_of_the_data_gives_no_label():
@@ -58,7 +59,7 @@ def test_a_horizon_past_the_end_of_the_data_gives_no_label():
 
 def test_a_long_series_is_thinned_but_expands_by_any_of_its_values():
     target, stays, _ = stays_of([(1, 10), *((6 + hour, 30 if hour == 2 else 10) for hour in range(1, 73))])
-    expanded, times, _ = FollowUp.of(target.tensor(stays))
+    expanded, times, _ = FollowUp.of(torch.from_numpy(target.array(stays)))
     assert expanded
     assert (72 * times[0]).tolist() == pytest.approx(range(6, 73, 6))
 
@@ -73,7 +74,7 @@ def test_the_label_and_the_model_start_from_the_same_value_anywhere_in_the_range
     latest = inputs.summaries[:, names(study.features, *MEASURED).index("hematoma_volume"), 2]
     last = [volume for hour, volume in scans if hour == max(scans)[0]]
     assert target.forecast.value(latest).item() == pytest.approx(geometric_mean(last), rel=1e-4)
-    highest = FollowUp.of(target.tensor(stays)).values[:, 0]
+    highest = FollowUp.of(torch.from_numpy(target.array(stays))).values[:, 0]
     assert target.forecast.expanded(latest, highest).tolist() == stays["label"].to_list()
     assert parse_study(study_text(study), "again") == study
 

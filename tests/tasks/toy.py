@@ -4,7 +4,6 @@ from typing import Literal
 
 import numpy as np
 import polars as pl
-import torch
 from pydantic import Field
 
 from clinmm.data.cohort import STAY, follow_stays
@@ -37,8 +36,8 @@ class Labels(TaskLabels):
         label = pl.when(pl.col("label").is_not_null()).then(at_risk)
         return follow_stays(events, self.task).select(*STAY, label=label, event="label")
 
-    def tensor(self, stays):
-        return torch.tensor(stays.select(pl.col("label", "event").cast(pl.Float32)).to_numpy())
+    def array(self, stays):
+        return stays.select(pl.col("label", "event").cast(pl.Float32)).to_numpy(writable=True)
 
     def contrast(self):
         return pl.col("event")

@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import meds
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
@@ -15,6 +14,7 @@ from clinmm.data.mapping.file import read_mapping
 from clinmm.data.mapping.routes import Route, Router
 from clinmm.data.missing_codes import SUSPECTS
 from clinmm.data.store import CODES, read_parquet
+from clinmm.study.meds_names import CODES_FILE
 from clinmm.study.schema import Study
 
 if TYPE_CHECKING:
@@ -156,6 +156,6 @@ class Mapper:
 
 def read_codes(site: Path) -> pl.DataFrame:
     """Each code's description and standard codes, where the site has MEDS's list of codes."""
-    path = site / meds.code_metadata_filepath
+    path = site / CODES_FILE
     codes = read_parquet(path, CODES, ["code"], "a list of codes") if path.exists() else CODES.to_frame()
     return codes.drop_nulls("code")

@@ -6,10 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 
-import meds
-
 from clinmm.data.codes import canonical, diagnoses, is_standard
-from clinmm.data.importers.mimic import items
 from clinmm.data.mapping.concepts import concept_of, concepts
 from clinmm.data.mapping.file import Rule
 from clinmm.data.mapping.mapper import Mapper, RouteUsage
@@ -17,6 +14,7 @@ from clinmm.data.mapping.mismatch import FAR, better_unit, distance_from_centre,
 from clinmm.data.mapping.routes import written_unit
 from clinmm.data.mapping.units import Conversion, find_conversion, is_unit, is_unitless
 from clinmm.study.features import Feature
+from clinmm.study.meds_names import DEATH
 
 # Words that do not change what is measured. Any other extra word, such as "urine" or "alarm", rules a name out.
 _NEUTRAL = re.compile(
@@ -76,6 +74,8 @@ def suggestions(mapper: Mapper) -> list[Suggestion]:
 def _mimic_item(mapper: Mapper, code: str) -> Iterator[tuple[str, str | None, str]]:
     """Yield the feature that a bare item number would be in MIMIC-IV. Another source may use the same numbers."""
     if code not in mapper.descriptions and (item := _MIMIC_ITEM.match(code)):
+        from clinmm.data.importers.mimic import items  # It brings in every importer.
+
         standard, unit = items.info_of(f"MIMIC/{item[1]}")
         for name in mapper.router.features.find(standard or "")[:1]:
             yield name, unit, f"if this is MIMIC-IV's item {item[1]}; "
@@ -123,7 +123,7 @@ class _NameMatcher:
         occurring = {code for each in mapper.usage for code in mapper.router.task.find(each.route.to or "")}
         known = {name: concept_of(name, feature) for name, feature in study.features.items()}
         # A site with dates of death may still record the moment of a death in hospital only as a kind of discharge.
-        wanted = [code for code in study.task.codes if code not in occurring or code == meds.death_code]
+        wanted = [code for code in study.task.codes if code not in occurring or code == DEATH]
         known |= {code: concepts().get(code) for code in wanted}
         self._diagnoses = {name for name, feature in study.features.items() if _is_diagnosis(feature)}
         self._by_word: dict[str, list[tuple[str, _Words]]] = defaultdict(list)

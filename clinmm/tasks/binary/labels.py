@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from datetime import timedelta
 
-import meds
 import polars as pl
 
 from clinmm.data.cohort import follow_stays
@@ -12,6 +11,7 @@ from clinmm.data.mapping.file import NAME
 from clinmm.data.mapping.findings import Finding
 from clinmm.data.schedule import PAST_MAX_STAYS
 from clinmm.data.task_labels import TaskLabels, many_left_out
+from clinmm.study.meds_names import DEATH
 
 _DOUBTFUL, _IMPLAUSIBLE = 0.1, 0.25
 """Late outcomes, as shares of those in time. So many patients do not die within a day of leaving hospital."""
@@ -45,7 +45,7 @@ class Labels(TaskLabels):
 
     @property
     def _is_of_deaths(self) -> bool:
-        return (self.task.outcome, self.task.discharge) == (meds.death_code, "HOSPITAL_DISCHARGE")
+        return (self.task.outcome, self.task.discharge) == (DEATH, "HOSPITAL_DISCHARGE")
 
     def _late(self, events: pl.DataFrame) -> pl.Series:
         """The `subject_id` of each stay that would have the outcome if it ended a day later."""

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.optimize import brentq
 from scipy.special import expit, logit
 
 from clinmm.statistics.estimates import Estimate, Floats, Measure, Statistic, ratio
@@ -80,7 +80,7 @@ def calibration_intercept(table: Floats, logits: Floats) -> Statistic | None:
     totals = table.sum(0)
     rate = logit(table[1].sum() / totals.sum())
     ends = rate - logits.max() - 1, rate - logits.min() + 1
-    value = brentq(lambda shift: totals @ expit(logits + shift) - table[1].sum(), *ends, disp=False)
+    value = scipy.optimize.brentq(lambda shift: totals @ expit(logits + shift) - table[1].sum(), *ends, disp=False)
     fitted = expit(logits + value)
     information = totals @ (fitted * (1 - fitted))
     return Statistic(float(value), (_EVENT - fitted) / information) if information > 1e-9 else None

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import polars as pl
-import torch
+from numpy.typing import NDArray
 
 from clinmm.data.codes import matches
 from clinmm.data.cohort import STAY, follow_stays
@@ -44,10 +44,10 @@ class Labels(TaskLabels):
     def completed(self, stays: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
         return with_plans(stays, events, self.task.plan) if self.task.plan else stays
 
-    def tensor(self, stays: pl.DataFrame) -> torch.Tensor:
+    def array(self, stays: pl.DataFrame) -> NDArray[np.float32]:
         """Return the classes [B], or with plans [B, 1 + length]."""
-        label = super().tensor(stays)
-        return torch.column_stack([label, torch.tensor(stays["plan"].to_numpy())]) if self.task.plan else label
+        label = super().array(stays)
+        return np.column_stack([label, stays["plan"].to_numpy()]).astype(np.float32) if self.task.plan else label
 
     def counts(self, stays: pl.DataFrame) -> dict[str, int]:
         found = Counter(stays["label"])

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import polars as pl
-import torch
+from numpy.typing import NDArray
 
 from clinmm.data.codes import Patterns
 from clinmm.data.cohort import STAY, follow_stays
@@ -40,9 +40,9 @@ class Labels(TaskLabels):
         label = pl.Series(has, dtype=pl.Array(pl.Boolean, len(self.names)))
         return stays.select(*STAY, label=pl.when(pl.col("label").is_not_null() & is_coded).then(label))
 
-    def tensor(self, stays: pl.DataFrame) -> torch.Tensor:
+    def array(self, stays: pl.DataFrame) -> NDArray[np.float32]:
         """Return 1 or 0 for each phenotype, [B, phenotypes]."""
-        return torch.tensor(stays["label"].to_numpy().astype(np.float32))
+        return stays["label"].to_numpy().astype(np.float32)
 
     def contrast(self) -> pl.Expr:
         return pl.col("label").arr.any()

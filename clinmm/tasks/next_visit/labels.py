@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-import torch
+from numpy.typing import NDArray
 
 from clinmm.data.task_labels import TaskLabels
 from clinmm.tasks.next_visit.config import Config
@@ -27,9 +27,9 @@ class Labels(TaskLabels):
     def found(self, events: pl.DataFrame) -> pl.DataFrame:
         return find_visits(events, self.study)
 
-    def tensor(self, stays: pl.DataFrame) -> torch.Tensor:
+    def array(self, stays: pl.DataFrame) -> NDArray[np.float32]:
         """Return `label` and then `earlier`, as [B, MOST_NEXT + MOST_EARLIER]."""
-        return torch.tensor(np.hstack([stays[name].to_numpy() for name in ("label", "earlier")]), dtype=torch.float32)
+        return np.hstack([stays[name].to_numpy() for name in ("label", "earlier")]).astype(np.float32)
 
     def contrast(self) -> pl.Expr:
         """Whether a new code follows."""

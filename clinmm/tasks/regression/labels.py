@@ -1,7 +1,8 @@
 """A number: the time until an event, or the value in a site's label files."""
 
+import numpy as np
 import polars as pl
-import torch
+from numpy.typing import NDArray
 
 from clinmm.data.cohort import STAY, follow_stays
 from clinmm.data.task_labels import TaskLabels
@@ -40,8 +41,8 @@ class Labels(TaskLabels):
     def listed(self) -> pl.Expr:
         return pl.when(NUMBER.is_finite()).then(NUMBER)
 
-    def tensor(self, stays: pl.DataFrame) -> torch.Tensor:
-        return torch.tensor(self.quantity.position(stays["label"].to_numpy()), dtype=torch.float32)
+    def array(self, stays: pl.DataFrame) -> NDArray[np.float32]:
+        return self.quantity.position(stays["label"].to_numpy()).astype(np.float32)
 
     def contrast(self) -> pl.Expr:
         return pl.col("label") > self.quantity.centre

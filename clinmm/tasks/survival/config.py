@@ -3,11 +3,11 @@
 from datetime import timedelta
 from typing import Literal
 
-import meds
 import numpy as np
 from pydantic import Field
 
 from clinmm.statistics.estimates import Floats
+from clinmm.study.meds_names import DEATH
 from clinmm.study.table import Code, Duration, duration
 from clinmm.study.task import KINDS, TaskConfig
 
@@ -37,8 +37,8 @@ class Config(TaskConfig):
     @property
     def competing_events(self) -> list[str]:
         """The codes, or the values of a table's label, that compete with the outcome."""
-        death_competes = not self.labels and meds.death_code not in self.outcome_codes and self.competing != []
-        return list(dict.fromkeys([*(self.competing or ()), *[meds.death_code] * death_competes]))
+        death_competes = not self.labels and DEATH not in self.outcome_codes and self.competing != []
+        return list(dict.fromkeys([*(self.competing or ()), *[DEATH] * death_competes]))
 
     @property
     def causes(self) -> int:

@@ -4,15 +4,16 @@ from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
-import meds
+import numpy as np
 import polars as pl
-import torch
+from numpy.typing import NDArray
 
 from clinmm.data.codes import matches
 from clinmm.data.cohort import NO_END, STAY, follow_stays
 from clinmm.data.mapping.findings import Finding
 from clinmm.data.task_labels import TaskLabels, many_left_out
 from clinmm.data.windows import join_next
+from clinmm.study.meds_names import DEATH
 from clinmm.tasks.survival.config import CENSORED, COMPETING, OUTCOME, Config
 
 _UNNAMED = 3
@@ -57,11 +58,11 @@ class Labels(TaskLabels):
     def _with_rival(self, stays: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
         """Add `rival`, the time of the first competing event."""
         named = self.task.competing_events
-        codes = [code for code in named if code != meds.death_code]
+        codes = [code for code in named if code != DEATH]
         rivals = events.filter(matches(codes) if codes else False).select("subject_id", rival="time").drop_nulls()
         is_index = any(code in codes for code in self.task.index_codes)
         stays = join_next(stays, "index_time", rivals.sort("rival"), "rival", strict=is_index)
-        return stays.with_columns(rival=pl.min_horizontal("rival", "death")) if meds.death_code in named else stays
+        return stays.with_columns(rival=pl.min_horizontal("rival", "death")) if DEATH in named else stays
 
     def listed(self) -> pl.Expr:
         days, ending = pl.col("float_value"), pl.col("integer_value")
@@ -79,10 +80,10 @@ class Labels(TaskLabels):
         days = pl.when(days > horizon * (1 - 1e-7)).then(horizon).otherwise(days)
         return stays.with_columns(label=ending == OUTCOME, days=days, ending=ending.cast(pl.Int8))
 
-    def tensor(self, stays: pl.DataFrame) -> torch.Tensor:
+    def array(self, stays: pl.DataFrame) -> NDArray[np.float32]:
         """Return [B, 2]: the time in horizons, and the ending."""
         rows = stays.select(pl.col("days") / self.task.days, pl.col("ending").replace(_UNNAMED, CENSORED))
-        return torch.tensor(rows.to_numpy(), dtype=torch.float32).reshape(-1, 2)
+        return rows.to_numpy().astype(np.float32).reshape(-1, 2)
 
     def counts(self, stays: pl.DataFrame) -> dict[str, int]:
         ending = stays["ending"]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 import torch
+from numpy.typing import NDArray
 
 from clinmm.data.codes import matches
 from clinmm.data.mapping.findings import Finding
@@ -73,8 +74,8 @@ class Labels(TaskLabels):
         values = self.forecast.normalised(torch.tensor(rows["numeric_value"].cast(pl.Float64).to_numpy()))
         return rows.select("subject_id", TIME).with_columns(value=values.numpy())
 
-    def tensor(self, stays: pl.DataFrame) -> torch.Tensor:
-        return torch.column_stack([super().tensor(stays), torch.tensor(stays["course"].to_numpy())])
+    def array(self, stays: pl.DataFrame) -> NDArray[np.float32]:
+        return np.column_stack([super().array(stays), stays["course"].to_numpy()])
 
     def counts(self, stays: pl.DataFrame) -> dict[str, int]:
         return {"with expansion": int(stays["label"].sum())}
