@@ -21,10 +21,8 @@ def render(content: bytes) -> Picture:
     dataset = dcmread(BytesIO(content))
     check_size(dataset.Rows * dataset.Columns)
     index = int(dataset.get("NumberOfFrames") or 1) // 2
-    options: dict[str, Any] = {}
-    if dataset.file_meta.TransferSyntaxUID in SYNTAXES:
-        options = {"decoding_plugin": PLUGIN, "correct_unused_bits": True}
-    stored = pixels.pixel_array(dataset, index=index, **options)
+    plugin = PLUGIN if dataset.file_meta.TransferSyntaxUID in SYNTAXES else ""
+    stored = pixels.pixel_array(dataset, index=index, decoding_plugin=plugin)
     padding = _padding(dataset, stored)
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         colours = pixels.apply_color_lut(stored, dataset)[..., :3]

@@ -33,6 +33,8 @@ def decode_frame(frame: bytes, runner: DecodeRunner) -> bytes:
     room = np.empty(2 * math.prod(shape), np.uint8).data  # A frame that claims to be larger is refused unread.
     if runner.transfer_syntax in uid.JPEGLSTransferSyntaxes:
         samples = imagecodecs.jpegls_decode(frame, out=room)  # type: ignore[arg-type]
+        # The sign is in the last stored bit, even where the frame has room for more.
+        runner.set_option("jls_precision", min(runner.get_option("jls_precision"), runner.bits_stored))
     else:
         space = "RGB" if is_colour else None
         samples = imagecodecs.jpeg8_decode(frame, colorspace=space, outcolorspace=space, out=room)  # type: ignore[arg-type]
