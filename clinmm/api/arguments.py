@@ -90,6 +90,6 @@ def _rewritten(text: str, value: str) -> str:
 def _argument(name: str, values: list[str]) -> str:
     if name in _SWITCHES:
         return " ".join([f"{name}=True", *values])
-    if not values or name == "deal":
+    if not values or name in ("deal", "pool_below"):
         return f"{name}={''.join(values)}"
     return f"{name}={values if name in _LISTS else values[0]!r}"

@@ -58,6 +58,7 @@ class Sites:
         exclude: Values = (),
         category: Values = (),
         deal: int | None = None,
+        pool_below: int | None = None,
         ids: Literal["shared", "per-site"] | None = None,
         code: str | None = None,
         value: str | None = None,
@@ -100,6 +101,8 @@ class Sites:
             categories.
         deal : int, optional
             In place of `site`, deal the patients at random into this many artificial sites.
+        pool_below : int, optional
+            Join the sites of fewer patients than this into pools of at least so many.
         ids : {"shared", "per-site"}, optional
             Whether an id is the same patient at every site.
         code, value, unit : str, optional
@@ -127,7 +130,7 @@ class Sites:
         >>> sites.names
         ['East', 'North', 'South']
         """
-        job = Job(site, deal, ids, dates, time_zone, decimal)
+        job = Job(site, deal, ids, dates, time_zone, decimal, pool_below=pool_below)
         columns = Columns(
             subject=subject,
             one_row_per_patient=one_row_per_patient,

@@ -31,6 +31,9 @@ def import_(
         str | None, typer.Option(metavar="COLUMN|file", help="Make a site of each value of this, or of each SOURCE.")
     ] = None,
     deal: Annotated[int | None, typer.Option(metavar="N", help="Deal the patients at random into N sites.")] = None,
+    pool_below: Annotated[
+        int | None, typer.Option(metavar="N", help="Join sites of fewer than N patients into pools of at least N.")
+    ] = None,
     ids: Annotated[
         Literal["shared", "per-site"] | None, typer.Option(help="Whether an id is the same patient at every site.")
     ] = None,
@@ -86,7 +89,7 @@ def import_(
     os.environ.setdefault("_RJEM_MALLOC_CONF", "dirty_decay_ms:5000,muzzy_decay_ms:-1")
     from clinmm.data.importers import Columns, Job, import_sites
 
-    job = Job(site_by, deal, ids, dates, time_zone, decimal, encoding)
+    job = Job(site_by, deal, ids, dates, time_zone, decimal, encoding, pool_below=pool_below)
     columns = Columns(
         subject=subject,
         one_row_per_patient=one_row_per_patient,

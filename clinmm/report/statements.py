@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from clinmm.study.words import counted
+from clinmm.study.words import counted, listed
 
 if TYPE_CHECKING:  # Every command imports this module, and `--help` does without NumPy.
     from clinmm.evaluation.results import Results
@@ -51,8 +51,13 @@ def cautions(results: "Results") -> list[str]:
     notes = [SYNTHETIC] if results.synthetic else []
     if results.stopped:
         notes.append(f"These results are partial, and there is no final model. {results.stopped}")
-    if any(site.origin == "unit" for site in results.sites.values()):
+    if any(site.origin in ("unit", "pool of units") for site in results.sites.values()):
         notes.append("These sites are units, not separate hospitals, which may differ more than units do.")
+    if pools := [site for site, about in results.sites.items() if about.origin in ("pool", "pool of units")]:
+        notes.append(
+            f"Small sites were pooled, into {listed(pools)}. A pool counts as one site, and hides the differences "
+            "within it. The pools are outside epsilon: they were chosen by the sites' sizes."
+        )
     if any(site.origin == "artificial" for site in results.sites.values()):
         notes.append("These sites are artificial: patients were dealt at random, so this is no external validation.")
     if seen := [site for site, about in results.sites.items() if about.seen]:

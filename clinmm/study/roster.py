@@ -12,7 +12,7 @@ from pydantic import AwareDatetime, Field, model_validator
 from clinmm.study.schema import MOST_SITES, Study
 from clinmm.study.table import Table
 
-Origin = Literal["hospital", "unit", "artificial", "synthetic"]
+Origin = Literal["hospital", "unit", "pool", "pool of units", "artificial", "synthetic"]
 FORMAT = 2
 """Raise it whenever the same study would get another plan, or other labels. An older one may be read, but not run."""
 EARLIEST_DEADLINE = datetime(2000, 1, 1, tzinfo=UTC)

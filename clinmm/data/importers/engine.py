@@ -14,7 +14,7 @@ from clinmm.data.importers.grouping import by_patient, prefetched
 from clinmm.data.importers.header import column_name
 from clinmm.data.importers.job import Job
 from clinmm.data.importers.recipe import RECIPE, Recipe
-from clinmm.data.importers.site_assignment import MOST_SITES, NO_SITE, SiteAssigner, folder_name
+from clinmm.data.importers.site_assignment import MOST_SITES, SiteAssigner, folder_name
 from clinmm.data.importers.source import Source
 from clinmm.data.importers.table_file import table_name
 from clinmm.data.labels import carry_labels
@@ -82,11 +82,13 @@ def run_import(source: Source, paths: Sequence[Path], out: Path, job: Job, *, ov
         ids = job.patient_ids or f"the source's own ids ({source.title})"
         for name, site in sites.items():
             site.add_former_ids(former[name])
-            site.close(origin, source.title, codes, rows_apart=job.rows_apart, patient_ids=ids)
+            kind = assigner.origin_of(name, origin)
+            site.close(kind, source.title, codes, rows_apart=job.rows_apart, patient_ids=ids)
             (draft / name / RECIPE).write_text(recipe, encoding="utf-8")
         carry_mappings(out, draft)
         carry_labels(out, draft)
-    job.remarks[:] = filter(None, dict.fromkeys([*job.remarks, *_remarks_on_sites(imported, origin), source.remark]))
+    on_sites = assigner.remarks(imported.patients, imported.outcomes, origin)
+    job.remarks[:] = filter(None, dict.fromkeys([*job.remarks, source.remark, *on_sites]))
     return imported
 
 
@@ -102,6 +104,10 @@ def _check_site_options(source: Source, job: Job) -> Origin:
         ) from None
     if job.ids == "per-site" and not (job.site_by == "file" or (job.site_by and source.ids_may_be_local)):
         raise ClinmmError("--ids per-site needs --site-by file, or a table's column of sites.")
+    if job.pool_below is not None and job.pool_below < 1:
+        raise ClinmmError(f"--pool-below {job.pool_below}: give the fewest patients that a site may have, such as 100.")
+    if job.pool_below and (job.deal or not (job.site_by or source.usual_site_by)):
+        raise ClinmmError("--pool-below joins the sites that --site-by makes. Give --site-by, or leave it out.")
     if job.deal is not None:
         if job.site_by:
             raise ClinmmError("--site-by and --deal both make the sites. Give one of them.")
@@ -188,15 +194,3 @@ def _check(paths: Sequence[Path], job: Job, sites: int, subjects: list[pl.Series
         raise ClinmmError(
             f"{where}: has too few patients for --deal {job.deal}: a site got none. Give a smaller number."
         )
-
-
-def _remarks_on_sites(imported: Imported, origin: Origin) -> Iterator[str]:
-    if NO_SITE in imported.patients:
-        yield (
-            f"{imported.patients[NO_SITE]:,} patients have no site. They are in {NO_SITE}, which studies pass over; "
-            "rename that folder to use it as a site."
-        )
-    if origin == "unit":
-        yield "These sites are units, not separate hospitals."
-    if origin == "artificial":
-        yield "These sites are artificial: patients were dealt at random, so the sites do not differ as hospitals do."

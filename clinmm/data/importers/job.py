@@ -9,7 +9,7 @@ import polars as pl
 from clinmm.data.importers.recipe import DateOrder, DecimalMark, Recipe
 from clinmm.data.store import CODES, conform
 
-OPTIONS = ("site_by", "deal", "ids", "dates", "time_zone", "decimal", "encoding")
+OPTIONS = ("site_by", "deal", "pool_below", "ids", "dates", "time_zone", "decimal", "encoding")
 """The fields of a job that the user sets."""
 
 
@@ -28,6 +28,8 @@ class Job:
     decimal: DecimalMark | None = None
     encoding: str | None = None
     """That of CSV files, if it is not UTF-8."""
+    pool_below: int | None = field(default=None, kw_only=True)
+    """Sites of fewer patients are joined into pools of at least so many."""
 
     recipe: Recipe = field(default_factory=Recipe)
     """A reader that chooses anything by looking at several patients records it here, and follows what is here."""

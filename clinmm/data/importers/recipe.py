@@ -39,7 +39,7 @@ _OUTDATES = {
     "label": ("positive", "unknown", "known", "competing"),
     "follow_up": ("follow_up_unit",),
     "site_by": ("deal", "ids"),
-    "deal": ("site_by", "ids"),
+    "deal": ("site_by", "ids", "pool_below"),
     "subject": ("one_row_per_patient",),
     "one_row_per_patient": ("subject",),
 }
@@ -63,6 +63,7 @@ class Options(_Part):
 
     site_by: str | None = None
     deal: int | None = None
+    pool_below: int | None = None
     ids: Literal["shared", "per-site"] | None = None
     dates: DateOrder | None = None
     decimal: DecimalMark | None = None
@@ -184,6 +185,8 @@ class Recipe(_Part):
     codes: list[str] = []
     """The spelling of codes that may come in another letter case."""
     sites: list[str] = []
+    pools: dict[str, list[str]] | None = None
+    """The sites in each pool. None until --pool-below has made them."""
     stand_ins: list[str] = []
     """The absent tables that another stands in for."""
 
@@ -197,6 +200,14 @@ class Recipe(_Part):
             if kind not in KINDS and not kind.startswith(NOT_READ):
                 raise ValueError(f'{name} should be one of {", ".join(KINDS)}, or "{NOT_READ}a reason"')
         return columns
+
+    @field_validator("pools")
+    @classmethod
+    def _plain_pools(cls, pools: dict[str, list[str]] | None) -> dict[str, list[str]] | None:
+        sites = [site for sites in (pools or {}).values() for site in sites]
+        if len(set(sites)) < len(sites) or any(re.search(r"^$|^[_.]|[/\\:\0]|.{201}", name) for name in pools or {}):
+            raise ValueError("a site may be in one pool only, and a pool needs a name that a folder can have")
+        return pools
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -235,6 +246,8 @@ class Recipe(_Part):
         same_label = all(getattr(options, name) == getattr(before, name) for name in of_label)
         changes: dict[str, object] = {"options": options, "label": self.label if same_label else None}
         changes["sites"] = self.sites if options.site_by == before.site_by else []
+        if (options.site_by, options.pool_below) != (before.site_by, before.pool_below):
+            changes["pools"] = None
         return self.model_copy(update=changes)
 
     def format_of(self, name: str) -> tuple[FileFormat, bool]:
@@ -294,6 +307,8 @@ class Recipe(_Part):
             yield f"Codes whose spelling is fixed: {len(self.codes):,}."
         if self.sites:
             yield f"The sites' names: {listed(self.sites, _MOST_SHOWN)}."
+        for name, sites in (self.pools or {}).items():
+            yield f"{name} joins {listed(sites)}."
         if self.stand_ins:
             yield f"Another table stands in for: {listed(self.stand_ins, _MOST_SHOWN)}."
 

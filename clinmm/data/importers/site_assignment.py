@@ -3,17 +3,22 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 import polars as pl
 
 from clinmm.data.ids import hashed_id
 from clinmm.data.importers.job import Job
+from clinmm.data.importers.pools import make_pools, offer_of_pools, pool_of, pooled
 from clinmm.runtime.errors import ClinmmError
+from clinmm.study.roster import Origin
 
 NO_SITE = "_no-site"
 """Studies pass over a folder whose name begins so."""
 MOST_SITES = 1000
+_MOST_POOLED = 20_000
 
 
 def folder_name(text: str) -> str:
@@ -31,6 +36,7 @@ class SiteAssigner:
         self._spellings: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._moved = 0
         self._names = {name.casefold(): folder_name(name) for name in job.recipe.sites}
+        self._visits: list[pl.DataFrame] = []
 
     def observe(self, events: pl.DataFrame) -> None:
         """Count the spellings of the sites' names. Every event must pass here before any patient is assigned."""
@@ -39,10 +45,15 @@ class SiteAssigner:
         for text, count in events["site"].drop_nulls().value_counts().iter_rows():
             if name := folder_name(text):
                 self._spellings[name.casefold()][text] += count
-            if len(self._spellings) > MOST_SITES:
+            if len(self._spellings) > (most := _MOST_POOLED if self._job.pool_below else MOST_SITES):
+                remedy = "" if self._job.pool_below else " Or, to join small sites, add such as: --pool-below 500"
                 raise ClinmmError(
-                    f"--site-by {self._job.site_by} gives over {MOST_SITES:,} sites. Name another column."
+                    f"--site-by {self._job.site_by} gives over {most:,} sites. Name another column.{remedy}"
                 )
+        if self._job.pool_below:
+            self._visits.append(_visits(events))
+            if len(self._visits) > 20:
+                self._visits = [_visits(pl.concat(self._visits))]
 
     def key(self) -> pl.Expr:
         """An expression that gives all spellings of a `site` the same value."""
@@ -54,15 +65,62 @@ class SiteAssigner:
         if self._job.deal:
             given = events.group_by("subject_id").agg(pl.col("site").drop_nulls().first().cast(pl.String))
             return given.with_columns(pl.col("site").fill_null(random_sites(given["subject_id"], self._job.deal)))
-        visits = events.group_by("subject_id", "site").agg(pl.col("time").min())
-        visits = visits.group_by("subject_id", self.key()).agg(pl.col("time").min())
+        visits = _visits(_visits(events).with_columns(self.key()))
         known = visits.drop_nulls("site")
         repeated = known.filter(pl.col("subject_id").is_duplicated())
         self._moved += repeated["subject_id"].n_unique()
+        return self._first_sites(visits).with_columns(pl.col("site").replace(self._pool_of))
+
+    def _first_sites(self, visits: pl.DataFrame) -> pl.DataFrame:
         visits = visits.sort(pl.col("site").is_null(), "time", "site", nulls_last=True)
         names = {key: self._name(key) for key in self._spellings}
         site = pl.col("site").replace(names).fill_null(NO_SITE)
         return visits.unique("subject_id", keep="first").select("subject_id", site)
+
+    @cached_property
+    def _pool_of(self) -> dict[str, str]:
+        """The pool of each pooled site. Sites that the recipe has not settled are pooled here, and added to it."""
+        job = self._job
+        recipe = job.recipe
+        if not job.pool_below:
+            return {}
+        visits = pl.concat(self._visits).with_columns(self.key())
+        if job.ids == "per-site":
+            visits = visits.with_columns(subject_id=pl.struct("subject_id", "site").rank("dense"))
+        patients = dict(self._first_sites(visits).filter(pl.col("site") != NO_SITE)["site"].value_counts().rows())
+        is_new = recipe.pools is None
+        recipe.pools = make_pools(patients, job.pool_below, recipe.pools or {}, () if is_new else set(recipe.sites))
+        if is_new and len(pooled(patients, recipe.pools)) == 1 < len(patients):
+            raise ClinmmError(
+                f"--pool-below {job.pool_below} would join all {sum(patients.values()):,} patients into one site, and "
+                "a study needs two. Give a smaller number."
+            )
+        return pool_of(recipe.pools)
+
+    def origin_of(self, site: str, origin: Origin) -> Origin:
+        """Return what kind of site this is, given the kind that --site-by makes."""
+        if site not in (self._job.recipe.pools or {}):
+            return origin
+        return "pool of units" if origin == "unit" else "pool"
+
+    def remarks(self, patients: Counter[str], outcomes: Counter[str], origin: Origin) -> Iterator[str]:
+        """Yield sentences on the sites that were written, given the `patients` and `outcomes` of each."""
+        if NO_SITE in patients:
+            yield (
+                f"{patients[NO_SITE]:,} patients have no site. They are in {NO_SITE}, which studies pass over; "
+                "rename that folder to use it as a site."
+            )
+        if origin == "unit":
+            yield "These sites are units, not separate hospitals."
+        if origin == "artificial":
+            yield (
+                "These sites are artificial: patients were dealt at random, so the sites do not differ as hospitals do."
+            )
+        if self._job.recipe.pools:
+            yield "The pools were chosen by the sites' sizes, and no epsilon covers that choice."
+        if self._job.site_by:
+            sizes = {site: count for site, count in patients.items() if site != NO_SITE}
+            yield offer_of_pools(sizes, {site: outcomes[site] for site in sizes}, self._job.pool_below)
 
     def conclude(self, *, ids_may_be_local: bool) -> None:
         """Raise if the sites are unclear. Otherwise record their names in the recipe, and remark on them."""
@@ -79,7 +137,7 @@ class SiteAssigner:
                 f"Patients at more than one site: {self._moved:,}. Each is at their first, with all their events."
                 + (" If they only share an id, add --ids per-site." if ids_may_be_local and not job.ids else "")
             )
-        if job.site_by not in (None, "file"):
+        if job.site_by not in (None, "file") or job.pool_below:
             job.recipe.sites = sorted({*self._names.values(), *map(self._name, self._spellings)})
         for key, spellings in self._spellings.items():
             if len(spellings) > 1:
@@ -88,6 +146,11 @@ class SiteAssigner:
     def _name(self, key: str) -> str:
         spellings = self._spellings[key]
         return self._names.get(key) or folder_name(max(sorted(spellings), key=spellings.__getitem__))
+
+
+def _visits(events: pl.DataFrame) -> pl.DataFrame:
+    """When each patient was first at each site."""
+    return events.group_by("subject_id", "site").agg(pl.col("time").min())
 
 
 def random_sites(numbers: pl.Series, count: int) -> pl.Series:

@@ -34,7 +34,8 @@ class Labels(TaskLabels):
             return None
         return (
             f"one outcome only: {'all' if stays['label'][0] else 'none'} of its {len(stays):,} stays have "
-            f"{self.task.labels or self.task.outcome!r}. Check the task's outcome, or move the folder out."
+            f"{self.task.labels or self.task.outcome!r}. Check the task's outcome. If the site is too small to "
+            "have both, import with --pool-below to join it to others, or move the folder out."
         )
 
     def doubtful(self, stays: pl.DataFrame, events: pl.DataFrame) -> pl.Series:

@@ -216,3 +216,10 @@ def test_diabetes_from_import_to_report(imported, tmp_path):
     report = (tmp_path / "run/report.html").read_text()
     assert "artificial" in report
     assert "drafted from data" in report
+
+
+def test_eicu_by_hospital_in_pools(imported):
+    events = stored(imported("eicu", "eicu-demo", "--site-by", "hospital", "--pool-below", 300))
+    sizes = events.group_by("site").agg(pl.col("subject_id").n_unique())["subject_id"]
+    assert (len(sizes), sizes.sum()) == (6, 1841)
+    assert sizes.min() >= 300
