@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import tomli_w
 from peers.hosting import HERE, free_port, processes
+
+from clinmm.runtime.toml_writer import toml_text
 
 POLL = 0.05
 """Seconds between a FLARE client's requests for a task."""
@@ -22,9 +23,9 @@ def on_flower(cache: Path, home: Path, module: str, sites: int, config: dict[str
         components = {"serverapp": f"{module}:server", "clientapp": f"{module}:client"}
         described = {"publisher": "clinmm", "components": components, "config": {"out": str(out), **config}}
         project = {"project": {"name": "peer", "version": "1.0.0"}, "tool": {"flwr": {"app": described}}}
-        (app / "pyproject.toml").write_text(tomli_w.dumps(project))
+        (app / "pyproject.toml").write_text(toml_text(project))
         link = {"default": "here", "here": {"address": f"127.0.0.1:{port}", "insecure": True}}
-        (home / "config.toml").write_text(tomli_w.dumps({"superlink": link}))
+        (home / "config.toml").write_text(toml_text({"superlink": link}))
         flower.start("flower-superlink", "--insecure", "--port", port, "--disable-runtime-dependency-installation")
         flower.wait_until(lambda: port in flower.listening())
         ports = [free_port() for _ in range(sites)]

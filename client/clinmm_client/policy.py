@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-import tomli_w
 from pydantic import Field, ValidationError
 
 from clinmm.data.ids import hashed_id
@@ -18,7 +17,7 @@ from clinmm.study.encoders import ENCODERS
 from clinmm.study.model import AnyModelName, Model, ModelName
 from clinmm.study.roster import FrozenStudy
 from clinmm.study.table import Table
-from clinmm.study.toml import explain_problem, read_toml
+from clinmm.study.toml import explain_problems, read_toml
 
 OPT_OUT_TEMPLATE = """\
 # Patients who have opted out: one id on each line, as in the export that was imported.
@@ -98,10 +97,12 @@ class Policy(Table):
 
 
 def policy_template() -> str:
+    from clinmm.runtime.toml_writer import toml_comment, toml_line
+
     lines = [_FIRST_LINE]
     for key, value in Policy().model_dump().items():
-        setting = f"# {key} = ..." if value is None else tomli_w.dumps({key: value}).strip()
-        lines += ["", f"# {Policy.model_fields[key].description}", setting]
+        setting = f"# {key} = ..." if value is None else toml_line(key, value)
+        lines += ["", toml_comment(str(Policy.model_fields[key].description)), setting]
     return "\n".join(lines) + "\n"
 
 
@@ -120,7 +121,7 @@ def read_policy(path: Path) -> Policy:
     try:
         return Policy.model_validate(settings)
     except ValidationError as error:
-        raise_problems([explain_problem(problem, str(path), Policy) for problem in error.errors()])
+        raise_problems(explain_problems(error, str(path), Policy))
         raise
 
 

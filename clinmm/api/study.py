@@ -1,7 +1,6 @@
 """`clinmm.Study`."""
 
 import os
-import tomllib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import polars as pl
-import tomli_w
 
 from clinmm.api.arguments import PathLike, as_path, as_texts, described, in_python_terms, python_errors
 from clinmm.api.scratch import ScratchFolder
@@ -19,6 +17,7 @@ from clinmm.api.sites import Sites, Values, as_sites
 from clinmm.data.store import find_sites
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.files import new_file
+from clinmm.runtime.toml_writer import toml_text
 from clinmm.study import schema
 from clinmm.study.features import built_in_dictionary
 from clinmm.study.file import study_source_text, written_study
@@ -188,14 +187,14 @@ class Study:
         (1.0, 1e-05, False)
         """
         with python_errors():
-            content = tomllib.loads(self._text)
+            content = read_toml(self._text, "replace")
             if isinstance(changes.get("features"), Mapping):
                 features = content.get("features", schema.Study.model_fields["features"].default)
                 content["features"] = built_in_dictionary(features) if isinstance(features, str) else features
                 gone = [name for name, keys in changes["features"].items() if keys is None]
                 if unknown := [name for name in gone if name not in content["features"]]:
                     raise ClinmmError(f"There is no feature {unknown[0]!r} to remove. `study.features` lists them.")
-            return type(self)(tomli_w.dumps(_merged(content, changes)), "replace", self.remarks)
+            return type(self)(toml_text(_merged(content, changes)), "replace", self.remarks)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the study file, for `load` and for the commands.

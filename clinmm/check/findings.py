@@ -10,10 +10,11 @@ import polars as pl
 
 from clinmm.check.survey import Survey
 from clinmm.data.codes import canonical
-from clinmm.data.mapping.file import IGNORE, NAME, PENDING, MappingFile, quoted
+from clinmm.data.mapping.file import IGNORE, NAME, PENDING, MappingFile
 from clinmm.data.mapping.findings import Finding
 from clinmm.data.mapping.mismatch import LEAST_VALUES, is_zero_unusual, outlying_sites
 from clinmm.data.mapping.suggest import Suggestion
+from clinmm.runtime.toml_writer import toml_value
 from clinmm.study.words import listed
 
 LEAST_SNOMED_CODES = 20
@@ -54,7 +55,7 @@ def _task_events(survey: Survey, summary: _Summary) -> Iterator[Finding]:
             close = difflib.get_close_matches(code, codes, 3)
             remedy = f"Map the site's code for it in {NAME}{f' (the nearest: {listed(close)})' if close else ''}:"
             text = f"No event has the code {' or '.join(group[:5])}, which the task needs."
-            line = f'"LOCAL CODE" = {quoted(code.removesuffix("*"))}'
+            line = f'"LOCAL CODE" = {toml_value(code.removesuffix("*"))}'
             yield Finding("task", text, remedy, line, is_error=group == task.index_codes)
 
 

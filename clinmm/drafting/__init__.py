@@ -8,9 +8,7 @@ from typing import Any
 
 import meds
 import polars as pl
-import tomli_w
 
-from clinmm.data.mapping.file import quoted
 from clinmm.data.stay_cap import fitting_cap
 from clinmm.data.store import find_sites
 from clinmm.drafting.candidate import Candidate
@@ -18,6 +16,7 @@ from clinmm.drafting.features import MOST_FLAGS, MOST_NUMBERS, choose_features
 from clinmm.drafting.sample import take_sample
 from clinmm.drafting.task import check_follow_up, choose_task, with_window
 from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.toml_writer import toml_comment, toml_line, toml_text
 from clinmm.study.features import built_in_dictionary
 from clinmm.study.file import commented_tables, load_study, parse_study
 from clinmm.study.schema import Privacy
@@ -52,7 +51,7 @@ def draft_study(
     task = (task or choose_task(folders, labels, classes)) | dict(follow_up or {})
     if classes and "classes" not in task:
         raise ClinmmError(f"{sites}: the outcome has no classes to put in order. Leave out --class.")
-    asked = parse_study(tomli_w.dumps({"name": "draft", "task": task}), "The drafted task").task
+    asked = parse_study(toml_text({"name": "draft", "task": task}), "The drafted task").task
     check_follow_up(asked, folders, built_in)
     sample = take_sample(folders, asked)
     if sample.stays.is_empty():
@@ -75,9 +74,9 @@ def draft_study(
     given["model"] = {"name": "kstamm", "steps": 6} if is_series else {"name": "logistic", "steps": 1}
     if asked.kind == "none":
         given["model"] = {"name": "none", "steps": 1}
-    top = _TOP + tomli_w.dumps({"name": name[:100] or "study", "drafted": "from-data"})
+    top = _TOP + toml_text({"name": name[:100] or "study", "drafted": "from-data"})
     features = _FEATURES + "".join(_feature_lines(candidates, sample.codes, by_description=not asked.labels))
-    study = parse_study(top + tomli_w.dumps(given) + features, str(sites))
+    study = parse_study(top + toml_text(given) + features, str(sites))
     target = task.get("labels") or f"{task.get('outcome') or built_in}, {task['observe']} after {task['index']},"
     target = target if study.has_model else "the patients alone, since there is no outcome to predict,"
     count = sum(not feature.reference for feature in study.features.values())
@@ -107,20 +106,15 @@ def _feature_lines(candidates: Sequence[Candidate], codes: pl.DataFrame, *, by_d
     built_in, taken = built_in_dictionary("icu"), set[str]()
     for each in candidates:
         if each.left_out:
-            yield _comment(f"Left out {each.source}: {each.left_out}.") + "\n"
+            yield toml_comment(f"Left out {each.source}: {each.left_out}."[:200]) + "\n"
         for text, keys in each.features.items():
             code = keys["codes"][0]
             described = "" if keys == built_in.get(text) else descriptions.get(code, "")
             title = text.replace(code, described, 1) if by_description and described else text
             title = "age" if code == meds.birth_code else title
-            pairs = ", ".join(f"{key} = {quoted(value)}" for key, value in keys.items())
             note = each.warning or ("" if described.lower() == code else described)
-            line = f"{_unique_name(title, taken)} = {{ {pairs} }}  {_comment(note) if note else ''}".rstrip()
+            line = toml_line(_unique_name(title, taken), keys) + (f"  {toml_comment(note[:200])}" if note else "")
             yield f"{'# ' * bool(each.left_out)}{line}\n"
-
-
-def _comment(text: str) -> str:
-    return "# " + "".join(c if c.isprintable() else " " for c in text)[:200]
 
 
 def _unique_name(text: str, taken: set[str]) -> str:

@@ -10,12 +10,11 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-import tomli_w
-
 from clinmm.data.site import Cohort
 from clinmm.methods.method import Weights
 from clinmm.planning.plan import Plan
 from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.toml_writer import toml_text
 from clinmm.simulate.stages import Report, report_round
 from clinmm_client import home as client
 from clinmm_client.approval import approve
@@ -84,7 +83,7 @@ def run_on_loopback(
         for site in plan.sites:
             own = enrol(scratch / "sites" / site, scratch / "invitations" / site, cohorts[site].folder.path, proxy="")
             sites[site] = Offers(stack.enter_context(closing(own)))
-            (own.path / client.POLICY).write_text(tomli_w.dumps(policy), encoding="utf-8")
+            (own.path / client.POLICY).write_text(toml_text(policy), encoding="utf-8")
         study = submit(home, plan.study, scratch / "run", start=start).hash
         for offers in sites.values():
             offers.refresh()

@@ -1,23 +1,22 @@
 """Reading and writing study files."""
 
 import re
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import tomli_w
 from pydantic import ValidationError
 
 from clinmm.runtime.errors import ClinmmError, raise_problems
 from clinmm.runtime.files import read_text
+from clinmm.runtime.toml_writer import toml_comment, toml_line, toml_text
 from clinmm.study.encoders import ENCODERS
 from clinmm.study.features import READING_KEYS, built_in_dictionary
 from clinmm.study.model import INPUTS
 from clinmm.study.schema import Study
 from clinmm.study.table import Table
-from clinmm.study.toml import explain_problem, read_toml
+from clinmm.study.toml import explain_problems, read_toml
 
 MOST_BYTES = 5_000_000
 
@@ -93,13 +92,13 @@ def _validated(content: dict[str, Any], source: str, settings: Sequence[str]) ->
     try:
         return Study.model_validate(content)
     except ValidationError as error:
-        raise_problems([explain_problem(problem, source, Study, overridden) for problem in error.errors()])
+        raise_problems(explain_problems(error, source, Study, overridden))
         raise
 
 
 def study_text(study: Study) -> str:
     """The study with every default and feature written out, so that it means the same in later versions."""
-    return tomli_w.dumps(study.model_dump(exclude_none=True))
+    return toml_text(study.model_dump(exclude_none=True))
 
 
 def draft_text(name: str) -> str:
@@ -108,7 +107,7 @@ def draft_text(name: str) -> str:
     if name not in built_in:
         raise ClinmmError(f"There is no built-in study called {name!r}. Name one of: {', '.join(built_in)}.")
     top = built_in[name].split("\n[")[0].strip()
-    return f"{top}\n{commented_tables(load_study(name), tomllib.loads(built_in[name]))}"
+    return f"{top}\n{commented_tables(load_study(name), read_toml(built_in[name], name))}"
 
 
 def commented_tables(study: Study, given: dict[str, Any]) -> str:
@@ -123,12 +122,11 @@ def _table_lines(parent: Table, given: dict[str, Any], prefix: str) -> Iterator[
         yield f"\n[{prefix}{title}]"
         for key, value in values:
             if not isinstance(value, Table):
-                yield f"# {type(values).model_fields[key].description}"
-                for name, each in value.items() if isinstance(value, dict) else [(key, value)]:
-                    text = f"{name} = ..." if each is None else tomli_w.dumps({name: each}).strip()
-                    line = re.sub(r"(?<=\[)\n *|,\n *(?=\])", "", text)  # A list stays on one line.
-                    line = f"{key}." * isinstance(value, dict) + re.sub(r"\n *", " ", line)
-                    yield ("" if key in given.get(title, {}) else "# ") + line
+                yield toml_comment(str(type(values).model_fields[key].description))
+                parts = [([key, name], each) for name, each in value.items()] if isinstance(value, dict) else None
+                for path, each in [([key], value)] if parts is None else parts:
+                    line = f"{'.'.join(path)} = ..." if each is None else toml_line(path, each)
+                    yield line if key in given.get(title, {}) else f"# {line}"
         yield from _table_lines(values, given.get(title, {}), f"{prefix}{title}.")
 
 
@@ -153,6 +151,6 @@ def _typed(text: str) -> Any:
     if re.fullmatch(r"\.\d+", text):
         return float(text)
     try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except (ValueError, RecursionError):
+        return read_toml(f"value = {text}", "--set")["value"]
+    except ClinmmError:
         return text

@@ -6,9 +6,10 @@ import tomllib
 from collections.abc import Sequence
 from typing import Any, get_args
 
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.errors import MOST_PROBLEMS_SHOWN, ClinmmError
 from clinmm.study.registry import METHODS, TASKS
 from clinmm.study.table import Table
 
@@ -22,13 +23,20 @@ _HINTS = (
     (r"^[^=\"'#\[\n]*[^\x00-\x20\w.=\"'#\[-][^=\n]*=|^[\w-]+ +\w[^=\n]*=", 'Put a key like this one in "quotes".'),
     ("", 'Lines read key = value, with text in "straight quotes", decimal points, and true or false in lower case.'),
 )
+MOST_DEPTH = 32
+MOST_TOKENS = 600_000
+LONGEST_WORD = 1000
+_TOKEN = re.compile(
+    r"""(?s)\"{3}.*?(?:"{3,5}|\Z)|'{3}.*?(?:'{3,5}|\Z)|"[^"\n]*"?|'[^'\n]*'?|#[^\n]*|[.,\[\]{}]|\n\s*|(\w[\w-]*)"""
+)
 
 
 def read_toml(text: str, source: object) -> dict[str, Any]:
+    """Return the content of a TOML text. Raises with the line and a remedy if it is not valid, or past a limit."""
+    if limit := _limit_passed(text):
+        raise ClinmmError(f"{source}: {limit}. Check that it is the right file.")
     try:
         return tomllib.loads(text)
-    except RecursionError:
-        raise ClinmmError(f"{source}: not valid TOML: nested too deeply. Check that it is the right file.") from None
     except ValueError as error:
         at = re.search(r"at line (\d+)", str(error))
         line = (text.split("\n")[int(at[1]) - 1] if at else text.rstrip().rpartition("\n")[2])[:200].strip(" \t")
@@ -36,14 +44,44 @@ def read_toml(text: str, source: object) -> dict[str, Any]:
         raise ClinmmError(f"{source}: not valid TOML: {error}, in {line!r}. {next(hints)}") from None
 
 
-def explain_problem(problem: ErrorDetails, source: str, root: type[Table], overridden: Sequence[str] = ()) -> str:
+def _limit_passed(text: str) -> str | None:
+    """The limit that the text passes, if any. tomllib's memory grows with the square of a dotted key's length."""
+    depths = [0]
+    dots = 0
+    unescaped = text.replace("\\\\", "__").replace('\\"', "__")
+    for count, token in enumerate(_TOKEN.finditer(unescaped), 1):
+        mark = unescaped[token.start()]
+        if mark in "[{":
+            depths.append(depths[-1] + dots + 1)
+        elif mark in "]}" and depths[-1]:
+            depths.pop()
+        dots = 0 if mark in "[]{},\n" else dots + (mark == ".")
+        if depths[-1] + dots > MOST_DEPTH:
+            return f"a dotted key, a list or a table is nested too deeply, past the limit of {MOST_DEPTH} levels"
+        if token[1] and len(token[1]) > LONGEST_WORD:
+            return f"a number or an unquoted key is longer than the limit of {LONGEST_WORD:,} characters"
+        if count > MOST_TOKENS:
+            return f"has more than the limit of {MOST_TOKENS:,} keys, values and separators"
+    return None
+
+
+def explain_problems(
+    error: ValidationError, source: str, root: type[Table], overridden: Sequence[str] = ()
+) -> list[str]:
+    """Return a message for each of the problems. Those past the ones shown are only counted, and so are empty."""
+    shown = error.errors(include_url=False)[:MOST_PROBLEMS_SHOWN]
+    messages = [_explain_problem(problem, source, root, overridden) for problem in shown]
+    return messages + [""] * (error.error_count() - len(shown))
+
+
+def _explain_problem(problem: ErrorDetails, source: str, root: type[Table], overridden: Sequence[str]) -> str:
     """Return a validation error as a message with its remedy. `overridden` lists the keys that came from --set."""
     path = [str(part) for part in problem["loc"]]
     tables = _tables_in(root)
     for title, registry in _UNIONS.items():
         if title in tables and path[:1] == [title] and path[1:] and path[1] in registry:
             tables[title] = registry.part(path.pop(1), "Config")  # pydantic names the union's member after the table.
-    key = ".".join(path)
+    key = ".".join(part[:200] for part in path)
     where = "--set" if any(f"{name}.".startswith(f"{key}.") for name in overridden) else source
     if problem["type"] == "extra_forbidden":
         return f"{where}: unknown key {key}. {_suggest(path, root, tables)}"
@@ -72,7 +110,7 @@ def _suggest(path: list[str], root: type[Table], tables: dict[str, type[Table]])
             return f'It needs {registry.key} = "{owners[0]}". Set that, or remove it.'
         if owners:
             elsewhere.append(f"{title}.{leaf}")
-    if close := elsewhere or difflib.get_close_matches(leaf.lower(), keys, n=1):
+    if close := elsewhere or difflib.get_close_matches(leaf[:200].lower(), keys, n=1):
         return f"Did you mean {close[0]}?"
     return f"Remove it, or use one of: {', '.join(keys)}."
 

@@ -1,13 +1,13 @@
 import hashlib
 import json
 
-import tomli_w
 import torch
 
 from clinmm.evaluation.results import Results
 from clinmm.models.random_inputs import random_network
 from clinmm.models.saved import STUDY, load_model, weights_hash, write_model
 from clinmm.report.card import save_model
+from clinmm.runtime.toml_writer import toml_text
 from clinmm_server.results import write_results
 from tests.support import TASKS, federation, study
 
@@ -18,7 +18,7 @@ def test_a_trajectory_model_of_the_first_format_opens_with_its_own_risks_and_a_n
     write_model(tmp_path, chosen, weights, {"synthetic": True, "trained_at": ["a"]}, [])
     content = chosen.model_dump(exclude_none=True, exclude={"task": {"trajectory": {"calibrated"}}})
     content["model"]["without"] = ["hypergraph"]
-    (tmp_path / STUDY).write_text(text := tomli_w.dumps(content))
+    (tmp_path / STUDY).write_text(text := toml_text(content))
     manifest = json.loads((tmp_path / "model.json").read_text()) | {"format": 1}
     manifest["sha256"][STUDY] = hashlib.sha256(text.encode()).hexdigest()
     (tmp_path / "model.json").write_text(json.dumps(manifest))

@@ -4,20 +4,19 @@ Under one recipe a cell is read the same whatever the other rows hold, which the
 follows a recipe never changes a choice in it. It may add one that no earlier row depended on, such as a new site.
 """
 
-import re
 import shlex
-import tomllib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import tomli_w
 from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError, field_validator
 
 from clinmm.data.importers.header import column_name
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.files import FORMAT, read_text
+from clinmm.runtime.toml_writer import toml_text
+from clinmm.study.toml import read_toml
 from clinmm.study.words import listed
 
 RECIPE = Path("metadata", "recipe.toml")
@@ -47,8 +46,6 @@ _OUTDATES = {
 _ADDED_TO = ("exclude", "category", "unknown", "known")
 _NAMING_COLUMNS = (*_ROLES, "label", "follow_up", "site_by", "exclude", "category")
 _MOST_SHOWN = 60
-_ON_ONE_LINE = {"[\n": "[", ",\n": ", ", ",\n]": "]"}
-"""`tomli_w` gives each item of a list a line."""
 _HEADING = (
     "# How `clinmm import` read this site. A refresh, or an import with --recipe, reads every cell the same way.\n"
 )
@@ -212,14 +209,16 @@ class Recipe(_Part):
     @classmethod
     def read(cls, path: Path) -> Self:
         """Read a recipe.toml."""
+        text = read_text(path, 20_000_000)
         try:
-            content = tomllib.loads(read_text(path, 20_000_000))
-            if (version := content.pop("format", None)) != FORMAT:
-                later = isinstance(version, int)
-                raise ClinmmError(f"{path}: {'needs a later clinmm. Upgrade it' if later else 'is not a recipe'}.")
+            content = read_toml(text, f"{path}: not a recipe, or damaged")
+        except ClinmmError as error:
+            raise ClinmmError(f"{error} {AFRESH}") from None
+        if (version := content.pop("format", None)) != FORMAT:
+            later = isinstance(version, int)
+            raise ClinmmError(f"{path}: {'needs a later clinmm. Upgrade it' if later else 'is not a recipe'}.")
+        try:
             recipe = cls.model_validate(content)
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
-            raise ClinmmError(f"{path}: not a recipe, or damaged ({error}). {AFRESH}") from None
         except ValidationError as error:
             first = error.errors()[0]
             raise ClinmmError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}. {AFRESH}") from None
@@ -274,8 +273,7 @@ class Recipe(_Part):
         content = self.model_dump(exclude_defaults=True)
         for stored, format in zip(content.get("formats", ()), self.formats, strict=True):
             stored["decimal"] = format.decimal
-        text = tomli_w.dumps({"format": FORMAT, **content})
-        return _HEADING + re.sub(r"\[\n +|,\n\]|,\n +", lambda found: _ON_ONE_LINE[found[0].rstrip(" ")], text)
+        return _HEADING + toml_text({"format": FORMAT, **content})
 
     def sentences(self) -> Iterator[str]:
         """Yield the recipe as the command prints it."""

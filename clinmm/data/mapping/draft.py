@@ -12,14 +12,13 @@ from clinmm.data.mapping.file import (
     Rule,
     entry_line,
     parse_mapping,
-    quoted,
     read_mapping,
 )
 from clinmm.data.mapping.mapper import Mapper
 from clinmm.data.mapping.suggest import Suggestion, evidence
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.files import FORMAT, new_file
-from clinmm.runtime.terminal import plain
+from clinmm.runtime.toml_writer import toml_comment, toml_value
 
 _HEADER = f"""\
 # This site's own codes and units, taken to those of a study. It stays at the site, and serves every study.
@@ -44,17 +43,18 @@ def add_draft(mapper: Mapper, suggested: list[Suggestion]) -> int:
         if usage.route.by == "parent" and usage.route.number and not mapping.lists(usage.route.code):
             by_parent[usage.route.number, usage.route.code].append(usage)
     new = [each for each in suggested if not mapping.was_offered(each.code)]
-    study, lines = quoted(mapper.router.study.name), []
+    study, lines = toml_value(mapper.router.study.name), []
     if new:
         lines.append(f"\n# Suggested for the study {study}:")
-        lines += [f"{PENDING}{entry_line(each.code, each.rule)}  # {plain(each.evidence)}" for each in new]
+        lines += [f"{PENDING}{entry_line(each.code, each.rule)}  {toml_comment(each.evidence)}" for each in new]
         lines.append("\n# Keep these lines, so that a deleted suggestion does not come back:")
-        codes = [quoted(each.code) for each in new]
+        codes = [toml_value(each.code) for each in new]
         lines += [f"#   {' '.join(codes[at : at + _IN_A_LINE])}" for at in range(0, len(codes), _IN_A_LINE)]
     if by_parent:
         lines.append(f"\n# Already read by the study {study}, through the standard code that the source gives:")
     for (name, code), group in sorted(by_parent.items(), key=lambda item: item[0]):
-        lines.append(f"# {entry_line(code, Rule(to=[name]))}  # {group[0].route.to}; {plain(evidence(mapper, group))}")
+        note = toml_comment(f"{group[0].route.to}; {evidence(mapper, group)}")
+        lines.append(f"# {entry_line(code, Rule(to=[name]))}  {note}")
     if lines:
         block, text = "\n".join(lines) + "\n", mapping.text or _HEADER
         # Below a [heading], an accepted line would belong to that heading's code.

@@ -7,14 +7,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-import tomli_w
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from clinmm.data.mapping.units import LONGEST, spelling
-from clinmm.runtime.errors import ClinmmError, raise_problems
+from clinmm.runtime.errors import MOST_PROBLEMS_SHOWN, ClinmmError, raise_problems
 from clinmm.runtime.files import FORMAT, read_text
+from clinmm.runtime.toml_writer import toml_value
 from clinmm.study.table import Code, Table
-from clinmm.study.toml import explain_problem, read_toml
+from clinmm.study.toml import explain_problems, read_toml
 
 NAME = "mapping.toml"
 IGNORE = "ignore"
@@ -86,15 +86,15 @@ class MappingFile:
 
     def lists(self, code: str) -> bool:
         """Whether the code has an entry, even one that is commented out."""
-        return code in self.entries or quoted(code) in self._commented
+        return code in self.entries or toml_value(code) in self._commented
 
     def was_offered(self, code: str) -> bool:
         """Whether the code has an entry, or has had a suggestion."""
-        return code in self.entries or quoted(code) in self._pending or quoted(code) in self._remembered
+        return code in self.entries or toml_value(code) in self._pending or toml_value(code) in self._remembered
 
     def awaits(self, code: str) -> bool:
         """Whether a suggestion for this code has been neither accepted nor turned down."""
-        return not self.was_offered(code) or quoted(code) in self._pending
+        return not self.was_offered(code) or toml_value(code) in self._pending
 
     @cached_property
     def _commented(self) -> set[str]:
@@ -130,7 +130,8 @@ def parse_mapping(text: str, path: Path) -> MappingFile:
     entries: dict[str, list[Rule]] = {}
     problems = []
     for code, entry in content.items():
-        where, rules = f"{path}, {quoted(code)}", entries.setdefault(code.strip(), [])
+        where = f"{path}, {toml_value(code)}"
+        rules = entries.setdefault(code.strip(), [])
         if isinstance(entry, list) and entry and all(isinstance(rule, dict) for rule in entry):
             written = entry
         else:
@@ -141,14 +142,15 @@ def parse_mapping(text: str, path: Path) -> MappingFile:
         for rule in written:
             if inner := [key for key, value in rule.items() if isinstance(value, dict) or "/" in key]:
                 problems.append(
-                    f"{where}: {quoted(inner[0])} is inside this entry. Put each code in quotes, on a line of its "
+                    f"{where}: {toml_value(inner[0])} is inside this entry. Put each code in quotes, on a line of its "
                     "own above any [heading]."
                 )
                 continue
             try:
                 rules.append(Rule.model_validate(rule))
             except ValidationError as error:
-                problems += [explain_problem(problem, where, Rule) for problem in error.errors()]
+                is_shown = len(problems) < MOST_PROBLEMS_SHOWN
+                problems += explain_problems(error, where, Rule) if is_shown else [""] * error.error_count()
     raise_problems(problems)
     return MappingFile(path, text, entries)
 
@@ -164,22 +166,20 @@ def carry_mappings(earlier: Path, draft: Path) -> None:
         shutil.copy2(path, site / NAME, follow_symlinks=False)
 
 
-def quoted(value: object) -> str:
-    """A text, a number or a list of them, as TOML on one line."""
-    if isinstance(value, list):
-        return f"[{', '.join(map(quoted, value))}]"
-    return tomli_w.dumps({"key": value}).removeprefix("key = ").rstrip("\n")
-
-
 def entry_line(code: str, *rules: Rule) -> str:
-    """The line of mapping.toml that gives a code these rules."""
+    """The line of mapping.toml that gives a code these rules. The code is always in quotes, by which it is found."""
 
-    def value(item: Any) -> str:
+    def shortest(item: Any) -> Any:
         if isinstance(item, list):
-            return value(item[0]) if len(item) == 1 else f"[{', '.join(map(value, item))}]"
+            return shortest(item[0]) if len(item) == 1 else [*map(shortest, item)]
         if isinstance(item, dict):
-            return f"{{ {', '.join(f'{key} = {value(part)}' for key, part in item.items())} }}"
-        return quoted(item) if isinstance(item, str) else f"{item:.12g}"
+            return (
+                shortest(item["to"])
+                if [*item] == ["to"] and len(rules) == 1
+                else {k: shortest(v) for k, v in item.items()}
+            )
+        if isinstance(item, float):
+            return int(item) if item.is_integer() and abs(item) < 1e12 else float(f"{item:.12g}")
+        return item
 
-    tables = [rule.model_dump(exclude_none=True) for rule in rules]
-    return f"{quoted(code)} = {value(tables[0]['to'] if [*map(list, tables)] == [['to']] else tables)}"
+    return f"{toml_value(code)} = {toml_value(shortest([rule.model_dump(exclude_none=True) for rule in rules]))}"

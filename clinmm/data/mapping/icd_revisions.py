@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator
 from itertools import permutations
 
 from clinmm.data.codes import canonical
-from clinmm.data.mapping.file import NAME, quoted
+from clinmm.data.mapping.file import NAME
 from clinmm.data.mapping.findings import MOST_WRONG, Finding
 from clinmm.data.mapping.mapper import Mapper, RouteUsage
 from clinmm.data.mapping.routes import DIAGNOSES, Router
+from clinmm.runtime.toml_writer import toml_value
 from clinmm.study.schema import Study
 from clinmm.study.words import listed
 
@@ -68,7 +69,7 @@ def _missed(mapper: Mapper, coded: list[RouteUsage], revision: str) -> Iterator[
             code = codes[0]
             text = f"The task's {code} misses every patient whom the site coded in ICD-{revision}."
             remedy = f"Map the ICD-{revision} codes that mean it in {NAME}:"
-            line = f'"ICD{revision}CM/CODE*" = {quoted(code.removesuffix("*"))}'
+            line = f'"ICD{revision}CM/CODE*" = {toml_value(code.removesuffix("*"))}'
             yield Finding("diagnoses", text, remedy, line, share > MOST_MISLABELLED)
     groups = task.hidden_codes
     phenotypes = [name for name, codes in groups.items() if _systems(codes) == {other} and reached.isdisjoint(codes)]
