@@ -4,6 +4,7 @@ Under one recipe a cell is read the same whatever the other rows hold, which the
 follows a recipe never changes a choice in it. It may add one that no earlier row depended on, such as a new site.
 """
 
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
