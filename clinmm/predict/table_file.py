@@ -6,6 +6,7 @@ from pathlib import Path
 import polars as pl
 
 from clinmm.data.importers.job import Job
+from clinmm.data.importers.recipe import Recipe
 from clinmm.data.importers.table import TOTALS
 from clinmm.data.importers.table_file import SUFFIXES, TableFile
 from clinmm.predict.predictor import Predictor
@@ -21,7 +22,8 @@ def predict_file(predictor: Predictor, path: Path, passes: int) -> pl.DataFrame:
     if not path.name.lower().endswith(SUFFIXES):
         raise ClinmmError(f"{path}: neither a folder of sites nor a table. Give a {', '.join(SUFFIXES)} file.")
     layout = TableLayout.read(predictor.folder)
-    file = TableFile(path, Job(), list(layout.columns) if layout else ())
+    recipe = Recipe(columns=layout.columns, labelled=layout.labelled) if layout else Recipe()
+    file = TableFile(path, Job(recipe=recipe), list(recipe.columns))
     layout = layout or TableLayout.of_study(predictor.study, file.columns)
     if layout is None or layout.is_long:
         raise ClinmmError(f"{path}: this model does not predict from one row of a table. {_IMPORT}")

@@ -25,6 +25,8 @@ class TableLayout(BaseModel):
 
     columns: dict[str, str]
     """The kind of each column that the model reads, as in a recipe."""
+    labelled: list[str] = []
+    """Those of them that were read by their value labels."""
     subject: str | None = None
     time: str | None = None
     is_long: bool = False
@@ -52,6 +54,7 @@ class TableLayout(BaseModel):
         lists = {key: [name for name in getattr(notation, key) if name in named] for key in _COLUMN_LISTS}
         return cls(
             columns=columns,
+            labelled=[name for name in recipe.labelled if name in columns],
             subject=recipe.options.subject or notation.roles.get("subject"),
             time=time,
             is_long=bool(recipe.options.code or "code" in notation.roles),

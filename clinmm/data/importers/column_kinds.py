@@ -92,7 +92,8 @@ def _kind_of(rows: Rows, column: str, columns: Columns, *, has_dates: bool) -> s
         return f"{NOT_READ}they do not hold one fact about each patient"
     if is_date:
         return "date"
-    return "category" if cells.is_coded(column) else _kind_of_values(rows, column)
+    is_coded = cells.is_coded(column) or column in rows.job.recipe.labelled
+    return "category" if is_coded else _kind_of_values(rows, column)
 
 
 def _has_results(rows: Rows, column: str) -> bool:

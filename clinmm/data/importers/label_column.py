@@ -21,12 +21,13 @@ from clinmm.study.words import listed
 _MOST_REMEMBERED = 1000
 _YES = {"1", "TRUE", "T", "YES", "Y", "POSITIVE"}
 _NO = {"0", "FALSE", "F", "NO", "N", "NEGATIVE"}
-_NO_ANSWER = (
+NO_ANSWER = (
     r"^(U|UN|UK|UNK|UNKN|N/?K|K\.? ?A\.?|N\.?S\.?P\.?|N[./]?D|DK|TBD|LTFU|LFU|\W+)$"
-    r"|UNKNOWN|UNSURE|UNCERTAIN|UNCLEAR|UNDETERMINED|MISSING"
+    r"|UNKNOWN|UNSURE|UNCERTAIN|UNCLEAR|UNDETERMINED|MISSING|REFUSED|DECLINED|INAPPLICABLE|^N[./]A\.?$"
     r"|\b(NOT|DON.?T) (KNOWN?|AVAILABLE|APPLICABLE|RECORDED|REPORTED|DOCUMENTED|DONE|ASSESSED|STATED|SURE)\b"
+    r"|\bNOT (ASKED|ANSWERED|MEASURED|TESTED|COLLECTED|PERFORMED)\b|\bNO (ANSWER|INFORMATION)"
     r"|\bNO DATA|\bPENDING|\bLOST\b|WITHDR[AE]W"
-    r"|UNBEKANNT|KEINE ANGABE|NICHT BEKANNT|NON RENSEIGN|SIN DATOS|NO CONSTA|NON NOTO"
+    r"|UNBEKANNT|KEINE ANGABE|NICHT BEKANNT|FEHLEND|MANQUANT|NON RENSEIGN|SIN DATOS|NO CONSTA|NON NOTO"
     r"|INCONNU|DESCONOCID|DESCONHECID|IGNORADO|SCONOSCIUT|ONBEKEND|UKENDT|OKÄND"
 )
 _NO_ANSWER_NUMBERS = {"9", "99", "999", "9999", "77", "88", "98", "777", "888", "998", "-1", "-7", "-8", "-9"}
@@ -108,7 +109,7 @@ class LabelColumn:
     def _maybe_unknown(self) -> set[str]:
         """The values that look like codes for "not known": such a word, or such a number far from the others."""
         values = pl.Series(list(self._seen), dtype=pl.String)
-        found = set(values.filter(values.str.contains(_NO_ANSWER)))
+        found = set(values.filter(values.str.contains(NO_ANSWER)))
         answers = {value: plain(value) for value in values if value.isalpha()}
         if YES & {*answers.values()} and NO & {*answers.values()}:  # In any language.
             found |= {value for value in values if answers.get(value) not in YES | NO} - _YES - _NO
@@ -222,7 +223,7 @@ class LabelColumn:
 
 
 def _is_no_answer(value: str) -> bool:
-    return value in _NO_ANSWER_NUMBERS or bool(re.search(_NO_ANSWER, value))
+    return value in _NO_ANSWER_NUMBERS or bool(re.search(NO_ANSWER, value))
 
 
 def _cleaned(values: Iterable[str]) -> set[str]:

@@ -179,6 +179,8 @@ class Recipe(_Part):
     formats: list[FileFormat] = []
     columns: dict[str, str] = {}
     """How each column with no role is read: as one of `KINDS`, or `NOT_READ` with the reason."""
+    labelled: list[str] = []
+    """The columns that are read by their value labels, and not by their codes."""
     label: Label | None = None
     codes: list[str] = []
     """The spelling of codes that may come in another letter case."""
@@ -295,6 +297,8 @@ class Recipe(_Part):
         )
         for reason, names in by_kind.items():
             yield f"Not read ({reason.removeprefix(NOT_READ)}): {', '.join(names)}."
+        if self.labelled:
+            yield f"Read by their value labels: {listed(self.labelled, _MOST_SHOWN)}."
         if self.label:
             yield {
                 "yes or no": "The label is yes or no.",

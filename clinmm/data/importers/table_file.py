@@ -14,7 +14,7 @@ import fastexcel
 import polars as pl
 import pyarrow as pa
 
-from clinmm.data.importers import spreadsheet
+from clinmm.data.importers import labelled_file, spreadsheet
 from clinmm.data.importers.cell_parser import CellParser
 from clinmm.data.importers.delimited import BLOCK_BYTES, read_delimited
 from clinmm.data.importers.grouping import prefetched, rebatched
@@ -25,6 +25,7 @@ from clinmm.data.importers.rows import Rows
 from clinmm.runtime.errors import ClinmmError
 
 READERS: dict[str, Callable[[Path, Job], Cells]] = {".parquet": read_parquet}
+READERS |= dict.fromkeys(labelled_file.SUFFIXES, labelled_file.read_labelled)
 """The reader of each kind of file that names its own columns."""
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", *READERS, *spreadsheet.SUFFIXES)
 BATCH_BYTES = 48 << 20
@@ -33,7 +34,7 @@ _DAMAGED = (pa.ArrowException, pl.exceptions.ComputeError, fastexcel.FastExcelEr
 
 def table_name(path: Path) -> str:
     """The file's name without its suffixes: `Labs` for `Labs.csv.gz`."""
-    return re.sub(r"(?i)\.[a-z]{2,7}(\.gz)?$", "", path.name)
+    return re.sub(r"(?i)\.([a-z]{2,7}|sas7bdat)(\.gz)?$", "", path.name)
 
 
 class TableFile:
