@@ -73,6 +73,8 @@ TASKS["plan"] = [
     *TASKS["multiclass"],
     'task.plan={actions = ["a", "b", "c", "d", "e"], incompatible = [["a", "b"], ["b", "c", "d"]], length = 4}',
 ]
+REPEATED = ["task.every=4h", "task.until=24h", "task.max_times=3", "task.horizon=8h"]
+"""Settings by which a binary task predicts six times in a stay, of which three count."""
 TASKS["survival"] = [
     'task={kind = "survival", index = "ICU_ADMISSION", observe = "24h", outcome = "MEDS_DEATH", horizon = "14d"}',
     "task.followed_until=HOSPITAL_DISCHARGE",

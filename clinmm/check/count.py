@@ -32,6 +32,8 @@ def approval_rows(study: Study, cohort: Cohort, faults: pl.DataFrame) -> tuple[p
     assert size
     patients = cohort.stays["subject_id"].unique().sort()
     labelled = cohort.stays.drop_nulls("label").select("subject_id", outcome=cohort.target.contrast().to_physical())
+    if study.task.every:  # An outcome shows only in a stay's last rows.
+        labelled = labelled.group_by("subject_id").max()
     outcomes = np.zeros((len(patients), size - len(names)), np.float32)
     np.add.at(outcomes, (_places(patients, labelled), labelled["outcome"].cast(pl.Int64).to_numpy()), 1)
     outcomes /= outcomes.sum(1, keepdims=True).clip(1)

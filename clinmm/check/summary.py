@@ -26,6 +26,7 @@ def summarise(cohort: Cohort, survey: Survey, study: Study) -> dict[str, Any]:
     return {
         "patients": survey.patients,
         "events": survey.events,
+        "row_name": study.task.row_name,
         "flow": {
             "stays_found": len(stays) + cohort.excluded.total(),
             "excluded": dict(sorted(cohort.excluded.items())),

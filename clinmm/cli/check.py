@@ -63,13 +63,14 @@ def _show_flow(sites: Mapping[str, _Report]) -> None:
         return [title, *("" if (found := figure(site)) is None else format(found, form) for site in sites.values())]
 
     reasons = dict.fromkeys(reason for site in sites.values() for reason in site["flow"]["excluded"])
+    unit = f"{next(iter(sites.values()))['row_name'].capitalize()}s"
     rows = [
         row("Events", lambda site: site["events"]),
         row("  exact duplicates", lambda site: site["duplicates"]["events"]),
         row("Patients", lambda site: site["patients"]),
-        row("Stays", lambda site: site["flow"]["stays_found"]),
+        row(unit, lambda site: site["flow"]["stays_found"]),
         *([f"  {why}", *(f"{-site['flow']['excluded'].get(why, 0):,}" for site in sites.values())] for why in reasons),
-        row("Stays in the cohort", lambda site: site["flow"]["stays"]),
+        row(f"{unit} in the cohort", lambda site: site["flow"]["stays"]),
         row("  of patients", lambda site: site["flow"]["patients"]),
     ]
     flows = [site["flow"] for site in sites.values()]

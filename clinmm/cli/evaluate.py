@@ -45,7 +45,8 @@ def _show_evaluation(stored: Mapping[str, Any]) -> None:
         ]
         for site, found in results.sites.items()
     ]
-    print_table(["Site", "Stays", f"{headline.title} (95% interval)", *(measure.title for measure in others)], rows)
+    unit = f"{results.study.task.row_name.capitalize()}s"
+    print_table(["Site", unit, f"{headline.title} (95% interval)", *(measure.title for measure in others)], rows)
     say("\nThese figures are exact, and so not private.")
     show_flows(stored["sites"])
     if seen := [site for site, found in results.sites.items() if found.trained_here]:

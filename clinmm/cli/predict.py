@@ -55,7 +55,7 @@ def predict(
         say(f"Warning: in {warned:,} of them the model lacked something. The column `warning` says what.")
         _show_problems(flows)
     if trajectories:
-        say(f"Wrote the predictions at each step to {trajectories}.")
+        say(f"Wrote the predictions at each step to {trajectories}. Only the last step was trained and validated.")
     if explain and not patient and len(table) > pages:
         chosen = f"the {pages:,} stays with the highest {table.columns[2]}"
         say(f"Explained {chosen} in {explain}. Use --pages or --patient for others.")

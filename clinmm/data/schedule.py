@@ -4,12 +4,16 @@ Whether a time counts follows from the record before it, and all that count weig
 fixed number of times from each stay, would let the length of a record bias the risks.
 """
 
+from typing import Literal
+
 import polars as pl
 
 from clinmm.study.schema import Study
 from clinmm.study.table import duration
 from clinmm.study.task import TaskConfig
 
+Times = Literal["counted", "all", "first"]
+"""The prediction times that are wanted: those that count, all that there are, or only the first of each stay."""
 PAST_MAX_STAYS = "came in a later stay than task.max_stays counts"
 _PRIME, _MIXER = 10_007, 7_919
 
@@ -52,17 +56,12 @@ def within_max_stays(rows: pl.DataFrame, task: TaskConfig) -> pl.DataFrame:
     return rows.with_columns(excluded=pl.when(place > task.max_stays).then(pl.lit(PAST_MAX_STAYS)).otherwise(excluded))
 
 
+def first_of_each_stay(rows: pl.DataFrame) -> pl.DataFrame:
+    """Return each stay's first row that is not `excluded`, or else its first."""
+    first = pl.col("excluded").is_null().arg_true().first().fill_null(0)
+    return rows.filter((pl.int_range(pl.len()) == first).over("subject_id", "index_time"))
+
+
 def at_all_times(study: Study) -> Study:
-    """Return the study with every prediction time of every stay counted, as `predict` needs it."""
-    return _with_task(study, max_times=study.task.times)
-
-
-def at_first_times(study: Study) -> Study:
-    """Return the study with only the first prediction time of every stay."""
-    return _with_task(study, until=study.task.every)
-
-
-def _with_task(study: Study, **keys: object) -> Study:
-    if not study.task.every:
-        return study
-    return study.model_copy(update={"task": study.task.model_copy(update={"max_stays": 2**31, **keys})})
+    """Return the study with each of its prediction times counted."""
+    return study.model_copy(update={"task": study.task.model_copy(update={"max_times": study.task.times})})

@@ -17,6 +17,7 @@ from clinmm.data.mapping.findings import Finding, mapping_findings
 from clinmm.data.mapping.icd_revisions import revision_findings
 from clinmm.data.mapping.mapper import Mapper
 from clinmm.data.mapping.values import value_findings
+from clinmm.data.schedule import Times
 from clinmm.data.stay_cap import fitting_cap, shifted_rates
 from clinmm.data.stays import Stays
 from clinmm.data.store import EVENTS, SiteFolder
@@ -146,7 +147,11 @@ def _ids(patients: Collection[int]) -> pl.Series:
 
 
 def load_cohort(
-    folder: SiteFolder, study: Study, opted_out: Collection[int] = (), mapper: Mapper | None = None
+    folder: SiteFolder,
+    study: Study,
+    opted_out: Collection[int] = (),
+    mapper: Mapper | None = None,
+    times: Times = "counted",
 ) -> Cohort:
     """Read a site's stays and inputs for a study, through its mapping and without the patients who opted out.
 
@@ -159,7 +164,7 @@ def load_cohort(
     lost: Counter[str] = Counter()
     suspect: Counter[str] = Counter()
 
-    finder = Stays(folder, study)
+    finder = Stays(folder, study, times)
     dropped = [_DROPPED.to_frame()]
     steps = {reason: step for step, reason in reversed(list(enumerate(study.flow_reasons)))}
     gone = pl.col("subject_id").is_in(_ids(opted_out))

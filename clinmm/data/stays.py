@@ -4,7 +4,7 @@ import polars as pl
 
 from clinmm.data.labels import LABELS, read_labels
 from clinmm.data.rules import with_rules
-from clinmm.data.schedule import within_max_stays
+from clinmm.data.schedule import Times, at_all_times, first_of_each_stay, within_max_stays
 from clinmm.data.store import SiteFolder
 from clinmm.data.task_labels import TaskLabels, labels_of
 from clinmm.study.schema import Study
@@ -14,8 +14,10 @@ from clinmm.study.table import duration
 class Stays:
     """Finds the stays of one site in each of its shards."""
 
-    def __init__(self, site: SiteFolder, study: Study) -> None:
-        self.target = labels_of(study)
+    def __init__(self, site: SiteFolder, study: Study, times: Times = "counted") -> None:
+        """`times` matters only to a task with `every`."""
+        self._times = times
+        self.target = labels_of(at_all_times(study) if study.task.every and times != "counted" else study)
         self._listed = None if study.task.labels is None else _listed_stays(site, self.target)
         self._seen = [pl.Series(dtype=pl.Int64)]
 
@@ -30,7 +32,9 @@ class Stays:
         if task.every:
             stays = stays.with_columns(window_start=pl.col("prediction_time") - duration(task.observe))
         stays = with_rules(self.target.completed(stays, events), events, self.target.study)
-        return within_max_stays(stays, task) if task.every else stays
+        if not task.every or self._times == "all":
+            return stays
+        return first_of_each_stay(stays) if self._times == "first" else within_max_stays(stays, task)
 
     def without_events(self) -> int:
         """How many labels were for patients in none of the shards so far."""

@@ -23,6 +23,8 @@ from clinmm.study.schema import Study
 from clinmm.study.spellings import NO, UNKNOWN, plain
 
 _MICROSECONDS_IN_HOUR = 3600e6
+_MOST_WINDOWS = 4096
+"""Windows that overlap are built so many at a time, since each holds its own copy of its events."""
 _SWITCHES = ("log", "long_tail", "history", "any_value", "reference")
 
 
@@ -39,6 +41,10 @@ def build_inputs(events: pl.DataFrame, stays: pl.DataFrame, study: Study, folder
 
     The paths of images are relative to `folder`.
     """
+    if study.task.every and len(stays) > _MOST_WINDOWS:
+        slices = stays.iter_slices(_MOST_WINDOWS)
+        parts = [build_inputs(events.join(own, "subject_id", "semi"), own, study, folder) for own in slices]
+        return Inputs.join([inputs for inputs, _ in parts]), sum((left_out for _, left_out in parts), Counter[str]())
     layout, windows, size = Layout.of(study), Windows(stays, study.model.steps), len(stays)
     events = visible(events, study)
     described = _with_features(events, study.features)
@@ -46,7 +52,7 @@ def build_inputs(events: pl.DataFrame, stays: pl.DataFrame, study: Study, folder
     rows = pl.concat(windows.of(described.filter(has_history == flag), with_history=flag) for flag in (False, True))
     if lookback := study.cohort.lookback:
         rows = rows.filter(~pl.col("modality").is_in(CODED) | is_recent(lookback))
-    rows, impossible = _normalised(_current(rows), "end" if study.task.labels else "start", study.unbounded)
+    rows, impossible = _normalised(_current(rows), "end" if study.task.window_trails else "start", study.unbounded)
 
     measured = rows.filter(pl.col("modality").is_in(MEASURED))
     values, seen, summaries = _series(measured, size, layout)

@@ -8,6 +8,7 @@ from torch import Tensor
 from clinmm.evaluation.clusters import cluster_contributions
 from clinmm.evaluation.comparators import comparator_rows
 from clinmm.evaluation.metrics import metrics_of
+from clinmm.evaluation.queries import WITHOUT_MODEL
 from clinmm.evaluation.scoring import scored, scored_by_comparators
 from clinmm.evaluation.subgroups import subgroups_of
 from clinmm.evaluation.table_one_sums import TableOneLayout
@@ -23,9 +24,11 @@ def contributions(query: Query, network: Network, inputs: Inputs, labels: Tensor
     study = network.study
     metrics = metrics_of(study)
     layout = TableOneLayout(study) if query.name == "characteristics" else None
+    describes = study.task.every and query.name in WITHOUT_MODEL
+    standing_for = last_rows(inputs.patient.numpy()) if describes else None
 
     def rows(positions: NDArray[np.int64]) -> Floats:
-        stays = torch.from_numpy(positions)
+        stays = torch.from_numpy(positions if standing_for is None else standing_for[positions])
         truth = metrics.truth(labels[stays].numpy())
         if query.name == "count":
             return np.hstack([one_hot(metrics.class_of(truth), len(metrics.classes)), metrics.tally(truth)])
@@ -45,3 +48,9 @@ def contributions(query: Query, network: Network, inputs: Inputs, labels: Tensor
         return results
 
     return rows
+
+
+def last_rows(patients: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return, for each row, its patient's last. With `task.every` that one describes them, as it has their outcome."""
+    _, from_end, patient = np.unique(patients[::-1], return_index=True, return_inverse=True)
+    return (len(patients) - 1 - from_end)[patient[::-1]].astype(np.int64)

@@ -55,8 +55,10 @@ def predict(
             from clinmm.predict.table_file import predict_file  # It brings in every importer.
 
             return write_csv([predict_file(predictor, Path(sites), passes)], drafts[out]), {}
-        if trajectories or explain:
+        if explain:
             predictor.check_explains()
+        if trajectories:
+            predictor.check_follows()
         tables, by_step, flows, cohorts = [], [], {}, []
         for cohort, table, flow in predictor.score_sites(find_sites(Path(sites)), passes):
             tables.append(table)
@@ -70,7 +72,10 @@ def predict(
         if trajectories:
             write_csv(by_step, drafts[trajectories])
         if explain:
-            found = _explanations(predictor, cohorts, tables, _chosen(table, predictor.main_column, patients, pages))
+            chosen = _ranked(table, predictor.main_column, patients)
+            if predictor.study.task.every and not patients:  # Otherwise a few patients would take every page.
+                chosen = chosen.unique(["site", "subject_id"], keep="first", maintain_order=True)
+            found = _explanations(predictor, cohorts, tables, chosen.head(pages))
             page = _explanation_pages(predictor, found, len(table), synthetic="note" in table)
             drafts[explain].write_text(page, "utf-8")
     return table, flows
@@ -87,13 +92,13 @@ def write_csv(tables: Sequence[pl.DataFrame], path: Path) -> pl.DataFrame:
     return table
 
 
-def _chosen(table: pl.DataFrame, by: str, patients: Sequence[str], most: int) -> pl.DataFrame:
-    """Return the `site` and the `row` there of each stay to explain."""
+def _ranked(table: pl.DataFrame, by: str, patients: Sequence[str]) -> pl.DataFrame:
+    """Return the `site` and the `row` there of each stay that may be explained, the highest first."""
     table = table.select("site", by, pl.col("subject_id").cast(pl.String), row=pl.int_range(pl.len()).over("site"))
     if unknown := sorted(set(patients) - set(table["subject_id"])):
         raise ClinmmError(f"No stay of patient {unknown[0]!r} is in the cohort. Give a subject_id of the predictions.")
     wanted = table.filter(pl.col("subject_id").is_in(patients)) if patients else table
-    return wanted.sort(by, descending=True, maintain_order=True).head(most)
+    return wanted.sort(by, descending=True, maintain_order=True)
 
 
 def _explanations(

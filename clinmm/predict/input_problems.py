@@ -77,7 +77,7 @@ class ProblemFinder(Mapper):
         stays = stays.join(events, "subject_id", "semi")
         windows = Windows(stays.with_columns(since=now) if task.labels and cohort.folder.rows_apart() else stays, 1)
         rows = pl.concat(windows.of(events.filter(is_static=each), with_history=each) for each in (False, True))
-        elapsed = (pl.col("end" if task.labels else "start") - pl.col("time")) / 3600e6 / pl.col("hours")
+        elapsed = (pl.col("end" if task.window_trails else "start") - pl.col("time")) / 3600e6 / pl.col("hours")
         elapsed = pl.when("log").then(elapsed.clip(pl.col("low"))).otherwise(elapsed)
         rows = rows.filter(pl.col("lasts") | (pl.col("expires") > pl.col("end")), ~_in_range(elapsed).fill_null(False))
 

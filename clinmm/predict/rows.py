@@ -37,6 +37,11 @@ def predict_rows(
 
     As in training, a row with an id and a time also sees its patient's earlier rows. Any other row stands alone.
     """
+    if predictor.study.task.every:
+        raise ClinmmError(
+            "This model predicts again and again during a stay, and not once for a row. Import the table as a site, "
+            "and predict for that."
+        )
     if length > _MOST_ROWS:
         raise ClinmmError(f"The frame has {length:,} rows. Give at most {_MOST_ROWS:,} at a time.")
     if not length:

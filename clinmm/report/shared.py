@@ -45,7 +45,7 @@ def shared_report(results: Results) -> Page:
             *([_subgroups(results.subgroups, metrics)] if results.subgroups else []),
             *flow_sections(results.flow),
             methods.participants(results, metrics),
-            *table_one_sections(results.table_one, sum(results.features.values()), study.task.max_stays),
+            *table_one_sections(results.table_one, sum(results.features.values()), study.task),
             *([differences(results.characteristics, bool(results.privacy))] if results.characteristics else []),
             methods.privacy(results),
             methods.methods(results, metrics),
@@ -69,7 +69,7 @@ def _description(results: Results) -> Page:
             Items(cautions(results), "cautions"),
         ],
         [
-            *table_one_sections(results.table_one, sum(results.features.values()), study.task.max_stays),
+            *table_one_sections(results.table_one, sum(results.features.values()), study.task),
             *flow_sections(results.flow),
             *(outcome_sections(study, outcome.sites, outcome.overall) if outcome else []),
             *comparator_sections(results),

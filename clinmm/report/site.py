@@ -23,7 +23,7 @@ def site_report(results: SiteResults) -> Page:
     study = results.study
     site = results.site
     metrics = metrics_of(study)
-    patients = [*flow_sections(results.flow), *table_one_sections(results.table_one or {}, 0, study.task.max_stays)]
+    patients = [*flow_sections(results.flow), *table_one_sections(results.table_one or {}, 0, study.task)]
     if not study.has_model:
         return _description(results, metrics, patients)
     which = "which was trained here too, and may be flattered" if results.seen else "which was trained without it"
@@ -176,16 +176,17 @@ def _recalibration(results: SiteResults, metrics: TaskMetrics) -> Section:
 
 def _flow(results: SiteResults, metrics: TaskMetrics) -> Section:
     excluded, impossible = results.excluded, results.impossible_values
+    unit = f"{metrics.task.row_name.capitalize()}s"
     counts = [
-        ("Stays found", results.stays + sum(excluded.values())),
+        (f"{unit} found", results.stays + sum(excluded.values())),
         *((f"Left out, as they {why}", count) for why, count in excluded.items()),
-        (f"Stays evaluated, of {results.patients:,} patients", results.stays),
+        (f"{unit} evaluated, of {results.patients:,} patients", results.stays),
         *((f"Of those, {name}", count) for name, count in zip(metrics.classes, results.classes, strict=True)),
     ]
     rows = [[title, count_text(count)] for title, count in counts]
-    blocks: list[Block] = [Table("flow", "From the site's data to the cohort.", ["", "Stays"], rows)]
+    blocks: list[Block] = [Table("flow", "From the site's data to the cohort.", ["", unit], rows)]
     if impossible:
         listed = ", ".join(f"{name} {count:,}" for name, count in sorted(impossible.items(), key=lambda item: -item[1]))
         blocks.append(Text(f"Impossible values, treated as missing: {listed}.", "small"))
-    blocks.append(Text("Intervals allow for patients with several stays.", "small"))
+    blocks.append(Text(f"Intervals allow for patients with several {unit.lower()}.", "small"))
     return Section("Participants", blocks)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from clinmm.evaluation.table_one import FIGURE_COLUMNS, QUANTILES, Description, FeatureRow, every_figure
 from clinmm.report.page import Block, Section, Table, Text
 from clinmm.statistics.distributions import Figure
+from clinmm.study.task import TaskConfig
 from clinmm.study.words import counted, unit_in_words
 
 TITLE = "Characteristics of the patients"
@@ -19,7 +20,7 @@ _Line = tuple[str, FeatureRow, _Cell, bool]
 """A row's title, its feature, what to show of each group, and whether that is the feature's main figure."""
 
 
-def table_one_sections(table: Mapping[str, FeatureRow], features: int, max_stays: int) -> list[Section]:
+def table_one_sections(table: Mapping[str, FeatureRow], features: int, task: TaskConfig) -> list[Section]:
     """Return the section, if there is a table, for a study with so many features in all."""
     if not table:
         return []
@@ -46,7 +47,7 @@ def table_one_sections(table: Mapping[str, FeatureRow], features: int, max_stays
         "The interval is that of the overall mean or percentage."
     ) + "".join(f" The standardised difference is that of the last group, {title}, from all others." for title in last)
     blocks: list[Block] = [Table("table-one", caption, header, rows, style="dense" + " unbroken" * (len(header) < 7))]
-    notes = _notes(table, features, max_stays, is_noised=is_noised)
+    notes = _notes(table, features, task, is_noised=is_noised)
     if rare:
         notes += f" Recorded too rarely to describe: {', '.join(name.replace('_', ' ') for name in rare)}."
     blocks.append(Text(notes, "small"))
@@ -179,12 +180,14 @@ def _difference(figure: Figure | None) -> str:
     return "" if figure is None else SWAMPED if figure.swamped else f"{figure.estimate:z.2f}"
 
 
-def _notes(table: Mapping[str, FeatureRow], features: int, max_stays: int, *, is_noised: bool) -> str:
+def _notes(table: Mapping[str, FeatureRow], features: int, task: TaskConfig, *, is_noised: bool) -> str:
     notes = [
         "A measurement is the last that was recorded by the time of prediction. Percentages are of all patients in the "
         "column, including any with a missing value."
     ]
-    if max_stays > 1:
+    if task.every:
+        notes.append("Each patient is described at their last prediction time that counted.")
+    elif task.max_stays > 1:
         notes.append("A patient with several stays is described by one of them.")
     if is_noised:
         notes.append(

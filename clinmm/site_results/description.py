@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from clinmm.data.site import Cohort
+from clinmm.evaluation.contributions import last_rows
 from clinmm.evaluation.flow import Flow
 from clinmm.evaluation.metrics import metrics_of
 from clinmm.evaluation.table_one import table_one
@@ -17,13 +18,14 @@ _AT_A_TIME = 1024
 
 
 def site_description(study: Study, site: str, cohort: Cohort) -> dict[str, Any]:
-    """Return those keys of `SiteResults` for a labelled cohort, from each patient's first stay."""
+    """Return those keys of `SiteResults` for a labelled cohort, from each patient's first stay or last time."""
     metrics = metrics_of(study)
     layout = TableOneLayout(study, exact=True)
     truth = metrics.truth(cohort.labels.numpy())
-    firsts = np.unique(cohort.inputs.patient.numpy(), return_index=True)[1]
+    patients = cohort.inputs.patient.numpy()
+    described = np.unique(last_rows(patients)) if study.task.every else np.unique(patients, return_index=True)[1]
     sums = np.zeros(layout.size)
-    for rows in np.array_split(firsts, 1 + len(firsts) // _AT_A_TIME):
+    for rows in np.array_split(described, 1 + len(described) // _AT_A_TIME):
         sums += layout.contributions(cohort.inputs[torch.from_numpy(rows)], metrics.class_of(truth[rows])).sum(0)
     found: dict[str, Any] = {"table_one": table_one(layout, {site: (sums, 0)})}
     if study.flow_reasons:
@@ -31,6 +33,6 @@ def site_description(study: Study, site: str, cohort: Cohort) -> dict[str, Any]:
         found["flow"] = Flow.of(study, {site: (counts, 0)})
     if study.has_model:
         return found
-    found |= {"patients": len(firsts), "stays": len(truth), "classes": whole_numbers(metrics.count(truth))}
-    outcome = metrics.outcome_exact(truth[firsts]) if metrics.outcome_cells else None
+    found |= {"patients": len(described), "stays": len(truth), "classes": whole_numbers(metrics.count(truth))}
+    outcome = metrics.outcome_exact(truth[described]) if metrics.outcome_cells else None
     return found | {"outcome": outcome, "subgroups": {}, **cohort.flow}

@@ -166,6 +166,15 @@ def test_2019_records_become_the_sepsis_cohort(tmp_path):
     assert cohort.inputs.seen.any(2).sum(1).tolist() == [6, 6, 4, 6]  # ICULOS, not the row, is the hour.
 
 
+def test_the_hourly_labels_of_2019_are_the_publishers_up_to_the_onset(tmp_path):
+    for number, hours in enumerate([(1, 12), (1, 22, 13), (1, 10, 1)], 1):
+        write_hours(tmp_path / f"source/training/p{number:06}.psv", *hours)
+    import_sites("physionet2019", [tmp_path / "source"], tmp_path / "out")
+    stays = load_cohort(find_sites(tmp_path / "out")[0], load_study("sepsis-hourly"), times="all").stays
+    labels = dict(stays.group_by("subject_id").agg("label").iter_rows())
+    assert labels == {1: [False] * 12, 2: [False] * 12 + [True] * 6, 3: [True] * 6}
+
+
 def test_a_truncated_2019_record_is_named(tmp_path):
     write_hours(path := tmp_path / "source/p000001.psv", 1, 20)
     path.write_text(path.read_text()[:-30])

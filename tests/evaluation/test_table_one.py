@@ -79,7 +79,7 @@ def shown(count, noise):
     inputs, labels = random_inputs(PRIVATE, count)
     sums = layout.contributions(inputs, labels.long().numpy()).sum(0)
     table = table_one(layout, {site: (random.normal(sums, noise), noise) for site in "ab"})
-    return table, {row[0]: row[1] for row in table_one_sections(table, 6, 1)[0].blocks[0].rows}
+    return table, {row[0]: row[1] for row in table_one_sections(table, 6, study().task)[0].blocks[0].rows}
 
 
 def test_a_figure_that_the_noise_swamps_is_marked_and_not_shown():
@@ -97,7 +97,7 @@ def test_a_site_with_no_patient_has_no_figure(noise):
     sums = np.random.default_rng(0).normal(np.zeros(layout.size), noise)
     table = table_one(layout, dict.fromkeys("ab", (sums, noise)))
     assert not any(row.overall.mean or row.sites["a"].mean for row in table.values())
-    assert table_one_sections(table, 6, 1)
+    assert table_one_sections(table, 6, study().task)
 
 
 def test_the_quartiles_of_a_few_whole_values_are_among_them():

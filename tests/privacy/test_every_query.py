@@ -23,7 +23,7 @@ from clinmm.privacy.sampling import Patients, by_width, stays_in
 from clinmm.study import registry
 from clinmm.study.file import load_study
 from tests.privacy.test_sensitivity import BY_SEX_AND_AGE, AllLinked, setting
-from tests.support import MODELS, TASKS, OpenSite, study
+from tests.support import MODELS, REPEATED, TASKS, OpenSite, study
 
 STAYS = torch.tensor([0, 0, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11])
 OWNERS = torch.tensor([0, 0, 0, 0, 0, 1, 1, 1, 2, 3, 4, 4, 5, 6, 7, 7])
@@ -60,6 +60,22 @@ def test_every_registered_task_is_covered():
 @pytest.mark.parametrize(("model", "task", "cap", "damage"), CASES)
 def test_no_patient_moves_a_query_past_its_sensitivity(model, task, cap, damage):
     plan, inputs, labels, weights = returning(model, task, cap, damage, *BY_SEX_AND_AGE)
+    assert_every_query_is_bounded(plan, inputs, labels, weights, is_tight=damage == "ordinary")
+
+
+@pytest.mark.parametrize(
+    ("model", "damage"),
+    [
+        ("logistic", "ordinary"),
+        ("logistic", "overflowing"),
+        ("kstamm", "extreme"),
+        ("mstgca-prototypes", "nan"),
+        ("mstgca-patients", "nan"),
+    ],
+)
+def test_no_patient_moves_a_query_past_its_sensitivity_with_all_of_their_prediction_times(model, damage):
+    plan, inputs, labels, weights = returning(model, "binary", 1, damage, *REPEATED, *BY_SEX_AND_AGE)
+    assert {plan.queries[name].stays for name in ("count", "training", "calibration", "evaluation", "clusters")} == {3}
     assert_every_query_is_bounded(plan, inputs, labels, weights, is_tight=damage == "ordinary")
 
 
@@ -178,10 +194,12 @@ APPROVED = ("demo", "rehabilitation", "length-of-stay", "phenotypes", "next-visi
 
 
 def built_in(name):
+    if name == "repeated":
+        return study(*REPEATED, "task.horizon=discharge")
     return study(*NO_OUTCOME) if name == "none" else load_study(name)
 
 
-@pytest.mark.parametrize("name", [*APPROVED, pytest.param("pneumonia", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", [*APPROVED, "repeated", pytest.param("pneumonia", marks=pytest.mark.slow)])
 def test_a_patient_adds_to_the_approval_query_what_they_would_add_alone(tmp_path, name):
     chosen = built_in(name)
     made_up = chosen.synthetic.model_copy(update={"sites": 2, "patients": 50})
