@@ -27,7 +27,14 @@ from tests.support import MODELS, START, event_table, succeed
 PULSE, LACTATE, ONSET, END = "LOINC/8867-4", "LOINC/2524-7", "SEPSIS_ONSET", "ICU_DISCHARGE"
 HOUR = (pl.col("prediction_time") - START).dt.total_hours()
 HOUR_OF_EVENT = (pl.col("time") - START).dt.total_hours()
-SHORT = ["task.until=24h", "task.observe=6h", "task.horizon=3h", "task.max_times=8", "model.steps=3"]
+SHORT = [
+    "training.sampling_rate=0.25",
+    "task.until=24h",
+    "task.observe=6h",
+    "task.horizon=3h",
+    "task.max_times=8",
+    "model.steps=3",
+]
 
 
 def hourly(*settings):
@@ -136,7 +143,7 @@ def saved(folder, chosen):
     return Predictor(folder)
 
 
-@pytest.mark.parametrize("model", [*MODELS.values(), ["model.name=glm"]], ids=[*MODELS, "glm"])
+@pytest.mark.parametrize("model", [*MODELS.values(), ["model.name=glm", "training={}"]], ids=[*MODELS, "glm"])
 def test_cutting_or_changing_a_record_leaves_its_earlier_risks_as_they_were(tmp_path, model):
     predictor, events = saved(tmp_path / "model", hourly(*model)), records(12)
     who = events.filter(code=END).sort("time")["subject_id"][-1]

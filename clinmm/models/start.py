@@ -65,5 +65,5 @@ def _shape(study: Study) -> dict[str, Any]:
 
 def _has_same_outputs(study: Study, other: Study) -> bool:
     """Whether the heads mean the same. The outcome may differ: one bad outcome is a fair first guess for another."""
-    when = {"labels", "index", "observe", "outcome", "horizon", "discharge", *COUNTING_KEYS}
+    when = {"labels", "index", "every", "until", "observe", "outcome", "horizon", "discharge", *COUNTING_KEYS}
     return study.task.model_dump(exclude=when) == other.task.model_dump(exclude=when)

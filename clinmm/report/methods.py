@@ -125,7 +125,7 @@ def methods(results: Results, metrics: TaskMetrics) -> Section:
         cap > 1
     )
     if trainings:
-        method = study.training.describe(study.privacy, study.model, cap)
+        method = study.training.describe(study.privacy, study.model, study.task)
         calibration = (
             " Private training can bias risks, so each model was then recalibrated at the sites that trained it."
         ) * any(each.calibration for each in trainings)

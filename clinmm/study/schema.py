@@ -62,7 +62,7 @@ class MethodConfig(Table):
         """Return the rounds that the final training skips by going on from the folds. With none, it starts afresh."""
         return 0
 
-    def describe(self, privacy: "Privacy", model: Model, max_stays: int) -> str:
+    def describe(self, privacy: "Privacy", model: Model, task: TaskConfig) -> str:
         """Return what a training does, in whole sentences for the report."""
         return f"Each training used {self.method} for {self.rounds} rounds."
 

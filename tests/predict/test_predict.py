@@ -65,8 +65,8 @@ def test_the_command_writes_classes_uncertainty_plans_steps_and_pages(run, predi
 
 
 def test_explaining_scores_the_cohort_once(run, tmp_path, monkeypatch):
-    scored, predictions = [], Predictor.predictions
-    monkeypatch.setattr(Predictor, "predictions", lambda *given: scored.append(given) or predictions(*given))
+    scored, predictions = [], Predictor._scorer
+    monkeypatch.setattr(Predictor, "_scorer", lambda *given: scored.append(given) or predictions(*given))
     predict(run / "model", run / SITE, tmp_path / "risk.csv", explain=tmp_path / "pages.html", pages=1)
     assert len(scored) == 1
 

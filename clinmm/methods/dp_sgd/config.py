@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from clinmm.study.model import Model
 from clinmm.study.schema import MethodConfig, Privacy, Study
+from clinmm.study.task import TaskConfig
 from clinmm.study.words import counted
 
 
@@ -37,14 +38,13 @@ class Config(MethodConfig):
     def first_final_round(self, privacy: Privacy) -> int:
         return max(0, self.rounds - self.final_rounds) if privacy.enabled else 0
 
-    def describe(self, privacy: Privacy, model: Model, max_stays: int) -> str:
-        stays = "one stay" if max_stays == 1 else f"up to {max_stays} stays"
+    def describe(self, privacy: Privacy, model: Model, task: TaskConfig) -> str:
         name = f"Fed{self.strategy.removeprefix('fed').capitalize()}"
-        clip = privacy.clip * (1 if model.graph == "patients" else max_stays**0.5)
+        clip = privacy.clip * (1 if model.graph == "patients" else task.clip_factor)
         noise = f", with each gradient clipped to a norm of {clip:.3g} and Gaussian noise added" * privacy.enabled
         return (
             f"Each model was trained by federated gradient descent ({name}) for {self.rounds} rounds. In a round each "
             "site took "
             f"{counted(self.local_steps or 1, 'gradient step')} of size {self.learning_rate:g} on a Poisson sample of "
-            f"{100 * self.sampling_rate:g}% of its patients ({stays} of each){noise}."
+            f"{100 * self.sampling_rate:g}% of its patients ({task.rows_text} of each){noise}."
         )

@@ -17,7 +17,7 @@ def queries(study: Study, share: float) -> list[Query]:
     config = study.training
     assert isinstance(config, Config)
     private = study.privacy.enabled
-    cap = study.task.max_stays
+    cap = study.task.most_rows
     intercepts = metrics_of(study).calibration_intercepts if private else 0
     update = Query(
         "training",

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from clinmm.study.model import Model
 from clinmm.study.schema import MethodConfig, Privacy, Study
+from clinmm.study.task import TaskConfig
 from clinmm.study.terms import terms_of
 
 FAMILIES = {"binary": ("logistic",), "regression": ("linear", "poisson"), "survival": ("hazards",)}
@@ -42,8 +43,8 @@ class Config(MethodConfig):
             raise ValueError('privacy.noise = "shared" needs secure aggregation')
         terms_of(study.features, study.model.terms)
 
-    def describe(self, privacy: Privacy, model: Model, max_stays: int) -> str:
-        clusters = f", with up to {max_stays} stays of a patient as one cluster" * (max_stays > 1)
+    def describe(self, privacy: Privacy, model: Model, task: TaskConfig) -> str:
+        clusters = f", with {task.rows_text} of a patient as one cluster" * (task.most_rows > 1)
         if not privacy.enabled:
             errors = f"robust (sandwich){clusters}" if clusters else "the model's own"
             return (
