@@ -72,7 +72,8 @@ def our_step(study: Study, inputs: Inputs, labels: torch.Tensor) -> Callable[[],
     query, patients = plan.queries["training"], Patients(inputs.patient.numpy())
     network = Network(study).to(device())
     gradients = method_of(study, plan.queries).contributions(query, weights, network, inputs, labels)
-    round = Round("", plan.trainings[0], {}, weights, len(patients), len(patients))
+    stays = int(inputs.patient.unique(return_counts=True)[1].clamp(max=query.stays).sum())
+    round = Round("", plan.trainings[0], {}, weights, stays, stays)
     gate, randomness = Gate(None, "", patients, None, sys.exit), Randomness.seeded(0, "")
     return lambda: gate._descend(query, round, gradients, 1, randomness)
 

@@ -122,9 +122,11 @@ class _Rows(_Written):
     """Gradients g [B, N, width] of the rows [B, N] of a table. A patient's uses of one row are added up first."""
 
     def __init__(self, rows: Tensor, slopes: Tensor, table: torch.Size) -> None:
-        self.rows, self.table = rows.sort(1).values, table
-        first = torch.searchsorted(self.rows, rows.contiguous())
-        super().__init__(torch.zeros_like(slopes).scatter_add_(1, first.unsqueeze(-1).expand_as(slopes), slopes))
+        self.rows, self.table = rows, table
+        places = torch.arange(rows.shape[1], dtype=torch.int32, device=rows.device).expand_as(rows)
+        first_use = places.new_empty(len(rows), table[0]).scatter_reduce_(1, rows, places, "amin", include_self=False)
+        first = first_use.gather(1, rows).long().unsqueeze(-1).expand_as(slopes)
+        super().__init__(slopes.new_zeros(slopes.shape).scatter_add_(1, first, slopes.contiguous()))
 
     def weighted_sum(self, factors: Tensor, finite: Tensor | None) -> Tensor:
         scaled = (_only(finite, self.gradients) * factors[:, None]).view(-1, self.table[1])

@@ -17,7 +17,7 @@ from clinmm.privacy.clipping import clipped, clipper_of
 from clinmm.privacy.fixed_point import FixedPoint, keeps_noise
 from clinmm.privacy.ledger import Ledger
 from clinmm.privacy.masking import Masks, digest, list_digest
-from clinmm.privacy.noise import PrivateOptimizer, noised_counts
+from clinmm.privacy.noise import GradientDescent, PrivateOptimizer, noised_counts
 from clinmm.privacy.query import Query, Training
 from clinmm.privacy.randomness import Randomness
 from clinmm.privacy.sampling import Patients
@@ -117,7 +117,7 @@ class Gate:
         start = torch.tensor(round.weights, dtype=torch.float64, device=device())
         change = torch.nn.Parameter(torch.zeros_like(start))
         divisor = query.divisor(round.own_count)
-        optimizer = torch.optim.SGD([change], query.descent.learning_rate, weight_decay=query.descent.pull)
+        optimizer = GradientDescent(change, query.descent.learning_rate, query.descent.pull)
         if query.sigma:
             optimizer = PrivateOptimizer(optimizer, query.mechanism, divisor, randomness, sharers)
         for _ in range(query.descent.steps):

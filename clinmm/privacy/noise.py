@@ -43,6 +43,24 @@ def noised_counts(
     return noised.numpy() + 0.0  # Adding zero takes the sign off -0.0.
 
 
+class GradientDescent:
+    """The steps of `torch.optim.SGD`, whose first use imports torch's compiler in each site's process."""
+
+    def __init__(self, parameter: Tensor, learning_rate: float, weight_decay: float = 0.0) -> None:
+        self.param_groups = [{"params": [parameter]}]
+        self._parameter = parameter
+        self._learning_rate = learning_rate
+        self._weight_decay = weight_decay
+
+    def step(self) -> None:
+        assert self._parameter.grad is not None
+        value = self._parameter.data
+        value.sub_(self._parameter.grad.add(value, alpha=self._weight_decay), alpha=self._learning_rate)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._parameter.grad = None
+
+
 class PrivateOptimizer(DPOptimizerFastGradientClipping):  # type: ignore[misc]
     """Takes clipped sums in `.grad`, adds noise, divides by a public divisor, and steps.
 
@@ -51,7 +69,7 @@ class PrivateOptimizer(DPOptimizerFastGradientClipping):  # type: ignore[misc]
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizer: GradientDescent,
         mechanism: Mechanism,
         divisor: float,
         randomness: Randomness,

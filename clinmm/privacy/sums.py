@@ -92,7 +92,7 @@ def summed_gradients(
         batches = list(packed(buckets, room_for(expected / query.buckets), most_rows(gradients.chunk_size)))
         return summed_batches(query, gradients, batches, None, randomness, on_failure)
     widths = widths_for(query.stays) if query.sigma else [1]
-    size = chunk_size(expected / len(widths), gradients.chunk_size)
+    size = chunk_size(expected, gradients.chunk_size, len(widths))
     size += -size % widths[-1]
     parts = by_width(sample) if query.sigma else [stays_in(sample)[:, None]]
     batches = [batch for part in parts for batch in _shuffled_batches(part, size, randomness)]

@@ -79,10 +79,16 @@ def room_for(expected: float) -> int:
     return math.ceil(expected + 2 * expected**0.5)
 
 
-def chunk_size(expected: float, most_on_cpu: int) -> int:
-    """A size for which a Poisson sample of about this many rows fills whole chunks."""
+def chunk_size(expected: float, most_on_cpu: int, parts: int = 1) -> int:
+    """A size for which a Poisson sample of about this many rows fills whole chunks.
+
+    If it falls into several parts of unknown sizes, each ends in a chunk that is half padding. The size then balances
+    that against the cost of starting a chunk, which is about that of a tenth of the largest.
+    """
     rows = room_for(expected)
-    return _ALIGNMENT * math.ceil(rows / math.ceil(rows / most_rows(most_on_cpu)) / _ALIGNMENT)
+    most = most_rows(most_on_cpu)
+    size = rows / math.ceil(rows / most) if parts == 1 else min(most, (2 * rows * most / 10 / parts) ** 0.5)
+    return _ALIGNMENT * math.ceil(size / _ALIGNMENT)
 
 
 def padded(rows: torch.Tensor, size: int) -> torch.Tensor:

@@ -41,6 +41,7 @@ from clinmm_server.results import write_results
 
 _FIRST_NODE = 100
 _MANY_SITES = 8
+_MANY_ROUNDS = 100
 
 
 def run_in_process(
@@ -111,6 +112,7 @@ def _federate(
         """A site is set up by its first message, since an open database cannot pass into a fork."""
         (folder / site).mkdir(parents=True)
         ledger = ledgers.enter_context(closing(Ledger(folder / site / LEDGER)))
+        ledger.database.change("PRAGMA synchronous = OFF")  # A crash loses the whole run anyway. Its end is synced.
         ledger.reserve(frozen.hash, plan.study.name, cost_of(frozen), None, plan.reservation_at(site))
         ledger.approve(frozen.hash)
         participant = Participant(site, frozen, plan, ledger, keys[site], lambda weights: None, _raise, seed)
@@ -123,7 +125,7 @@ def _federate(
 
     coordinator = Coordinator(frozen, plan, Reporting(), Progress(training=first), seed=seed, start=start)
     apps = {node: partial(answer, site) for site, node in nodes.items()}
-    with ExitStack() as ledgers, LocalGrid(apps, _processes_for(len(sites))) as grid:
+    with ExitStack() as ledgers, LocalGrid(apps, _processes_for(plan)) as grid:
         server_app(coordinator, nodes)(grid, grid.context)
     for site in sites:
         with closing(Ledger(folder / site / LEDGER)) as ledger:
@@ -131,10 +133,13 @@ def _federate(
     return coordinator, scored
 
 
-def _processes_for(sites: int) -> int:
-    """Many small sites spend their time in Python, which threads cannot share out. Only Linux on a CPU forks safely."""
+def _processes_for(plan: Plan) -> int:
+    """Small steps spend their time in Python, which threads cannot share out. Only Linux on a CPU forks safely."""
+    sites = len(plan.sites)
+    rounds = sum(each.rounds_of(query) for each in plan.trainings for query in plan.queries.values())
+    has_many_small_steps = sites >= _MANY_SITES or (rounds >= _MANY_ROUNDS and plan.study.model.size == "compact")
     can_fork = sys.platform == "linux" and device().type == "cpu" and not multiprocessing.current_process().daemon
-    return min(sites, 2 * cores()) if can_fork and sites >= _MANY_SITES else 0
+    return min(sites, 2 * cores()) if can_fork and has_many_small_steps else 0
 
 
 def _pooled(cohorts: Sequence[Cohort]) -> tuple[Inputs, torch.Tensor, NDArray[np.int64]]:

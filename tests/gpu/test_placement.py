@@ -24,6 +24,7 @@ from clinmm.simulate import simulate
 from clinmm.simulate.in_process import _processes_for
 from clinmm.simulate.pretraining import pretrain
 from clinmm.study.file import load_study
+from clinmm.study.roster import numbered_sites
 from tests.gpu.pretend import pretended_gpu
 from tests.pretrained.tiny import picture, saved, write_bert, write_densenet
 from tests.privacy.test_sensitivity import BY_SEX_AND_AGE
@@ -127,7 +128,7 @@ def test_the_noise_is_that_of_a_cpu():
 
 
 def test_a_simulation_does_not_fork_since_cuda_cannot():
-    assert _processes_for(50) == 0
+    assert _processes_for(make_plan(load_study("demo"), numbered_sites(50))) == 0
 
 
 def test_the_callers_own_settings_hold_again_when_the_last_thread_is_done(monkeypatch):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from clinmm.privacy.accounting import Mechanism
-from clinmm.privacy.noise import PrivateOptimizer, noised_counts
+from clinmm.privacy.noise import GradientDescent, PrivateOptimizer, noised_counts
 from clinmm.privacy.randomness import Randomness
 from clinmm.privacy.sampling import Patients, by_width, deal, stays_in
 
@@ -32,7 +32,7 @@ def test_noise_is_standard_normal():
 
 def test_the_optimiser_adds_sigma_times_the_sensitivity_and_divides():
     parameter = torch.nn.Parameter(torch.zeros(100_000, dtype=torch.float64))
-    optimizer = PrivateOptimizer(torch.optim.SGD([parameter], 1.0), Mechanism(1.5, 4.0), 10.0, Randomness.seeded(0, ""))
+    optimizer = PrivateOptimizer(GradientDescent(parameter, 1.0), Mechanism(1.5, 4.0), 10.0, Randomness.seeded(0, ""))
     parameter.grad = torch.full_like(parameter, 5.0)
     optimizer.step()
     assert parameter.mean().item() == pytest.approx(-0.5, abs=0.01)
@@ -46,7 +46,7 @@ def test_a_part_of_shared_noise_lies_on_no_grid_of_its_own():
     parameter = torch.nn.Parameter(torch.zeros(100_000, dtype=torch.float64))
     parameter.grad = torch.zeros_like(parameter)
     mechanism, randomness = Mechanism(1.5, 4.0), Randomness.seeded(0, "")
-    PrivateOptimizer(torch.optim.SGD([parameter], 1.0), mechanism, 1.0, randomness, sharers=4).step()
+    PrivateOptimizer(GradientDescent(parameter, 1.0), mechanism, 1.0, randomness, sharers=4).step()
     for part in (parameter.detach().numpy(), noised_counts(np.zeros(100_000), mechanism, randomness, sharers=4)):
         assert part.std() == pytest.approx(3, rel=0.01)
         assert len(np.unique(part)) == len(part)
@@ -90,3 +90,14 @@ def test_buckets_are_drawn_independently():
     for other in (1, 5):
         together = np.mean([any(0 in part and other in part for part in parts) for parts in deals])
         assert together == pytest.approx(0.25, abs=0.025)
+
+
+@pytest.mark.parametrize("decay", [0.0, 0.3])
+def test_gradient_descent_takes_the_steps_of_torch(decay):
+    ours, theirs = (torch.nn.Parameter(torch.ones(50, dtype=torch.float64)) for _ in range(2))
+    optimizers = GradientDescent(ours, 0.2, decay), torch.optim.SGD([theirs], 0.2, weight_decay=decay)
+    for gradient in torch.randn(3, 50, dtype=torch.float64, generator=torch.Generator().manual_seed(0)):
+        for parameter, optimizer in zip((ours, theirs), optimizers, strict=True):
+            parameter.grad = gradient.clone()
+            optimizer.step()
+    assert torch.equal(ours, theirs)
