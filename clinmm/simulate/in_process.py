@@ -110,6 +110,7 @@ def _federate(
     @cache
     def app_of(site: str) -> ClientApp:
         """A site is set up by its first message, since an open database cannot pass into a fork."""
+        torch.set_num_threads(1)  # Nor can the threads that a notebook may have given torch.
         (folder / site).mkdir(parents=True)
         ledger = ledgers.enter_context(closing(Ledger(folder / site / LEDGER)))
         ledger.database.change("PRAGMA synchronous = OFF")  # A crash loses the whole run anyway. Its end is synced.
@@ -125,7 +126,7 @@ def _federate(
 
     coordinator = Coordinator(frozen, plan, Reporting(), Progress(training=first), seed=seed, start=start)
     apps = {node: partial(answer, site) for site, node in nodes.items()}
-    with ExitStack() as ledgers, LocalGrid(apps, _processes_for(plan)) as grid:
+    with ExitStack() as ledgers, LocalGrid(apps, _processes_for(plan, first)) as grid:
         server_app(coordinator, nodes)(grid, grid.context)
     for site in sites:
         with closing(Ledger(folder / site / LEDGER)) as ledger:
@@ -133,13 +134,13 @@ def _federate(
     return coordinator, scored
 
 
-def _processes_for(plan: Plan) -> int:
+def _processes_for(plan: Plan, first: int = 0) -> int:
     """Small steps spend their time in Python, which threads cannot share out. Only Linux on a CPU forks safely."""
     sites = len(plan.sites)
-    rounds = sum(each.rounds_of(query) for each in plan.trainings for query in plan.queries.values())
+    rounds = sum(each.rounds_of(query) for each in plan.trainings[first:] for query in plan.queries.values())
     has_many_small_steps = sites >= _MANY_SITES or (rounds >= _MANY_ROUNDS and plan.study.model.size == "compact")
     can_fork = sys.platform == "linux" and device().type == "cpu" and not multiprocessing.current_process().daemon
-    return min(sites, 2 * cores()) if can_fork and has_many_small_steps else 0
+    return min(sites, 2 * cores()) if can_fork and sites > 1 and has_many_small_steps else 0
 
 
 def _pooled(cohorts: Sequence[Cohort]) -> tuple[Inputs, torch.Tensor, NDArray[np.int64]]:
