@@ -3,6 +3,7 @@ import json
 import multiprocessing
 import re
 import shutil
+import sys
 from contextlib import closing
 from statistics import fmean
 from xml.etree import ElementTree
@@ -10,11 +11,16 @@ from xml.etree import ElementTree
 import polars as pl
 import pytest
 
+from clinmm.planning.plan import make_plan
 from clinmm.predict import evaluate, predict
 from clinmm.privacy.ledger import Ledger
+from clinmm.runtime.compute import device
 from clinmm.runtime.errors import ClinmmError
 from clinmm.simulate import simulate
+from clinmm.simulate.in_process import _processes_for
 from clinmm.simulate.stages import advice_on_time
+from clinmm.study.file import load_study
+from clinmm.study.roster import numbered_sites
 from tests.support import MODELS, study
 
 QUICK = ("model.name=logistic", "training.rounds=3")
@@ -70,6 +76,15 @@ def test_many_sites_run_in_forks_with_the_same_model_and_whole_ledgers(sites, tm
         weights("failed")
     assert not multiprocessing.active_children()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["forks", "threads"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "count", "forks"),
+    [((), 4, True), ((), 2, False), (QUICK, 4, False), (("model.size=paper",), 4, False), (QUICK, 8, True)],
+)
+def test_only_many_small_steps_are_worth_forks(settings, count, forks):
+    plan = make_plan(load_study("demo", settings), numbered_sites(count))
+    assert bool(_processes_for(plan)) == (forks and sys.platform == "linux" and device().type == "cpu")
 
 
 def test_two_sites_run_and_the_report_says_what_that_means(sites, tmp_path):

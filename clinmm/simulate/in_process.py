@@ -137,10 +137,11 @@ def _federate(
 def _processes_for(plan: Plan, first: int = 0) -> int:
     """Small steps spend their time in Python, which threads cannot share out. Only Linux on a CPU forks safely."""
     sites = len(plan.sites)
-    rounds = sum(each.rounds_of(query) for each in plan.trainings[first:] for query in plan.queries.values())
-    has_many_small_steps = sites >= _MANY_SITES or (rounds >= _MANY_ROUNDS and plan.study.model.size == "compact")
+    descents = [query for query in plan.queries.values() if query.descent]
+    shared = sum(each.rounds_of(query) for each in plan.trainings[first:] if len(each.sites) > 1 for query in descents)
+    has_many_small_steps = sites >= _MANY_SITES or (shared >= _MANY_ROUNDS and plan.study.model.size == "compact")
     can_fork = sys.platform == "linux" and device().type == "cpu" and not multiprocessing.current_process().daemon
-    return min(sites, 2 * cores()) if can_fork and sites > 1 and has_many_small_steps else 0
+    return min(sites, 2 * cores()) if can_fork and has_many_small_steps else 0
 
 
 def _pooled(cohorts: Sequence[Cohort]) -> tuple[Inputs, torch.Tensor, NDArray[np.int64]]:
