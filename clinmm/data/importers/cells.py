@@ -113,7 +113,7 @@ def _quantities(texts: pl.Series) -> pl.DataFrame:
     texts = texts.unique().rename("text")
     parts = texts.str.extract_groups(_QUANTITY).struct.unnest().with_columns(texts).drop_nulls()
     parts = parts.with_columns(pl.col("unit").str.strip_chars())
-    return parts.filter(pl.col("unit").is_in([unit for unit in parts["unit"].unique() if is_unit(unit)]))
+    return parts.filter(pl.col("unit").is_in([unit for unit in parts["unit"].unique() if is_unit(unit, rare=False)]))
 
 
 def _starts_with(cell: pl.Expr, characters: str) -> pl.Expr:

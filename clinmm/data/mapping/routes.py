@@ -220,4 +220,4 @@ def written_unit(code: str, recorded: str | None) -> str | None:
     if spelling(recorded):
         return recorded
     _, nested, last = code.rpartition("//")
-    return last if nested and not last.isdigit() and is_unit(last) else None
+    return last if nested and not last.isdigit() and is_unit(last, rare=False) else None

@@ -1,12 +1,13 @@
 from contextlib import suppress
 from itertools import permutations
 
+import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from clinmm.data.mapping.concepts import concept_of, concepts
-from clinmm.data.mapping.units import UnitError, conversion
+from clinmm.data.mapping.units import UnitError, conversion, is_unit
 from tests.support import study
 
 SAME = {
@@ -14,10 +15,15 @@ SAME = {
     "mm[Hg]": ["mmHg", "mm Hg", "MMHG", "mmHg.", "millimeter mercury column"],
     "/min": ["bpm", "insp/min", "{beats}/min", "1/min", "per minute", "min-1"],
     "Cel": ["°C", "deg C", "C", "℃", "degree Celsius"],
-    "U/L": ["IU/L", "IE/l", "UI/L", "[IU]/L", "Units/L", "mU/mL"],
+    "U/L": ["IU/L", "IE/l", "UI/L", "[IU]/L", "Units/L", "mU/mL", "[U]/L", "10*-3.[iU]/mL"],
+    "mEq/L": ["10*-3.eq/L", "10*-6.eq/mL"],
+    "mIU/L": ["10*-6.[iU]/mL", "10*-3.[U]/L{TSH}"],
+    "pg": ["pg/{cell}"],
+    "{score}": ["[score]", "points"],
+    "/[HPF]": ["#/hpf", "{RBC}/[HPF]"],
     "mg/dL": ["MG/DL", "mg%", "mg / 100 mL", "milligram per deciliter"],
     "[pH]": ["pH", "units"],
-    "mL/min/1.73m2": ["mL/min/{1.73_m2}", "ml/min/1.73 m²"],
+    "mL/min/1.73m2": ["mL/min/{1.73_m2}", "ml/min/1.73 m²", "mL/min/(173.10*-2.m2)", "mL/min/1.73.m2"],
 }
 
 
@@ -33,6 +39,14 @@ def test_another_spelling_changes_nothing(target, source):
         (310.15, "K", None, 37, "Cel"),
         (13.3, "kPa", None, 99.76, "mm[Hg]"),
         (220, "Lbs", None, 99.79, "kg"),
+        (220, "[lb_us]", None, 99.79, "kg"),
+        (600, "mL/(12.h)", None, 50, "mL/h"),
+        (15, "{cells}/(75.10*-1.mL)", None, 2, "/mL"),
+        (15, "cells/7.5 mL", None, 2, "/mL"),
+        (20, "{mitoses}/[10 HPF]", None, 2, "/[HPF]"),
+        (3, "[arb'U]/mL", None, 3, "10*3[arb'U]/L"),
+        (37, "MBq", None, 1, "mCi"),
+        (1, "m[Hg]", None, 1000, "mm[Hg]"),
         (70, "[in_i]", None, 177.8, "cm"),
         (40, "%", None, 0.4, "1"),
         (0.42, "L/L", None, 42, "%"),
@@ -65,12 +79,32 @@ def test_conversions_agree_with_the_factors_that_laboratories_use(value, source,
         ("%", "{score}", "cannot be converted"),
         ("L/min", "1", "cannot be converted"),
         ("109/L", "10*3/uL", "does not know"),
-        ("#/hpf", "10*3/uL", "does not know"),
+        ("1012/L", "10*6/uL", "does not know"),
+        ("109 cells/L", "10*3/uL", "does not know"),
+        ("mg/(kg/d)", "mg/kg/d", "does not know"),
+        ("#/hpf", "10*3/uL", "cannot be converted"),
+        ("[arb'U]/L", "U/L", "cannot be converted"),
+        ("[GPL'U]", "[MPL'U]", "cannot be converted"),
+        ("lg({copies})/mL", "{copies}/mL", "cannot be converted"),
+        ("lg([iU])/mL", "lg([iU])/L", "cannot be converted"),
+        ("T/L", "g/dL", "cannot be converted"),
     ],
 )
 def test_what_would_need_a_guess_is_refused(source, target, cause):
     with pytest.raises(UnitError, match=cause):
         conversion(source, target)
+
+
+def test_a_rare_unit_is_not_looked_for_in_free_text():
+    assert [(is_unit(word), is_unit(word, rare=False)) for word in ("st", "bar", "[note]")] == [(True, False)] * 3
+
+
+@pytest.mark.slow
+def test_every_standard_unit_of_omop_is_known(real_data):
+    concepts = pl.read_csv(real_data / "synthea-omop/CONCEPT.csv", infer_schema=False)
+    units = concepts.filter(vocabulary_id="UCUM", standard_concept="S")["concept_code"]
+    assert len(units) > 900
+    assert [unit for unit in units if not is_unit(unit)] == ["."]  # The sign for "times", which is read as no unit.
 
 
 def test_every_usual_unit_converts_there_and_back():
