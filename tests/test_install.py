@@ -83,7 +83,7 @@ def floors():
     """Each library's oldest allowed version, as a pin. torch keeps its locked one, since any other is gigabytes."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = (each for name, listed in project["optional-dependencies"].items() if name != "dev" for each in listed)
-    pins = dict(re.match(r"([\w-]+)[>=]=([\d.]+)", each).groups() for each in (*project["dependencies"], *extras))
+    pins = dict(re.match(r"([\w\[\]-]+)[>=]=([\d.]+)", each).groups() for each in (*project["dependencies"], *extras))
     pins["torch"] = re.search(r"^torch==(.+)$", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[1]
     return [f"{name}=={version}" for name, version in pins.items()]
 

@@ -1,6 +1,7 @@
 """`clinmm import`."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -17,6 +18,10 @@ def _column(help: str) -> Any:
     return typer.Option(metavar="COLUMN", help=f"table: {help}")
 
 
+def _name(help: str) -> Any:
+    return typer.Option(metavar="NAME", help=f"omop: {help}")
+
+
 def _label_value(help: str) -> Any:
     return typer.Option(metavar="VALUE", help=f"table: a value of the label that {help} May be repeated.")
 
@@ -25,7 +30,10 @@ def import_(
     format: Annotated[
         str, typer.Argument(help="table, omop, fhir, clif, mimic-iv, eicu, physionet2012 or physionet2019.")
     ],
-    sources: Annotated[list[Path], typer.Argument(metavar="SOURCE...", help="The export's files or folders.")],
+    sources: Annotated[
+        list[str],
+        typer.Argument(metavar="SOURCE...", help="The export's files or folders, or postgresql://USER@HOST/DATABASE."),
+    ],
     out: Annotated[Path, typer.Option(metavar="SITES", help="The folder to make.")],
     site_by: Annotated[
         str | None, typer.Option(metavar="COLUMN|file", help="Make a site of each value of this, or of each SOURCE.")
@@ -45,6 +53,12 @@ def import_(
     encoding: Annotated[
         str | None, typer.Option(metavar="NAME", help="The encoding of files that are not UTF-8, such as windows-1252.")
     ] = None,
+    schema: Annotated[
+        str | None, typer.Option("--schema", "--cdm-schema", metavar="NAME", help="omop: the database's schema.")
+    ] = None,
+    vocabulary_schema: Annotated[str | None, _name("the schema of concept, if that is another.")] = None,
+    cohort_schema: Annotated[str | None, _name("the schema of cohort, such as ATLAS's results.")] = None,
+    cohort_table: Annotated[str | None, _name("the table or view of cohorts, if it is not called cohort.")] = None,
     subject: Annotated[str | None, _column("the patient's id.")] = None,
     one_row_per_patient: Annotated[
         bool, typer.Option("--one-row-per-patient", help="table: there is no id, and no patient has two rows.")
@@ -90,6 +104,13 @@ def import_(
     from clinmm.data.importers import Columns, Job, import_sites
 
     job = Job(site_by, deal, ids, dates, time_zone, decimal, encoding, pool_below=pool_below)
+    job = replace(
+        job,
+        cdm_schema=schema,
+        vocabulary_schema=vocabulary_schema,
+        cohort_schema=cohort_schema,
+        cohort_table=cohort_table,
+    )
     columns = Columns(
         subject=subject,
         one_row_per_patient=one_row_per_patient,

@@ -6,8 +6,9 @@ from importlib import import_module
 from pathlib import Path
 
 from clinmm.data.importers.column_roles import Columns
+from clinmm.data.importers.database import Database, is_address, location
 from clinmm.data.importers.engine import Imported, run_import
-from clinmm.data.importers.job import OPTIONS, Job
+from clinmm.data.importers.job import DATABASE_OPTIONS, OPTIONS, Job
 from clinmm.data.importers.recipe import AFRESH, RECIPE, Options, Recipe, earlier_recipe
 from clinmm.data.importers.table import table_source
 from clinmm.data.store import is_import
@@ -29,7 +30,7 @@ FORMATS = {
 
 def import_sites(
     format: str,
-    sources: Sequence[Path],
+    sources: Sequence[str | Path],
     out: Path,
     job: Job | None = None,
     columns: Columns | None = None,
@@ -40,9 +41,16 @@ def import_sites(
 ) -> Imported:
     """Read `sources` into `out`. A failed import leaves `out` as it was. `columns` are for the format `table`.
 
+    A source is a path, or a database's address as text.
     The import follows `recipe` or else, unless `new_recipe` is set, that of the import which it replaces.
     """
     format, job, columns = format.lower(), job or Job(), columns or Columns()
+    locations = [location(source) for source in sources]
+    has_database = any(isinstance(each, Database) for each in locations)
+    if (has_database and format != "omop") or is_address(format):
+        raise ClinmmError("Only OMOP is read from a database: `clinmm import omop ADDRESS`. Export others to files.")
+    if not has_database and any(getattr(job, option) for option in DATABASE_OPTIONS):
+        raise ClinmmError("Schemas and --cohort-table are only for a database. Leave them out.")
     if format != "table" and format not in FORMATS:
         raise ClinmmError(f"There is no format called {format!r}. Name one of: table, {', '.join(FORMATS)}.")
     if format != "table" and (flags := [flag for flag, value in vars(columns).items() if value]):
@@ -65,7 +73,7 @@ def import_sites(
             source = table_source(Columns(**options), job, may_lack_label=bool(recipe))
         else:
             source = import_module(f"{__name__}.{FORMATS[format]}").SOURCE
-        return run_import(source, sources, out, job, overwrite=overwrite)
+        return run_import(source, locations, out, job, overwrite=overwrite)
     except ClinmmError as error:
         if earlier.path:
             afresh = "To make its choices afresh, leave out --recipe." if recipe else AFRESH

@@ -10,8 +10,10 @@ from zoneinfo import available_timezones
 
 import polars as pl
 
+from clinmm.data.importers.database import Database, Location
 from clinmm.data.importers.grouping import by_patient, prefetched
 from clinmm.data.importers.header import column_name
+from clinmm.data.importers.image_files import ImageFiles
 from clinmm.data.importers.job import Job
 from clinmm.data.importers.recipe import RECIPE, Recipe
 from clinmm.data.importers.site_assignment import MOST_SITES, SiteAssigner, folder_name
@@ -45,15 +47,16 @@ class Imported:
         return [*(f"Left out: {count:,} {reason}." for reason, count in (+self.left_out).items()), *self.remarks]
 
 
-def run_import(source: Source, paths: Sequence[Path], out: Path, job: Job, *, overwrite: bool) -> Imported:
+def run_import(source: Source, paths: Sequence[Location], out: Path, job: Job, *, overwrite: bool) -> Imported:
     """Read `paths` with the source's reader, and write one MEDS folder for each site into `out`."""
     origin = _check_site_options(source, job)
-    for path in paths:
+    for path in (path for path in paths if isinstance(path, Path)):
         if not path.exists():
             raise ClinmmError(f"{path}: there is no such folder or file. Check the path.")
         if path.resolve().is_relative_to(out.resolve()):
             raise ClinmmError(f"{path} is inside --out, which an import replaces. Choose another --out.")
-    paths = list({path.resolve(): path for path in paths}.values())
+    paths = list({path.resolve() if isinstance(path, Path) else path: path for path in paths}.values())
+    images = ImageFiles(map(_folder, paths))
     imported, assigner = Imported(source.outcome_name, job.left_out, job.remarks, job.recipe), SiteAssigner(job)
     with new_folder(out, overwrite=overwrite, is_ours=is_import) as draft:
         sites: dict[str, SiteWriter] = {}
@@ -72,11 +75,12 @@ def run_import(source: Source, paths: Sequence[Path], out: Path, job: Job, *, ov
                         sites[name] = SiteWriter(draft / name, source.labels)
                     imported.patients[name] += events["subject_id"].n_unique()
                     imported.outcomes[name] += source.count_outcomes(events)
-                    imported.events[name] += sites[name].add(events, texts[name])
+                    imported.events[name] += sites[name].add(images.carry(events, draft / name), texts[name])
         _check(paths, job, len(+imported.events), subjects)
         former = _by_site(pl.concat(merged))
         assigner.conclude(ids_may_be_local=job.site_by == "file" or source.ids_may_be_local)
         source.conclude(job)
+        job.remarks += images.remarks()
         job.recipe.close()
         codes, recipe = job.codes(), job.recipe.text()
         ids = job.patient_ids or f"the source's own ids ({source.title})"
@@ -123,7 +127,7 @@ def _check_site_options(source: Source, job: Job) -> Origin:
     return source.site_columns[job.site_by]
 
 
-def _read(source: Source, paths: Sequence[Path], job: Job, assigner: SiteAssigner) -> Iterator[pl.DataFrame]:
+def _read(source: Source, paths: Sequence[Location], job: Job, assigner: SiteAssigner) -> Iterator[pl.DataFrame]:
     if job.site_by == "file":
         named = zip(_names(paths), paths, strict=True)
         parts = [(name, [path], replace(job, site_by=None, part=name)) for name, path in named]
@@ -131,7 +135,7 @@ def _read(source: Source, paths: Sequence[Path], job: Job, assigner: SiteAssigne
         parts = [("" if job.site_by else _names(paths)[0] if len(paths) == 1 else "site", list(paths), job)]
     subject, compact = pl.col("subject_id"), pl.Categorical(pl.Categories.random())
     for site, its_paths, its_job in parts:
-        for batch in source.read(its_paths, its_job):
+        for batch in source.events(its_paths, its_job):
             if site:
                 batch = batch.with_columns(site=pl.coalesce("^dealt$", pl.lit(None)) if job.deal else pl.lit(site))
             batch = conform(batch, _READ)
@@ -144,10 +148,20 @@ def _read(source: Source, paths: Sequence[Path], job: Job, assigner: SiteAssigne
                 yield batch.cast(dict.fromkeys(("subject_id", "code", "unit", "site"), compact))
 
 
-def _names(paths: Sequence[Path]) -> list[str]:
-    """A site's name for each path: the file's own name, or its folder's where two files have the same."""
-    own = [path.resolve().name if path.is_dir() else table_name(path) for path in paths]
-    for texts in (own, [path.resolve().parent.name for path in paths]):
+def _folder(path: Location) -> Path:
+    """Where a source's relative paths start."""
+    return Path.cwd() if isinstance(path, Database) else path.resolve() if path.is_dir() else path.resolve().parent
+
+
+def _names(paths: Sequence[Location]) -> list[str]:
+    """A site's name for each path: the file's own name, or its folder's or server's where two have the same."""
+
+    def both(path: Location) -> tuple[str, str]:
+        if isinstance(path, Database):
+            return path.name, path.host
+        return path.resolve().name if path.is_dir() else table_name(path), path.resolve().parent.name
+
+    for texts in zip(*map(both, paths), strict=True):
         names = [folder_name(text) or "site" for text in texts]
         if len({name.casefold() for name in names}) == len(names):
             return names
@@ -183,7 +197,7 @@ def _by_site(table: pl.DataFrame) -> defaultdict[str, pl.DataFrame]:
     return defaultdict(table.drop("site").clear, {name: part for (name,), part in parts.items()})
 
 
-def _check(paths: Sequence[Path], job: Job, sites: int, subjects: list[pl.Series]) -> None:
+def _check(paths: Sequence[Location], job: Job, sites: int, subjects: list[pl.Series]) -> None:
     where = ", ".join(map(str, paths))
     if not sites:
         reasons = "".join(f" Left out: {count:,} {reason}." for reason, count in (+job.left_out).items())

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import polars as pl
 
@@ -105,12 +106,24 @@ class Export:
         if absent := [name for name in names if name not in self]:
             self.job.remarks.append(f"The export lacks these tables: {', '.join(absent)}.")
 
+    def folder(self, name: str) -> Path:
+        """The folder from which this table's relative paths start."""
+        return self.files[name][0].resolve().parent
+
+    def narrowed(self, column: str, ids: pl.Series) -> Self:
+        """An export that may pass over the rows whose `column` holds none of these integers. Files cannot."""
+        return self
+
+    def tables(self, name: str, required: Sequence[str]) -> Iterator[TableFile]:
+        """Yield each part of the table."""
+        for file in self.files.get(name, ()):
+            yield TableFile(file, self.job, required, name=name, bare_tabs=name in self._unquoted)
+
     def read(self, name: str, /, **columns: Column) -> Iterator[pl.DataFrame]:
         """Yield batches of these columns, or nothing if the export lacks the table."""
         spare = [column for column, read in columns.items() if isinstance(read, _Optional)]
         required = [column for column in columns if column not in spare]
-        for file in self.files.get(name, ()):
-            table = TableFile(file, self.job, required, name=name, bare_tabs=name in self._unquoted)
+        for table in self.tables(name, required):
             for rows in table.batches(required, spare):
                 yield _typed(rows, columns)
 

@@ -9,7 +9,8 @@ import polars as pl
 from clinmm.data.importers.recipe import DateOrder, DecimalMark, Recipe
 from clinmm.data.store import CODES, conform
 
-OPTIONS = ("site_by", "deal", "pool_below", "ids", "dates", "time_zone", "decimal", "encoding")
+DATABASE_OPTIONS = ("cdm_schema", "vocabulary_schema", "cohort_schema", "cohort_table")
+OPTIONS = (*DATABASE_OPTIONS, "site_by", "deal", "pool_below", "ids", "dates", "time_zone", "decimal", "encoding")
 """The fields of a job that the user sets."""
 
 
@@ -30,6 +31,11 @@ class Job:
     """That of CSV files, if it is not UTF-8."""
     pool_below: int | None = field(default=None, kw_only=True)
     """Sites of fewer patients are joined into pools of at least so many."""
+    cdm_schema: str | None = field(default=None, kw_only=True)
+    """Where a database has its tables, and by default its vocabulary and its cohorts too."""
+    vocabulary_schema: str | None = field(default=None, kw_only=True)
+    cohort_schema: str | None = field(default=None, kw_only=True)
+    cohort_table: str | None = field(default=None, kw_only=True)
 
     recipe: Recipe = field(default_factory=Recipe)
     """A reader that chooses anything by looking at several patients records it here, and follows what is here."""

@@ -67,6 +67,10 @@ class Options(_Part):
     decimal: DecimalMark | None = None
     time_zone: str | None = None
     encoding: str | None = None
+    cdm_schema: str | None = None
+    vocabulary_schema: str | None = None
+    cohort_schema: str | None = None
+    cohort_table: str | None = None
     subject: str | None = None
     one_row_per_patient: bool = False
     time: str | None = None

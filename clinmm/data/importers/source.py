@@ -37,7 +37,9 @@ from pathlib import Path
 import meds
 import polars as pl
 
+from clinmm.data.importers.database import Database, Location
 from clinmm.data.importers.job import Job
+from clinmm.runtime.errors import ClinmmError
 from clinmm.study.roster import Origin
 
 ADMISSION = datetime(2000, 1, 1)
@@ -55,6 +57,7 @@ class Source:
     title: str
     read: Callable[[Sequence[Path], Job], Iterator[pl.DataFrame]]
     """With `--site-by file` it is called once for each path."""
+    read_database: Callable[[Database, Job], Iterator[pl.DataFrame]] | None = field(default=None, kw_only=True)
     site_columns: Mapping[str, Origin] = field(default_factory=dict)
     """What `--site-by` may name, in lower case, and whether such sites are hospitals or units."""
     usual_site_by: str | None = None
@@ -71,3 +74,12 @@ class Source:
     """Called when all is read. It may still refuse the import."""
     labels: str | None = None
     """The name of the label files that events with the code `store.LABEL_CODE` go to."""
+
+    def events(self, locations: Sequence[Location], job: Job) -> Iterator[pl.DataFrame]:
+        """The events of some files and folders, or of one database."""
+        first, paths = locations[0], [path for path in locations if isinstance(path, Path)]
+        if len(paths) == len(locations):
+            return self.read(paths, job)
+        if not (self.read_database and isinstance(first, Database)) or len(locations) > 1:
+            raise ClinmmError("A database is a whole source. Give it alone, or add --site-by file for a site of each.")
+        return self.read_database(first, job)

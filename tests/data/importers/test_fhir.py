@@ -176,7 +176,7 @@ def test_notes_and_images(export):
     )
     sites = Sites("fhir", folder)
     assert sites.events.drop_nulls("text_value").select("code", "text_value").rows() == [
-        ("IMAGE//Chest", str(folder / "films/a 1.png")),
+        ("IMAGE//Chest", "images/films/a 1.png"),
         ("NOTE//Consult", "Seen."),
         ("NOTE//Progress", "Fièvre"),
         ("NOTE//Discharge summary", "Na < 130"),

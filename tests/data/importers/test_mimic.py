@@ -150,5 +150,5 @@ def test_notes_and_radiographs(export):
     sites = Sites("mimic-iv", folder)
     assert sites.of("NOTE//discharge", "time", "text_value") == [(DISCHARGE, words)]
     assert sites.of("NOTE//radiology") == [STORED]
-    path = str(folder / "cxr/files/p10/p10000032/s50414267/02aa-1f.jpg")
+    path = "images/cxr/files/p10/p10000032/s50414267/02aa-1f.jpg"
     assert sites.of("IMAGE//chest_xray//PA", "time", "text_value") == [(at("2150-03-02 08:05:56"), path)]

@@ -1,11 +1,16 @@
+import errno
 import gzip
 import shutil
+from pathlib import Path
+from unittest.mock import Mock
 
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
 from clinmm.check import check_sites
+from clinmm.data.codes import matches
+from clinmm.data.importers import image_files
 from clinmm.data.store import find_sites
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.file import load_study
@@ -13,7 +18,10 @@ from tests.data.importers.exports import Sites, at, case, write_table
 
 HEADERS = {
     "person": """person_id gender_concept_id year_of_birth month_of_birth day_of_birth birth_datetime race_concept_id
-        ethnicity_concept_id location_id provider_id care_site_id person_source_value gender_source_value""",
+        ethnicity_concept_id location_id provider_id care_site_id person_source_value gender_source_value
+        race_source_value""",
+    "cohort": "cohort_definition_id subject_id cohort_start_date cohort_end_date",
+    "cohort_definition": "cohort_definition_id cohort_definition_name",
     "visit_occurrence": """visit_occurrence_id person_id visit_concept_id visit_start_date visit_start_datetime
         visit_end_date visit_end_datetime visit_type_concept_id provider_id care_site_id discharged_to_concept_id
         visit_source_value discharged_to_source_value""",
@@ -51,6 +59,8 @@ CONCEPTS = [
     (16, "heparin", "RxNorm", "5224"),
     (17, "Discharge summary", "LOINC", "18842-5"),
     (18, "Negative", "SNOMED", "260385009"),
+    (19, "Māori", "Local", "21"),
+    (20, "mmol/L", "SNOMED", "258813002"),
 ]
 DISCHARGE = at("2020-03-09 15:00")
 
@@ -300,8 +310,73 @@ def test_notes_and_images(export):
     sites = Sites("omop", folder)
     assert sites.of("NOTE//Discharge summary", "time", "text_value") == [(DISCHARGE, "Well,\nthen.")]
     assert sites.of("NOTE//note") == [at("2020-03-01 23:59:59")]
-    assert sites.of("IMAGE//image", "text_value") == [str(folder / "films/1.png")]
+    assert sites.of("IMAGE//image", "text_value") == ["images/films/1.png"]
     assert sites.left_out == {"rows of image_occurrence with no local_path": 1}
+
+
+@pytest.mark.parametrize("disks", ["one", "two", "two, and large images"])
+def test_images_go_wherever_the_site_goes(tmp_path, monkeypatch, disks):
+    folder = case("omop-image-path/export", tmp_path)
+    with (folder / "image_occurrence.csv").open("a") as file:
+        file.write("2,2021-03-01,../beside.png\n3,2021-03-01,/pacs/c.dcm\n4,2021-03-01,pics/lost.png\n")
+    (folder / "pics").mkdir()
+    (folder / "pics/a.png").write_text("a")
+    (tmp_path / "beside.png").write_text("b")
+    if disks != "one":
+        monkeypatch.setattr(Path, "hardlink_to", Mock(side_effect=OSError(errno.EXDEV, "Invalid cross-device link")))
+        monkeypatch.setattr(image_files, "MOST_COPIED", 2 if disks == "two" else 1)
+    sites = Sites("omop", folder)
+    paths = sites.of("IMAGE//image", "text_value")
+    assert paths == ["images/pics/a.png", "images/_up/beside.png", "/pacs/c.dcm", "images/pics/lost.png"]
+    assert "whose file is not there: 1." in sites.remarks
+    assert ("symbolic links" in sites.remarks) == ("large" in disks)
+    mounted = shutil.copytree(sites.path / "export", tmp_path / "mounted", symlinks="large" not in disks)
+    shutil.rmtree(folder)
+    assert [(mounted / path).read_text() for path in paths[:2]] == ["a", "b"]
+
+
+def test_the_vocabularys_own_units_are_converted(tmp_path):
+    sites = find_sites(Sites("omop", case("omop-units/export", tmp_path)).path)
+    report = check_sites(load_study("icu-mortality"), sites)
+    features = report["sites"]["export"]["features"]
+    assert [features[name]["stays"] for name in ("sodium", "potassium", "alt", "weight", "glasgow_coma_scale")] == [
+        4
+    ] * 5
+    assert features["weight"]["quantiles"]["median"] == pytest.approx(77.1, abs=0.4)
+    assert not [finding for finding in report["findings"] if "unit" in finding["topic"]]
+
+
+def test_a_unit_of_snomed_goes_by_its_name(export):
+    assert Sites("omop", export(measurement=[creatinine(unit_concept_id=20)])).of("LOINC/2160-0", "unit") == ["mmol/L"]
+
+
+def test_race_and_ethnicity(export):
+    rows = [(8527, 38003564, "w"), (38003579, 38003563, ""), (19, 0, ""), (0, 0, "Mixed"), (0, 0, "Declined")]
+    columns = ("race_concept_id", "ethnicity_concept_id", "race_source_value")
+    people = [dict(zip(columns, row, strict=True), person_id=n, year_of_birth=1950) for n, row in enumerate(rows, 1)]
+    events = Sites("omop", export(person=people)).events.filter(matches(["RACE", "ETHNICITY"]))
+    assert events["time"].count() == 0
+    assert events.select("subject_id", "code").rows() == [
+        (1, "ETHNICITY//NON-HISPANIC"),
+        (1, "RACE//WHITE"),
+        (2, "ETHNICITY//HISPANIC"),
+        (2, "RACE//ASIAN"),
+        (3, "RACE//MĀORI"),
+        (4, "RACE//MIXED"),
+    ]
+
+
+def test_cohorts(export):
+    rows = ["7 1 2020-03-01 2020-06-30", "7 1 2021-01-01 2099-12-31", "70 1 2020-04-01 2020-04-01"]
+    rows += ["7 2 2020-03-01 2020-06-30"]
+    cohorts = [dict(zip(HEADERS["cohort"].split(), row.split(), strict=True)) for row in rows]
+    names = [{"cohort_definition_id": 7, "cohort_definition_name": "New users of metformin"}]
+    sites = Sites("omop", export(cohort=cohorts, cohort_definition=names))
+    assert sites.of("COHORT//7") == [at("2020-03-01 23:59:59"), at("2021-01-01 23:59:59")]
+    assert sites.of("COHORT_END//7") == [at("2020-06-30 23:59:59")]
+    assert sites.of("COHORT//70") == sites.of("COHORT_END//70") == [at("2020-04-01 23:59:59")]
+    assert sites.about("COHORT//7")[0] == "New users of metformin"
+    assert sites.left_out == {"rows of cohort of an unlisted patient": 1}
 
 
 @pytest.mark.parametrize(

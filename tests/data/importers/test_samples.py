@@ -140,9 +140,9 @@ def test_synthea_as_omop(imported, real_data):
     )
     assert len(rows) == 10_040
     assert not Counter(rows.rows()) - Counter(found.rows())
-    # Births, sexes and observation periods, deaths, visits and the ends of 69, a week in an emergency room as a stay,
-    # conditions, drugs, procedures, devices and the rest.
-    assert len(events) == 4 * 28 + 3 + 1791 + 69 + 2 + 470 + 883 + 1649 + 1 + 10_040 + 8099
+    # Births, sexes, races, ethnicities and observation periods, deaths, visits and the ends of 69, a week in an
+    # emergency room as a stay, conditions, drugs, procedures, devices and the rest.
+    assert len(events) == 6 * 28 + 3 + 1791 + 69 + 2 + 470 + 883 + 1649 + 1 + 10_040 + 8099
 
 
 def test_synthea_as_bulk_fhir(imported):

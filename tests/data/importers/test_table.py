@@ -52,7 +52,7 @@ def test_one_row_per_visit(run, tmp_path):
     first, second = datetime(2021, 3, 14) + END, datetime(2021, 5, 2) + END
     assert [row[1:] for row in events(sites["North"])] == [
         (datetime(1950, 1, 1), "MEDS_BIRTH", None, None, None),
-        (first, "IMAGE//scan", None, None, str(tmp_path / "a/1.png")),
+        (first, "IMAGE//scan", None, None, "images/a/1.png"),
         (first, "NOTE//notes", None, None, "Short of breath, at rest"),
         (first, "VISIT", None, None, None),
         (first, "creatinine (mg/dl)", pytest.approx(0.1), "mg/dL", "<0.1"),

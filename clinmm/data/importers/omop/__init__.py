@@ -1,43 +1,81 @@
 """The OMOP Common Data Model, 5.3, 5.4 and 6.0."""
 
 from collections.abc import Iterator, Sequence
-from datetime import date, timedelta
+from datetime import timedelta
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
 
 import meds
 import polars as pl
 
+from clinmm.data.importers.database import Database
 from clinmm.data.importers.export import Export, key, number, optional, text, time
 from clinmm.data.importers.job import Job
 from clinmm.data.importers.omop.clinical import TABLES, Clinical
-from clinmm.data.importers.omop.concepts import Concepts, concept_id
-from clinmm.data.importers.omop.times import latest_time, span
+from clinmm.data.importers.omop.cohorts import cohort_events
+from clinmm.data.importers.omop.concepts import CONCEPT, Concepts, concept_id
+from clinmm.data.importers.omop.race import race_and_ethnicity
+from clinmm.data.importers.omop.times import is_open, latest_time, span
 from clinmm.data.importers.omop.visits import Visits
 from clinmm.data.importers.source import Source
 from clinmm.data.importers.standard_codes import icd_category, with_code_info
 from clinmm.data.importers.stays import DEATHS, STAYS, merged
 from clinmm.data.store import conform
+from clinmm.runtime.errors import ClinmmError
 
-_BASE_TABLES = ["person", "death", "observation_period", "visit_occurrence", "visit_detail", "care_site", "location"]
-_BASE_TABLES += ["concept", "concept_ancestor"]
+_VOCABULARY = ["concept", "concept_ancestor"]
+_CDM = ["person", "death", "observation_period", "visit_occurrence", "visit_detail", "care_site", "location", *TABLES]
+_OFTEN_DENIED = ["note", "image_occurrence", "location", "cohort_definition"]
+"""Tables that a database's user may be kept from, and whose absence gives no wrong result."""
 _SEXES = {8507: "M", 8532: "F"}
 _SPELLED = {"m": "M", "male": "M", "f": "F", "female": "F"}
 _SECOND = timedelta(seconds=1)
 
 
 def read(paths: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
-    export = Export(paths, job, [*_BASE_TABLES, *TABLES], unquoted=["concept"])  # As Athena gives the vocabulary.
+    names = [*_CDM, *_VOCABULARY, "cohort", "cohort_definition"]
+    export = Export(paths, job, names, unquoted=["concept"])  # As Athena gives the vocabulary.
+    with TemporaryFile() as spool:
+        yield from _events(export, spool, "put the vocabulary's {}.csv with the export")
+
+
+def read_database(database: Database, job: Job) -> Iterator[pl.DataFrame]:
+    from clinmm.data.importers.database_export import opened  # SQLAlchemy is slow to import.
+
+    cohort_schema, cohort_table = job.cohort_schema or job.cdm_schema, job.cohort_table or "cohort"
+    places = {name: (job.cdm_schema, name) for name in _CDM}
+    places |= {name: (job.vocabulary_schema or job.cdm_schema, name) for name in _VOCABULARY}
+    places |= {"cohort": (cohort_schema, cohort_table), "cohort_definition": (cohort_schema, "cohort_definition")}
+    with opened(database, job, places, _OFTEN_DENIED) as export, TemporaryFile() as spool:
+        if job.vocabulary_schema and "concept" not in export:
+            raise ClinmmError(
+                f"{database}: has no table concept in {job.vocabulary_schema}. Check --vocabulary-schema."
+            )
+        if (job.cohort_schema or job.cohort_table) and "cohort" not in export:
+            raise ClinmmError(
+                f"{database}: has no table {cohort_table} in {cohort_schema or 'the default schema'}. "
+                "Check --cohort-schema and --cohort-table."
+            )
+        yield from _events(export, spool, "name the schema that holds {} with --vocabulary-schema")
+
+
+def _events(export: Export, spool: IO[bytes], remedy: str) -> Iterator[pl.DataFrame]:
+    """`remedy` says how to give the import a table of the vocabulary."""
+    job = export.job
     export.require("person", "OMOP")
     people = _people(export)
     deaths = [] if people["death_datetime"].struct.field("time").count() else ["death"]  # CDM 6 has no such table.
     export.expect("observation_period", "visit_occurrence", *deaths, "condition_occurrence", "measurement")
     if "concept_ancestor" not in export:
-        job.remarks.append("Without the vocabulary's CONCEPT_ANCESTOR.csv, a concept does not match its descendants.")
-    listed, concepts = pl.col("subject_id").is_in(people["subject_id"].implode()), Concepts(export)
+        job.remarks.append(f"For a concept to match its descendants, {remedy.format('CONCEPT_ANCESTOR')}.")
+    listed, concepts = pl.col("subject_id").is_in(people["subject_id"].implode()), Concepts(export, spool)
     visits = Visits(export, concepts, listed)
     yield from _demographics(visits.with_sites(people), job)
+    yield from race_and_ethnicity(people, concepts)
     yield from visits.read(_deaths(export, people, listed))
     yield _period_events(export, listed)
+    yield from cohort_events(export, listed)
     unknown = 0
     for events in Clinical(export, concepts, visits, listed).read():
         unknown += int(events["code"].str.contains(r"^OMOP/\d").sum())
@@ -45,7 +83,7 @@ def read(paths: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
     if unknown:
         job.remarks.append(
             f"{unknown:,} events have a concept that no table `concept` here lists, and so codes like OMOP/123. "
-            "Studies ask for standard codes: put the vocabulary's CONCEPT.csv with the export, and import it again."
+            f"Studies ask for standard codes: {remedy.format('CONCEPT')}, and import it again."
         )
 
 
@@ -58,7 +96,8 @@ def _people(export: Export) -> pl.DataFrame:
         **dict.fromkeys(("month_of_birth", "day_of_birth"), optional(number)),
         birth_datetime=optional(time),
         death_datetime=optional(span),
-        gender_source_value=optional(text),
+        **dict.fromkeys(("race_concept_id", "ethnicity_concept_id"), CONCEPT),
+        **dict.fromkeys(("gender_source_value", "race_source_value", "ethnicity_source_value"), optional(text)),
         care_site_id=optional(key),
     )
     return export.deduplicated("person", people, "person_id").rename({"person_id": "subject_id"})
@@ -94,9 +133,8 @@ def _period_events(export: Export, listed: pl.Expr) -> pl.DataFrame:
     """The start and the end of each observation period. Those that touch are merged, as an end stops follow-up."""
     table, start, end = "observation_period", "observation_period_start_date", "observation_period_end_date"
     periods = export.read_all(table, person_id=key, **{start: time, end: latest_time})
-    # These dates stand for "still observed", and do not say how long anyone was followed.
-    is_open = (pl.col(end).dt.date() == date(2099, 12, 31)) | (pl.col(end).dt.year() >= 2999)
-    periods = periods.select(subject_id="person_id", start=start, end=pl.when(~is_open).then(pl.col(end) + _SECOND))
+    closed = pl.when(~is_open(pl.col(end))).then(pl.col(end) + _SECOND)
+    periods = periods.select(subject_id="person_id", start=start, end=closed)
     periods = export.job.keep(periods, listed, f"rows of {table} of an unlisted patient")
     periods = merged(conform(periods, STAYS), export.job, "observation periods", touching=True)
     starts = periods.select("subject_id", time="start", code=pl.lit("OBSERVATION_PERIOD_START"))
@@ -107,5 +145,6 @@ def _period_events(export: Export, listed: pl.Expr) -> pl.DataFrame:
 SOURCE = Source(
     "OMOP CDM",
     read,
+    read_database=read_database,
     site_columns=dict.fromkeys(("care_site", "care_site_id", "state"), "hospital"),
 )

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import polars as pl
 
@@ -85,7 +84,9 @@ class Clinical:
         words = pl.coalesce(
             answer, "value_as_string", pl.when(pl.col("value_as_number").is_null()).then("value_source_value")
         )
-        unit = self.concepts.find(rows["unit_concept_id"])["code"].str.replace("^[^/]*/", "")
+        code, name = self.concepts.find(rows["unit_concept_id"])
+        # SNOMED has units too, whose codes are numbers.
+        unit = name.zip_with(code.str.starts_with("SNOMED/").fill_null(False), code.str.replace("^[^/]*/", ""))
         # CDM 5 still has `measurement_time`, in which some exports keep the time of day.
         clock = pl.col("measurement_time").str.extract(r"(?i)^(\d\d?:\d\d(?::\d\d)?)(?:\.\d+)?$")
         clock = clock.str.replace(r"^\d+:\d+$", "$0:00").str.to_time("%H:%M:%S", strict=False).cast(pl.Duration("ns"))
@@ -124,8 +125,8 @@ class Clinical:
         table = "image_occurrence"
         for rows in self._rows(table, table, local_path=text, modality_concept_id=CONCEPT):
             rows = self.export.job.keep(rows, pl.col("local_path").is_not_null(), f"rows of {table} with no local_path")
-            folder = self.export.files[table][0].resolve().parent
-            paths = pl.Series([str(folder / Path(path)) for path in rows["local_path"]], dtype=pl.String)
+            folder = self.export.folder(table)
+            paths = pl.Series([str(folder / path) for path in rows["local_path"]], dtype=pl.String)
             kind = self.concepts.find(rows["modality_concept_id"])["name"].fill_null("image")
             rows = rows.with_columns(code="IMAGE//" + kind, text_value=paths)
             yield self.export.valid_events(table, rows, self.listed)

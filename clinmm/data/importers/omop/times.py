@@ -1,6 +1,6 @@
 """OMOP's times: a date that is required, and a datetime that is midnight or null where the source had none."""
 
-from datetime import time
+from datetime import date, time
 
 import polars as pl
 
@@ -14,14 +14,19 @@ _MIDNIGHT = r"(?i)[ T]0?0:00(:00(\.0*)?)? ?[a-z+-]"
 
 def latest_time(rows: Rows, column: str) -> pl.Series:
     """The last moment that each cell can mean, which for a date is the end of its day."""
-    times, kind = rows.time(column), rows.table[column].dtype
+    times, cells = rows.time(column), rows.table[column]
     is_date = times.dt.time() == time()
-    if kind == pl.String or (isinstance(kind, pl.Datetime) and kind.time_zone):
-        # Midnight in the cell's own zone is no longer midnight in `times`.
-        cells = rows.table[column].cast(pl.String)
-        if (zoned := cells.str.contains(_ZONED)).any():
-            is_date = cells.str.contains(_MIDNIGHT).zip_with(zoned, is_date)
+    # Midnight in the cell's own zone is no longer midnight in `times`.
+    if isinstance(cells.dtype, pl.Datetime) and cells.dtype.time_zone:
+        is_date = cells.dt.time() == time()
+    elif cells.dtype == pl.String and (zoned := cells.str.contains(_ZONED)).any():
+        is_date = cells.str.contains(_MIDNIGHT).zip_with(zoned, is_date)
     return (times + REST_OF_DAY).zip_with(is_date.fill_null(False), times)
+
+
+def is_open(end: pl.Expr) -> pl.Expr:
+    """Whether an end's date stands for "not yet", and so does not say how long anything lasted."""
+    return (end.dt.date() == date(2099, 12, 31)) | (end.dt.year() >= 2999)
 
 
 def span(rows: Rows, column: str) -> pl.Series:

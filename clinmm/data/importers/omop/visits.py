@@ -1,7 +1,6 @@
 """OMOP's visits and their details, as stays in hospital and in intensive care, emergencies, and the rest."""
 
 from collections.abc import Iterator
-from functools import cached_property
 
 import polars as pl
 
@@ -51,6 +50,7 @@ class Visits:
     def __init__(self, export: Export, concepts: Concepts, listed: pl.Expr) -> None:
         self._export, self._concepts, self._listed = export, concepts, listed
         self._care_sites = self._read_care_sites()
+        self._inherited = self._read_inherited()
         self.timeline = Timeline(export.job)
         self.ends = pl.Schema({**dict.fromkeys(_VISIT, pl.String()), "end": pl.Datetime("us")}).to_frame()
 
@@ -129,8 +129,7 @@ class Visits:
         }
         return concepts.replace_strict(settings, default=None, return_dtype=pl.String).fill_null(Setting.UNKNOWN.value)
 
-    @cached_property
-    def _inherited(self) -> dict[int, str]:
+    def _read_inherited(self) -> dict[int, str]:
         pairs, order = self._concepts.ancestry("ancestor", pl.Series(list(_LISTED))), list(_LISTED)
         return {
             child: _LISTED[parent] for parent, child in sorted(pairs.rows(), key=lambda pair: -order.index(pair[0]))
