@@ -70,8 +70,12 @@ def _clinical_events(resources: Resources, lookups: Lookups, clocks: Mapping[str
     for file, subject_id, note in waiting:
         awaited[binaries.get(note.binary, file)].append((subject_id, note))
     for entry in resources.current(["Binary"]) if awaited else ():
-        with entry.checked():
-            text = as_text(note_text(entry.resource)) if entry.place in awaited else None
+        try:
+            with entry.checked():
+                text = as_text(note_text(entry.resource)) if entry.place in awaited else None
+        except LeftOut as reason:
+            job.left_out[f"notes {reason}"] += len(awaited.pop(entry.place))
+            continue
         if text:
             job.left_out[_UNUSED] -= 1
             yield from ((subject_id, note._replace(text_value=text)) for subject_id, note in awaited.pop(entry.place))

@@ -9,7 +9,9 @@ from urllib.parse import unquote, urlsplit
 
 from clinmm.data.importers.fhir.codings import as_text
 from clinmm.data.importers.fhir.files import Json
+from clinmm.data.importers.fhir.modifiers import LeftOut
 
+MOST_NOTE_BYTES = 20_000_000
 _PAGES = ("text/html", "application/xhtml+xml")
 _TEXTS = ("text/plain", "text/markdown", *_PAGES)
 
@@ -30,6 +32,8 @@ def best_text(attachments: list[Json]) -> Json | None:
 
 def note_text(attachment: Json) -> str | None:
     """The text of an Attachment or a Binary, or None if it is empty or not in the encoding that it names."""
+    if len(attachment.get("data", "")) * 3 // 4 > MOST_NOTE_BYTES:
+        raise LeftOut(f"whose text is longer than the limit of {MOST_NOTE_BYTES:,} bytes")
     kind = _type(attachment)
     try:
         text = base64.b64decode(attachment.get("data", "")).decode(kind.get_content_charset("utf-8"))

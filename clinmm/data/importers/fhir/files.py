@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from clinmm.runtime.errors import ClinmmError
 
@@ -19,7 +19,13 @@ Json = dict[str, Any]
 SUFFIXES = tuple(f"{suffix}{packing}" for suffix in (".ndjson", ".jsonl", ".json") for packing in ("", ".gz"))
 MOST_BYTES = 200_000_000
 """Of one resource or Bundle, which cannot be streamed."""
+MOST_VALUES = 5_000_000
+"""Of the same, since an empty object takes 3 bytes in a file and over 70 in memory."""
+MOST_UNPACKING = 500
+"""How many times its own size a gzipped file of under `_SMALL_FILE` bytes may unpack to."""
+_SMALL_FILE = 2_000_000
 _NAMED = re.compile(r"([A-Z][A-Za-z]+)/([^/?]+)(/_history/[^/]+)?$").search
+_SURROGATE = re.compile(rb"\\u[dD][89abAB]").search
 _TYPE = re.compile("[A-Za-z]{1,60}").fullmatch
 
 
@@ -103,7 +109,7 @@ def _deleted(item: Json, bundle: Json) -> Json | None:
 def _documents(file: Path) -> Iterator[tuple[int, bytes]]:
     """Yield each line with its number or, if the first is not a whole JSON value, the whole file."""
     try:
-        with gzip.open(file) if file.suffix.lower() == ".gz" else file.open("rb") as stream:
+        with _open(file) as stream:
             started = False
             for number, text in enumerate(iter(partial(stream.readline, MOST_BYTES + 1), b""), 1):
                 if text.isspace():
@@ -111,14 +117,44 @@ def _documents(file: Path) -> Iterator[tuple[int, bytes]]:
                 if not started and not text.rstrip().endswith((b"}", b"]")):
                     text += stream.read(max(MOST_BYTES + 1 - len(text), 0))
                 started = True
-                if len(text) > MOST_BYTES:
+                if limit := _limit_passed(text):
                     raise ClinmmError(
-                        f"{file}, line {number}: a resource or Bundle is larger than {MOST_BYTES:,} bytes. "
+                        f"{file}, line {number}: a resource or Bundle is larger than {limit}. "
                         "Export it as NDJSON, or as a Bundle for each patient."
                     )
                 yield number, text
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise ClinmmError(f"{file}: cannot be unpacked, so it may be cut short. Export it again.") from None
+
+
+def _open(file: Path) -> BinaryIO | gzip.GzipFile:
+    """The file's bytes. A small gzipped one is measured first, since its lines could take minutes to read."""
+    if file.suffix.lower() != ".gz":
+        return file.open("rb")
+    if (size := file.stat().st_size) < _SMALL_FILE:
+        room = max(MOST_UNPACKING * size, 1_000_000)
+        with gzip.open(file) as stream:
+            if stream.seek(room + 1) > room:
+                raise ClinmmError(
+                    f"{file}: unpacks to more than the limit of {MOST_UNPACKING} times its size. "
+                    "If it is the right file, unpack it first."
+                )
+    return gzip.open(file)
+
+
+def _limit_passed(text: bytes) -> str | None:
+    if len(text) > MOST_BYTES:
+        return f"{MOST_BYTES:,} bytes"
+    if len(text) > MOST_BYTES // 4 and _has_emoji(text):
+        return f"{MOST_BYTES // 4:,} bytes, which is the limit for one that holds an emoji"
+    if len(text) > MOST_VALUES and sum(map(text.count, (b",", b"{", b"["))) > MOST_VALUES:
+        return f"{MOST_VALUES:,} values"
+    return None
+
+
+def _has_emoji(text: bytes) -> bool:
+    """Whether the JSON has a character past U+FFFF, for which Python gives every character of a text four bytes."""
+    return any(start in text for start in (b"\xf0", b"\xf1", b"\xf2", b"\xf3", b"\xf4")) or bool(_SURROGATE(text))
 
 
 def _parse_json(text: bytes, file: Path, line: int) -> Any:
