@@ -6,7 +6,7 @@ from datetime import timedelta
 import numpy as np
 import polars as pl
 import pytest
-from scipy.special import logit
+from scipy.special import expit, logit
 
 from clinmm.check import check_sites
 from clinmm.data.schedule import PAST_MAX_STAYS
@@ -14,6 +14,7 @@ from clinmm.data.site import load_cohort
 from clinmm.data.stays import Stays
 from clinmm.data.store import find_sites, write_sites
 from clinmm.evaluation.clusters import cluster_contributions, released_by_patient
+from clinmm.evaluation.comparators import comparator_rows
 from clinmm.evaluation.metrics import Scored, metrics_of
 from clinmm.models.random_inputs import random_network
 from clinmm.models.saved import write_model
@@ -200,6 +201,23 @@ def test_intervals_hold_the_error_of_repeated_rows_that_share_their_score(most_o
     error = np.std([one.value for one in exact[5:]])
     assert np.mean([one.se for one in exact[:5]]) == pytest.approx(error, rel=0.15)
     assert 0.9 * error < np.mean([one.se for one in released]) < 1.5 * error
+
+
+def test_noise_falls_less_on_the_outcome_and_the_intervals_hold_it():
+    chosen = hourly('comparators.pulse={feature = "heart_rate", scale = "score"}')
+    metrics, random = metrics_of(chosen), np.random.default_rng(0)
+    risks = random.normal(-4, 1, 20_000)
+    scored = Scored(risks, (random.random(len(risks)) < expit(risks)).astype(int))
+    summary, noise = metrics.contributions(scored).sum(0), 50
+    assert metrics.released(summary, 0)["classes"] == np.bincount(scored.labels).tolist()
+    joint = comparator_rows(metrics, scored, {"pulse": scored}).sum(0)
+    assert metrics.factors().margins(joint[:-1], 0)[0] == pytest.approx(summary)
+    noised = [metrics.released(summary + random.normal(0, noise, len(summary)), noise) for _ in range(60)]
+    for key in ("auroc", "oe_ratio"):
+        exact = metrics.released(summary, 0)[key]
+        error = np.mean([(each[key].estimate - exact.estimate) ** 2 for each in noised]) + exact.se**2
+        assert np.mean([each[key].se for each in noised]) == pytest.approx(error**0.5, rel=0.15)
+        assert error**0.5 < 2 * exact.se
 
 
 @pytest.mark.parametrize(

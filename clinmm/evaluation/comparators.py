@@ -36,7 +36,7 @@ def comparators_query(study: AnyStudy) -> Query:
         f"for each comparator ({listed(study.comparators)}), how many patients it cannot score, and overlapping sums "
         f"of a table of the others by outcome and by its score{both}, in fixed bins"
     )
-    return Query(QUERY, text, count * (cells + 1), cap * count**0.5, SHARES[count - 1], cap)
+    return Query(QUERY, text, count * (cells + 1), cap * metrics.sensitivity * count**0.5, SHARES[count - 1], cap)
 
 
 def comparator_rows(metrics: TaskMetrics, model: Scored | None, others: Mapping[str, Scored]) -> Floats:

@@ -67,7 +67,7 @@ class TaskMetrics(ABC):
     summary_text: str
     """What a summary holds, in words."""
     sensitivity: float = 1.0
-    """The norm to which the gate holds a stay's contribution. One that is longer biases the measures."""
+    """The gate holds a patient's contribution to this norm for each row that may count. A longer one is biased."""
     classes: tuple[str, ...] = ("in the cohort",)
     """The groups that `count` puts each patient in."""
     tallies = 0

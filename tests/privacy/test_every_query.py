@@ -74,7 +74,9 @@ def test_no_patient_moves_a_query_past_its_sensitivity(model, task, cap, damage)
     ],
 )
 def test_no_patient_moves_a_query_past_its_sensitivity_with_all_of_their_prediction_times(model, damage):
-    plan, inputs, labels, weights = returning(model, "binary", 1, damage, *REPEATED, *BY_SEX_AND_AGE)
+    more = COMPARED[:3] * (model == "logistic")
+    plan, inputs, labels, weights = returning(model, "binary", 1, damage, *REPEATED, *BY_SEX_AND_AGE, *more)
+    labels = torch.zeros_like(labels).index_fill(0, torch.tensor([2, 8, 11]), 1)  # Only a last time can have it.
     assert {plan.queries[name].stays for name in ("count", "training", "calibration", "evaluation", "clusters")} == {3}
     assert_every_query_is_bounded(plan, inputs, labels, weights, is_tight=damage == "ordinary")
 

@@ -114,9 +114,13 @@ class Fit:
     """That of the noise on the recovered counts."""
 
     @classmethod
-    def of(cls, noised: Floats, bins: Bins, noise: float) -> "Fit":
-        """Fit the recovered counts [2, bins]. With no noise they stay as they are."""
-        covariance = noise**2 * bins.covariance
+    def of(cls, noised: Floats, bins: Bins, noise: float, gain: float = 1.0) -> "Fit":
+        """Fit the recovered counts [2, bins]. With no noise they stay as they are.
+
+        `noise` is that on the sums of the outcome. The others' is `gain` times as large.
+        """
+        noises = np.repeat([gain * noise, noise], len(bins))
+        covariance = np.outer(noises, noises) * bins.covariance
         if noise == 0:
             counts = noised.clip(min=0)
             return cls(counts, bins.shapes(counts), np.zeros(counts.size), np.eye(counts.size), covariance)

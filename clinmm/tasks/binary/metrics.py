@@ -1,5 +1,6 @@
 """A binary outcome. A held-out site releases a histogram of its scores, by outcome."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -47,6 +48,11 @@ class Metrics(Classifier):
         at_thresholds = (measure for risk in self.thresholds for measure in measures.at_threshold(risk))
         self.measures = (*measures.OVERALL, *at_thresholds)
         self.cells = 2 * len(self.bins)
+        rows, _, outcomes = self.most_in_groups(self.task.most_rows).tolist()
+        self.gain = rows / outcomes
+        """What a row with the outcome adds. Where few of a patient's rows can have it, each fills more of the bound."""
+        self.sensitivity = math.hypot(1, 1 - 1 / self.gain)
+        self._gains = np.array([1, self.gain])
         self.summary_text = f"overlapping sums of a histogram of scores by outcome, in {len(self.bins)} fixed bins"
 
     def class_logits(self, outputs: Floats) -> Floats:
@@ -70,29 +76,29 @@ class Metrics(Classifier):
         gap = 2**0.5 * ndtri(auroc)
         centres = logit(self.rates(counts)) + gap**2 * np.array([[-0.5], [0.5]])
         below = ndtr((np.array([-np.inf, *self.bins.edges, np.inf]) - centres) / gap)
-        return (counts[:, None] * np.diff(below) @ self.bins.overlaps).ravel()
+        return ((self._gains * counts)[:, None] * np.diff(below) @ self.bins.overlaps).ravel()
 
     def contributions(self, scored: Scored) -> Floats:
         added = self.score_sums(scored.outputs)
         is_event = (scored.labels != 0)[:, None]
-        return np.hstack([added * ~is_event, added * is_event])
+        return np.hstack([added * ~is_event, added * (self.gain * is_event)])
 
     def factors(self) -> Factors:
-        return Factors(self.bins.recovery.astype(np.float64, copy=False), np.eye(2), outcome_first=True)
+        return Factors(self.bins.recovery.astype(np.float64, copy=False), np.diag(1 / self._gains), outcome_first=True)
 
     def score_sums(self, outputs: Floats) -> Floats:
         return self.bins.overlaps[self.bins.of(outputs)]
 
     def outcome_sums(self, labels: Outcomes) -> Floats:
-        return one_hot(labels != 0, 2)
+        return one_hot(labels != 0, 2) * self._gains
 
     def rank_slopes(self, summary: Floats, noise: float) -> dict[str, Floats]:
-        fit = Fit.of(self.histogram(summary), self.bins, noise)
+        fit = Fit.of(self.histogram(summary), self.bins, noise / self.gain, self.gain)
         return {measures.AUROC.key: fit.slopes(measures.auroc(fit.table)).T}
 
     def histogram(self, summary: Floats) -> Floats:
         """Return the counts by outcome and bin that a summary stands for, [2, bins]."""
-        return (summary.reshape(2, -1) @ self.bins.recovery).round(6)
+        return (summary.reshape(2, -1) / self._gains[:, None] @ self.bins.recovery).round(6)
 
     def released(self, summary: Floats, noise: float) -> Estimates:
         noised = self.histogram(summary)
@@ -100,11 +106,15 @@ class Metrics(Classifier):
         classes = whole_numbers(noised.sum(1))
         stored: Estimates = {"patients": sum(classes), "events": classes[1], "classes": classes}
         stored |= {"histogram": noised.tolist(), "noise": noise}
+        largest_noise = noise
+        if noise:  # From here on, counts and noise are on the outcome's scale.
+            noise /= self.gain
+            others /= self.gain
         fewest = min(others, events)
         reason = f"too few patients {self.classes[int(events < others)]}, by the released count"
         if not noise and fewest < FEWEST_PER_CLASS:
             return self.unestimated(reason) | stored
-        fit, logits = Fit.of(noised, self.bins, noise), self.bins.grid.ravel()
+        fit, logits = Fit.of(noised, self.bins, noise, self.gain), self.bins.grid.ravel()
         found = measures.statistics(fit.table, logits, self.thresholds, tied=False)
         if fewest < fewest_for_all(noise):
             found |= dict.fromkeys((measures.INTERCEPT.key, measures.SLOPE.key, measures.AUPRC.key))
@@ -122,7 +132,7 @@ class Metrics(Classifier):
             has_expected = fit.table.sum(0) @ expit(logits) >= FEWEST_PER_CLASS + noise
             ratio = measures.OE_RATIO.key
             return self.unestimated(reason) | stored | {ratio: estimates[ratio] if has_expected else None}
-        groups = np.repeat(self.bins.groups(fit.counts, noise), fit.shapes.shape[-1])
+        groups = np.repeat(self.bins.groups(fit.counts, largest_noise), fit.shapes.shape[-1])
         curves = measures.curves(fit.table, logits, groups, lambda rate: estimate(rate, "logit"))
         metrics = stored | estimates | curves
         return _unresolved(metrics, self.measures) if is_crowded(fit.counts) else metrics
