@@ -4,6 +4,7 @@ python benchmarks/import_speed.py [MILLIONS_OF_EVENTS...]
 
 The files are invented: one row per measurement, with text ids and four hospitals. Rows come in order of time, so every
 patient is spread over the whole file. The largest takes 3.2 GB in the temporary folder, and its import 2 GB more.
+The yardstick is DuckDB, with no limit on memory: it reads the same file, sorts it and writes one Parquet file.
 """
 
 import sys
@@ -19,6 +20,14 @@ from clinmm.study.file import load_study
 
 EVENTS_A_PATIENT = 500
 ROWS_AT_A_TIME = 1_000_000
+_DUCKDB = """
+import sys
+import duckdb
+
+table, out = sys.argv[1:]
+config = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "temp_directory": out + ".tmp"}
+duckdb.connect(config=config).read_csv(table).order("patient, time").write_parquet(out)
+"""
 _COHORTS = """
 import sys
 from pathlib import Path
@@ -59,7 +68,17 @@ def write_events(path: Path, events: int) -> int:
 
 
 def main(millions: list[float]) -> None:
-    columns = ("CSV, GB", "import, s", "million events a second", "import, MB", "cohort, s", "cohort, MB")
+    columns = (
+        "CSV, GB",
+        "import, s",
+        "million events a second",
+        "import, MB",
+        "DuckDB, s",
+        "DuckDB, MB",
+        "import / DuckDB",
+        "cohort, s",
+        "cohort, MB",
+    )
     header("Import and cohort", "events", *columns, "both, s a million")
     for size in millions:
         with tempfile.TemporaryDirectory() as scratch:
@@ -67,6 +86,7 @@ def main(millions: list[float]) -> None:
             patients = write_events(table, events)
             flags = ["--subject", "patient", "--time", "time", "--code", "test", "--value", "result", "--unit", "unit"]
             read = clinmm("import", "table", table, "--out", sites, "--site-by", "hospital", *flags)
+            bare = run(sys.executable, "-c", _DUCKDB, table, Path(scratch, "sorted.parquet"))
             cohort = run(sys.executable, "-c", _COHORTS, sites, events, patients)
             row(
                 f"{events:,}",
@@ -74,6 +94,9 @@ def main(millions: list[float]) -> None:
                 f"{read.seconds:.1f}",
                 f"{size / read.seconds:.2f}",
                 f"{read.megabytes:,.0f}",
+                f"{bare.seconds:.1f}",
+                f"{bare.megabytes:,.0f}",
+                f"{read.seconds / bare.seconds:.2f}",
                 f"{cohort.seconds:.1f}",
                 f"{cohort.megabytes:,.0f}",
                 f"{(read.seconds + cohort.seconds) / size:.2f}",

@@ -274,7 +274,7 @@ class SiteWriter:
             events = events.filter(~is_label)
         codes = events["code"].unique().sort()
         order = ("subject_id", "time", pl.col("code").cast(pl.Enum(codes)), "numeric_value")
-        table = events.sort(order, maintain_order=True).to_arrow()
+        table = events.sort(order, maintain_order=True, multithreaded=False).to_arrow()
         self._write(meds.DataSchema.align(table), Path(DATA_FOLDER, f"{self._shards}.parquet"))
         self._shards += 1
         self._codes.update(codes)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import polars as pl
 
-from clinmm.data.importers.numbers import OTHER, SIGNS, MarkCounts, parse_numbers
+from clinmm.data.importers.numbers import OTHER, SIGNS, count_marks, readings
 from clinmm.data.importers.recipe import DateOrder, DecimalMark, FileFormat
 from clinmm.data.importers.times import date_orders, parse_times
 
@@ -27,7 +27,7 @@ class CellParser:
     ) -> None:
         self.format, self.is_new, self._has_types = format or FileFormat(), is_new, has_types
         self._head = pl.Series(head, dtype=pl.String)
-        self._head_marks = MarkCounts.of(self._head).clear
+        self._head_marks = count_marks(readings(self._head))[0]
         self._numbers_seen: set[str] = set()
         self._times_seen: set[str] = set()
         if is_new and not has_types and self._head_marks["comma"] > self._head_marks["point"]:
@@ -35,38 +35,44 @@ class CellParser:
 
     def numbers(self, column: str, texts: pl.Series, asked: DecimalMark | None) -> tuple[pl.Series, pl.Series]:
         """The numbers, and whether each is ambiguous. A decimal mark that was `asked` for holds in every column."""
-        if asked:
-            return parse_numbers(texts, self._is_decimal(asked, has_thousands=True))
-        format = self.format
-        mark = OTHER[format.decimal] if column in format.other_decimal else format.decimal
-        is_first = self.is_new and column not in self._numbers_seen
-        seen = MarkCounts.of(texts) if texts.str.contains(SIGNS[OTHER[mark]], literal=True).any() else None
-        if seen and is_first and seen.clear[OTHER[mark]] > seen.clear[mark]:
-            mark = OTHER[mark]
-            format.other_decimal.append(column)
-        if seen and column not in format.thousands and self._shows_thousands(seen, mark):
-            format.thousands.append(column)
-        is_decimal = self._is_decimal(mark, has_thousands=column in format.thousands)
-        if seen and (seen.clear[OTHER[mark]] > seen.count(mark) or (is_first and seen.is_tied)):
-            is_decimal = {"point": True} if self._has_types else {}  # The column as a whole belies its mark.
-        numbers, ambiguous = parse_numbers(texts, is_decimal)
+        mark = asked or (OTHER[self.format.decimal] if column in self.format.other_decimal else self.format.decimal)
+        numbers = texts.cast(pl.Float64, strict=False)
+        ambiguous = numbers.is_null() & False
+        if mark == "comma" or numbers.count() < texts.count():
+            table = readings(texts)
+            decided = dict.fromkeys(SIGNS, asked) if asked else self._decide(column, table, mark)
+            either = pl.coalesce("point", "comma", pl.col("text").cast(pl.Float64, strict=False))
+            read = pl.when((pl.col("point") == pl.col("comma")).fill_null(True)).then(either)
+            for written, decimal in (decided | {"point": "point"} if self._has_types else decided).items():
+                read = read.when(pl.col("text").str.contains(SIGNS[written], literal=True)).then(decimal)  # type: ignore[assignment]
+            table = table.with_columns(number=read)
+            numbers = texts.replace_strict(table["text"], table["number"], default=None, return_dtype=pl.Float64)
+            ambiguous = texts.is_in(table.filter(pl.col("number").is_null()).drop_nulls("point")["text"].implode())
+        numbers = pl.select(pl.when(numbers.is_finite()).then(numbers)).to_series()
         if numbers.count():
             self._numbers_seen.add(column)
         return numbers, ambiguous
 
-    def _is_decimal(self, mark: DecimalMark, *, has_thousands: bool) -> dict[DecimalMark, bool]:
-        is_decimal = {mark: True} | ({OTHER[mark]: False} if has_thousands else {})
-        return is_decimal | {"point": True} if self._has_types else is_decimal
-
-    def _shows_thousands(self, seen: MarkCounts, mark: DecimalMark) -> bool:
-        """Whether the other mark, as in 1,250, separates thousands. One odd cell is not enough to show that."""
-        other = OTHER[mark]
-        if not seen.unclear[other] or seen.clear[other]:
-            return False
-        has_points = self._has_types or self._head_marks["point"] > min(seen.clear["point"], 1)
-        if mark == "point" and has_points and not self._head_marks["comma"]:
-            return True
-        return seen.has_separators or (seen.clear[mark] > 0 and seen.count(mark) > seen.unclear[other])
+    def _decide(self, column: str, table: pl.DataFrame, mark: DecimalMark) -> dict[DecimalMark, DecimalMark]:
+        """The decimal mark by which to read 1.250, and 1,250, where that is known. The format records what is new."""
+        clear, unclear = count_marks(table)
+        is_first = self.is_new and column not in self._numbers_seen
+        is_mixed = table["text"].str.contains(SIGNS[OTHER[mark]], literal=True).any()
+        if is_mixed and is_first and clear[OTHER[mark]] > clear[mark]:
+            mark = OTHER[mark]
+            self.format.other_decimal.append(column)
+        other, own = OTHER[mark], clear[mark] + unclear[mark]
+        if is_mixed and (clear[other] > own or (is_first and clear[other] == clear[mark] > 0)):
+            return {}  # The column as a whole belies its mark.
+        # One odd cell is not enough to show that the other mark separates thousands.
+        has_points = self._has_types or self._head_marks["point"] > min(clear["point"], 1)
+        shown = mark == "point" and has_points and not self._head_marks["comma"]
+        clearly_own = table["text"].filter(table[other].is_null() & table[mark].is_not_null())
+        shown |= clearly_own.str.contains(SIGNS[other], literal=True).any()
+        shown |= clear[mark] > 0 and own > unclear[other]
+        if shown and unclear[other] and not clear[other] and column not in self.format.thousands:
+            self.format.thousands.append(column)
+        return dict.fromkeys(SIGNS if column in self.format.thousands else [mark], mark)
 
     def times(self, texts: pl.Series, asked: DateOrder | None) -> tuple[pl.DataFrame, set[DateOrder]]:
         """The result of `parse_times`, and the orders of day and month that the option, recipe or file gives."""

@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 import pyarrow as pa
-from pyarrow import csv
+from pyarrow import compute, csv
 
 from clinmm.data.importers.header import HEAD_ROWS, MOST_COLUMNS, Cells, find_header, has_names
 from clinmm.data.importers.job import Job
@@ -34,7 +35,7 @@ class Dialect:
         may_skip: Callable[[csv.InvalidRow], bool],
         picked: Sequence[int] = (),
         rows_before: int = 0,
-    ) -> Iterator[pl.DataFrame]:
+    ) -> Iterator[pa.RecordBatch]:
         """Yield the rows of `width` cells, as text. Any other row raises `ArrowInvalid`, unless it `may_skip`."""
         names = [str(index) for index in range(width)]
         reading = csv.ReadOptions(use_threads=False, block_size=BLOCK_BYTES, column_names=names)
@@ -44,20 +45,20 @@ class Dialect:
         parsing.invalid_row_handler = lambda row: "skip" if may_skip(row) else "error"
         types = dict.fromkeys(names, pa.string())
         converting = csv.ConvertOptions(column_types=types, include_columns=[names[index] for index in picked])
-        return map(pl.DataFrame, csv.open_csv(source, reading, parsing, converting))
+        return iter(csv.open_csv(source, reading, parsing, converting))
 
     def head(self, text: bytes) -> list[list[str]]:
         """The first rows, whatever their widths. Arrow reads one width at a time, so it gets them padded."""
         others: dict[int, csv.InvalidRow] = {}
         source = pa.BufferReader(self.requoted(text))
         tables = self.parse(source, 1, lambda row: bool(others.setdefault(row.number, row)))
-        rows = [[cell] for table in tables for cell in table["0"]]
+        rows = [[cell] for table in tables for cell in table["0"].to_pylist()]
         wide = list(others.values())[:HEAD_ROWS]
         width = max((row.actual_columns for row in wide), default=1)
-        split = [row.text.split(self.separator) for row in wide]  # Enough to refuse a table that is too wide.
+        split: list[Any] = [row.text.split(self.separator) for row in wide]  # Enough to refuse a table too wide.
         if width <= MOST_COLUMNS:
             padded = "".join(self.separator * (width - row.actual_columns) + row.text + "\n" for row in wide)
-            split = next(self.parse(pa.BufferReader(padded.encode() or b"\n"), width, bool)).rows()  # type: ignore[assignment]
+            split = pl.DataFrame(next(self.parse(pa.BufferReader(padded.encode() or b"\n"), width, bool))).rows()
         for row, cells in zip(wide, split, strict=False):
             rows.insert(row.number - 1, list(cells[-row.actual_columns :]))
         return rows[:HEAD_ROWS]
@@ -112,7 +113,7 @@ def read_delimited(path: Path, job: Job, expected: Sequence[str], bare_tabs: boo
         try:
             for table in dialect.parse(file, len(names), may_skip, picked, header + 1):
                 _refuse_swallowed_rows(path, table, dialect.separator, len(names))
-                yield table
+                yield pl.DataFrame(pa.table(list(map(compute.utf8_trim_whitespace, table)), table.column_names))
         except pa.ArrowInvalid as error:
             raise ClinmmError(problems[0]) if problems else error from None
 
@@ -124,11 +125,11 @@ def _open(path: Path, job: Job) -> pa.NativeFile:
     return pa.transcoding_input_stream(file, job.encoding or "utf-8", "utf-8")
 
 
-def _refuse_swallowed_rows(path: Path, table: pl.DataFrame, separator: str, width: int) -> None:
+def _refuse_swallowed_rows(path: Path, table: pa.RecordBatch, separator: str, width: int) -> None:
     """Raise if an unclosed quotation mark in the last cell has taken in the rows after it."""
     last = str(width - 1)
     cell = f"[^\\n{separator}]*"
-    if last in table and width > 2 and table[last].str.contains("\n", literal=True).any():
-        whole_rows = f"^[^\\n]*(\\n({cell}[{separator}]){{{last}}}{cell})+\\s*$"
-        if len(swallowed := table[last].filter(table[last].str.contains(whole_rows))):
+    if last in table.column_names and width > 2 and b"\n" in bytes(table[last].buffers()[2]):
+        cells = pl.Series(table[last])
+        if len(swallowed := cells.filter(cells.str.contains(f"^.*(\\n({cell}[{separator}]){{{last}}}{cell})+\\s*$"))):
             raise ClinmmError(f"{path}: the quotation mark before {swallowed[0][:30]!r} is never closed. Remove it.")

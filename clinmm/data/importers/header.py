@@ -27,7 +27,7 @@ class Cells:
     header: int = 0
     """The header's index in `head`."""
     has_types: bool = True
-    """Whether the source has a type for numbers, so that a point is always a decimal point."""
+    """False for a text file. Its reader strips the cells itself, and a point in it may separate thousands."""
 
     @classmethod
     def of(cls, frame: pl.DataFrame) -> Self:

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import polars as pl
+import pyarrow as pa
 
+from clinmm.data.importers.delimited import Dialect
 from clinmm.data.importers.export import find_files
 from clinmm.data.importers.job import Job
 from clinmm.runtime.errors import ClinmmError, raise_problems
@@ -14,6 +16,7 @@ from clinmm.runtime.files import read_text
 MOST_BYTES = 20_000_000
 FILES_AT_A_TIME = 2000
 REMEDY = "Download or unpack the publisher's file again."
+_PADDING = ' \t"'
 
 
 def find_records(sources: Sequence[Path], stem: str, suffix: str, job: Job) -> list[Path]:
@@ -51,27 +54,28 @@ class RecordFiles:
                 ]
             )
         text = pl.col("text")
-        edge = rf"([{separator}\n]|^|$)"
         self.table = (
             pl.DataFrame({"text": texts})
             .with_row_index("file")
-            .with_columns(text.str.replace_all(rf'[ \t"]+{edge}', "$1"))
-            .with_columns(text.str.replace_all(rf'{edge}[ \t"]+', "$1").str.split("\n"))
+            .with_columns(text.str.split("\n"))
             .with_columns(line=pl.int_ranges(1, text.list.len() + 1, dtype=pl.UInt32))
             .explode("text", "line")
-            .filter(text.str.strip_chars(separator) != "")
+            .filter(text.str.strip_chars(separator + _PADDING) != "")
         )
         is_header, header = pl.col("file").is_first_distinct(), separator.join(columns)
-        self.refuse(is_header & (text.str.to_lowercase() != header.lower()), f"the header should be {header}")
+        names = pl.when(is_header).then(text).str.replace_all(f"[{_PADDING}]", "").str.to_lowercase()
+        self.refuse(is_header & (names != header.lower()), f"the header should be {header}")
         self.table = self.table.filter(~is_header)
         if empty := set(range(len(paths))) - set(self.table["file"].unique()):
             raise ClinmmError(f"{paths[min(empty)]}: has no rows, so it may be cut short. {REMEDY}")
         self.refuse(
-            text.str.count_matches(separator, literal=True) != len(columns) - 1,
+            (text.str.count_matches(separator, literal=True) != len(columns) - 1) | (text.str.len_bytes() > 10_000),
             f"the row does not have {len(columns)} fields, so the file may be cut short or altered",
         )
-        fields = text.str.split_exact(separator, len(columns) - 1).struct.rename_fields(list(columns))
-        self.table = self.table.with_columns(fields.struct.unnest())
+        lines = pa.BufferReader(self.table["text"].str.join("\n").item().encode())
+        cells = pl.concat(map(pl.DataFrame, Dialect(separator, quoted=False).parse(lines, len(columns), bool)))
+        cells.columns = list(columns)
+        self.table = self.table.hstack(cells.select(pl.all().str.strip_chars(_PADDING)))
 
     def parse_numbers(self, columns: Sequence[str]) -> None:
         """Turn these columns into numbers, and `NaN` or nothing into null."""

@@ -80,8 +80,10 @@ class Rows:
     def time(self, column: str, *, strict: bool = True) -> pl.Series:
         """The column as timestamps with no zone. Other text raises or, if not `strict`, is null."""
         cells, job = self.table[column], self.job
-        if isinstance(cells.dtype, pl.Datetime) and cells.dtype.time_zone:
-            return self._local(cells).cast(pl.Datetime("us"))
+        if isinstance(cells.dtype, pl.Datetime):
+            has_zone = bool(cells.dtype.time_zone)
+            self._check_zones(column, pl.select(pl.when(cells.dt.time() != datetime.time()).then(has_zone)).to_series())
+            cells = self._local(cells) if has_zone else cells
         if cells.dtype in (pl.Datetime, pl.Date):
             return cells.cast(pl.Datetime("us"))
         texts = self.text(column)

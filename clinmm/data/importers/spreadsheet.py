@@ -1,6 +1,9 @@
 """Reading the sheet of a spreadsheet that holds the table."""
 
-from collections.abc import Sequence
+import re
+import zipfile
+from collections.abc import Iterator, Sequence
+from functools import reduce
 from pathlib import Path
 
 import fastexcel
@@ -14,7 +17,7 @@ from clinmm.runtime.errors import ClinmmError
 SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 MOST_BYTES = 200_000_000
 """A spreadsheet cannot be streamed."""
-MOST_EMPTY_CELLS = 5_000_000
+MOST_CELLS_IF_SPARSE = 5_000_000
 _NO_DAY = "1899-12-31 "
 """The date of a cell that has only a time of day."""
 
@@ -23,6 +26,8 @@ def read_spreadsheet(path: Path, job: Job, expected: Sequence[str], format: File
     """The sheet that the format names, or the one with the expected columns, or else the largest."""
     if path.stat().st_size > MOST_BYTES:
         raise ClinmmError(f"{path}: larger than the limit of {MOST_BYTES:,} bytes. Save it as CSV.")
+    if zipfile.is_zipfile(path):  # An .xls file is not, and its grid is small.
+        _check_extent(path)
     book = fastexcel.read_excel(path)
     loaded = (book.load_sheet(name, header_row=None, skip_rows=0, dtypes="string") for name in book.sheet_names)
     sheets = {sheet.name: sheet.to_polars() for sheet in loaded if sheet.height and sheet.visible == "visible"}
@@ -43,3 +48,36 @@ def read_spreadsheet(path: Path, job: Job, expected: Sequence[str], format: File
         format.sheet = chosen
         job.remarks.append(f"Of {path.name}, only the sheet {chosen} was read, and not {', '.join(sheets)}.")
     return Cells(head, Cells.of(cells).read, header)
+
+
+def _check_extent(path: Path) -> None:
+    """Raise if the workbook would take memory out of all proportion. The reader keeps a place for each empty cell."""
+    with zipfile.ZipFile(path) as archive:
+        parts = [part for part in archive.infolist() if part.filename.endswith(".xml")]
+        if sum(part.file_size for part in parts) > max(100_000_000, 100 * path.stat().st_size):
+            raise ClinmmError(f"{path}: unpacks to over the limit of 100 MB and 100 times its size. Save it as CSV.")
+        for part in parts:
+            height = width = count = 0
+            for row, column in _filled_cells(archive.read(part)):
+                height = max(height, row)
+                width = max(width, column)
+                count += 1
+            if height * width > max(MOST_CELLS_IF_SPARSE, 20 * count):
+                raise ClinmmError(
+                    f"{path}: a sheet reaches row {height:,} and column {width:,}, past the limit of "
+                    f"{MOST_CELLS_IF_SPARSE:,} cells for one that is nearly empty. Ctrl+End leads towards a stray "
+                    "cell: delete it, or copy the table to a new file."
+                )
+
+
+def _filled_cells(xml: bytes) -> Iterator[tuple[int, int]]:
+    """Yield each filled cell's row and column. Excel writes them down, and OpenDocument leaves them to be counted."""
+    for cell in re.finditer(rb""" r=["']([A-Z]{1,9})(\d{1,18})["'][^</>]*>(?!</)""", xml):
+        yield int(cell[2]), reduce(lambda number, letter: 26 * number + letter - 64, cell[1], 0)
+    row = column = 0
+    for tag in re.finditer(rb"<table:(?:covered-)?table(-row|-cell|)(\s[^<>]*)?/?>", xml):
+        repeats = re.search(rb'-repeated="(\d{1,18})"', tag[0])
+        step = int(repeats[1]) if repeats else 1
+        row, column = {b"": (0, 0), b"-row": (row + step, 0), b"-cell": (row, column + step)}[tag[1]]
+        if b"office:value" in tag[0]:
+            yield row, column

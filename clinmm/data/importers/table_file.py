@@ -5,10 +5,12 @@ header and empty rows are counted in `job.left_out`. A row with too few or too m
 """
 
 import re
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
+from zipfile import BadZipFile
 
 import fastexcel
 import polars as pl
@@ -29,7 +31,7 @@ READERS |= dict.fromkeys(labelled_file.SUFFIXES, labelled_file.read_labelled)
 """The reader of each kind of file that names its own columns."""
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", *READERS, *spreadsheet.SUFFIXES)
 BATCH_BYTES = 48 << 20
-_DAMAGED = (pa.ArrowException, pl.exceptions.ComputeError, fastexcel.FastExcelError, UnicodeError, OSError, EOFError)
+_DAMAGED = (pa.ArrowException, pl.exceptions.ComputeError, fastexcel.FastExcelError, BadZipFile, zlib.error)
 
 
 def table_name(path: Path) -> str:
@@ -97,7 +99,8 @@ class TableFile:
             for table in tables:
                 table.columns = wanted
                 text = pl.col(pl.String)
-                table = table.with_columns(text.str.strip_chars()).with_columns(pl.when(text != "").then(text))
+                table = table.with_columns(text.str.strip_chars()) if self._cells.has_types else table
+                table = table.with_columns(pl.when(text != "").then(text))
                 numbers = pl.int_range(next_row, next_row + len(table), eager=True)
                 next_row += len(table)
                 rows = Rows(self.path, table.with_columns(absent), self.job, numbers, self._parser)
@@ -112,7 +115,7 @@ class TableFile:
             yield
         except (FileNotFoundError, PermissionError):
             raise
-        except _DAMAGED as error:
+        except (*_DAMAGED, UnicodeError, OSError, EOFError) as error:
             cause = f"cannot be read ({str(error).splitlines()[0][:100]}), so it may be cut short. Export it again"
             if isinstance(error, UnicodeError) or "UTF8" in str(error):
                 cause = (

@@ -1,38 +1,30 @@
-"""Parsing dates and times in the many ways that people write them."""
+"""Parsing dates and times. A cell is cut into its date and its time of day, and Polars reads each."""
+
+from datetime import datetime, timedelta
 
 import polars as pl
 
 from clinmm.data.importers.recipe import DateOrder
 
-_MONTHS = ["january", "february", "march", "april", "may", "june", "july"]
-_MONTHS += ["august", "september", "october", "november", "december"]
-_MONTH_NUMBERS = {
-    spelling: number
-    for number, name in enumerate(_MONTHS, 1)
-    for spelling in (name, name[:3], name[:4], str(number), f"{number:02}")
+_ISO = {"%Y-%m-%d %H:%M:%S": (19, False), "%Y-%m-%dT%H:%M:%S": (19, False), "%Y-%m-%d": (10, None)}
+"""The usual layouts, which are read whole, each with its length and whether it has a zone."""
+_DATE = r"^(?:\d{8}|\d{4}\W\w+?\W\d\d?|.{3,17}?\d{4})"
+_LAYOUTS = {
+    "%Y %m %d": r"(1[89]|2[0-2])\d{6}|\d{4} \d+ \d+",
+    "%Y %B %d": r"\d{4} .+ \d+",
+    "%d %B %Y": r".+\D\d{4}",
+    "%B %d %Y": r".+ \d+ \d{4}",
+    "%d %m %Y": r"\d+ \d+ \d{4}",
+    "%m %d %Y": r"\d+ \d+ \d{4}",
 }
-_CLOCK = (
-    r"(?:(?:t|:|,? +)(?<hour>\d{1,2})[:.]?(?<minute>\d\d)(?:[:.]?(?<second>\d\d)(?:[.,](?<fraction>\d{1,9}))?)?"
-    r" ?(?<half>[ap]m)?(?: ?(?<zone>z|utc|gmt)? ?(?:(?<sign>[+-])(?<hours>\d\d?):?(?<minutes>\d\d)?)?)?)?$"
-)
-_EITHER_WAY = r"^(?<day>\d\d?)(?<mark>[-/]|\. ?)(?<month>\d\d?)(?:[-/]|\. ?)(?<year>\d{4})"
-_DATES = (
-    r"^(?<year>\d{4})[-/.](?<month>\d\d?|[a-z]{3,9})[-/.](?<day>\d\d?)",
-    _EITHER_WAY,
-    r"^(?<day>\d\d?)(?:st|nd|rd|th|\.)?[-/ ]?(?<month>[a-z]{3,9})[.,]?[-/ ]?(?<year>\d{4})",
-    r"^(?<month>[a-z]{3,9})\.? +(?<day>\d\d?)(?:st|nd|rd|th)?,? +(?<year>\d{4})",
-    r"^(?<year>(?:1[89]|2[0-2])\d\d)(?<month>\d\d)(?<day>\d\d)",
-)
-_COMMON = {"%Y-%m-%d %H:%M:%S": (19, False), "%Y-%m-%dT%H:%M:%S": (19, False), "%Y-%m-%d": (10, None)}
+"""Each with the shape that it must have, since Polars alone would take 31 01 24 for a date in the year 24."""
+_CLOCK = r"^(?:t|:|,? +)(\d\d?)[:.]?(\d\d)(?:[:.]?(\d\d(?:[.,]\d+)?))? ?([ap]m)?( ?(?:z|utc|gmt)? ?([+-]\d[\d:]*)?)$"
+_MIDNIGHT = datetime(2000, 1, 1)
 
 
 def date_orders(texts: pl.Series) -> set[DateOrder]:
     """The orders of day and month that the texts prove: day-first for 31/01/2024, and none for 01/02/2024."""
-    parts = texts.str.extract_groups(_EITHER_WAY).struct.unnest().cast({"day": pl.Int8, "month": pl.Int8})
-    month_first = (parts["month"] > 12) & (parts["day"] <= 12)
-    day_first = (parts["month"] <= 12) & ((parts["day"] > 12) | parts["mark"].str.starts_with("."))
-    proofs: dict[DateOrder, pl.Series] = {"day-first": day_first, "month-first": month_first}
-    return {order for order, proof in proofs.items() if proof.any()}
+    return _orders(_dates(texts.str.extract(_DATE, 0)))
 
 
 def parse_times(texts: pl.Series, orders: set[DateOrder]) -> pl.DataFrame:
@@ -41,42 +33,60 @@ def parse_times(texts: pl.Series, orders: set[DateOrder]) -> pl.DataFrame:
     `time` is null for a text that is no time, and `zoned` for a date alone. `orders` are the orders of day and month
     that have been proved so far, and the texts may add to them.
     """
-    for layout, (length, zoned) in _COMMON.items():
-        if texts.head(20).str.to_datetime(layout, time_unit="us", strict=False).count() == texts.head(20).count():
+    for layout, (length, zoned) in _ISO.items():
+        if (texts.str.len_bytes() == length).all():
             time = texts.str.to_datetime(layout, time_unit="us", strict=False, cache=False)
-            if time.count() == texts.count() and (texts.str.len_bytes() == length).all():
+            if time.count() == texts.count():
                 return time.to_frame("time").with_columns(zoned=pl.lit(zoned, pl.Boolean), ambiguous=False)
-    distinct = texts.drop_nulls().unique()
-    rest, found = distinct.to_frame("text").with_columns(tidy=distinct.str.normalize("NFKC").str.to_lowercase()), []
-    for date in _DATES:
-        parts = rest.with_columns(pl.col("tidy").str.extract_groups(date + _CLOCK).struct.unnest())
-        rest, parts = rest.filter(parts["year"].is_null()), parts.drop_nulls("year")
-        unsure = pl.lit(False)
-        if date == _EITHER_WAY:
-            orders |= date_orders(parts["tidy"])
-            unsure = (pl.col("day").cast(pl.Int8) != pl.col("month").cast(pl.Int8)) & (len(orders) != 1)
-            if orders == {"month-first"}:
-                parts = parts.rename({"day": "month", "month": "day"})
-        found.append(parts.select("text", *_assembled(), ambiguous=unsure))
-        if rest.is_empty():
-            break
-    table = texts.to_frame("text").join(pl.concat(found), on="text", how="left", maintain_order="left")
-    return table.select("time", "zoned", pl.col("ambiguous").fill_null(False))
+    halves = (
+        texts.str.extract(_DATE, 0).to_frame("date").with_columns(clock=pl.lit(texts).str.strip_prefix(pl.col("date")))
+    )
+    dates = _dates(halves["date"])
+    orders |= _orders(dates)
+    table = halves.join(dates, "date", "left", maintain_order="left")
+    table = table.join(_clocks(halves["clock"]), "clock", "left", maintain_order="left")
+    return table.select(
+        time=pl.coalesce("day", "month-first" if orders == {"month-first"} else "day-first") + pl.col("since_midnight"),
+        zoned="zoned",
+        ambiguous=pl.col("day-first").ne_missing(pl.col("month-first")) & (len(orders) != 1),
+    )
 
 
-def _assembled() -> list[pl.Expr]:
-    def number(name: str) -> pl.Expr:
-        return pl.col(name).cast(pl.Int64).fill_null(0)
+def _dates(texts: pl.Series) -> pl.DataFrame:
+    """Each distinct `date` as a `day` or, if it is such as 01/02/2024, as both `day-first` and `month-first`."""
+    tidy = _tidy("date").str.replace_all(r"(\d)(st|nd|rd|th)|(sep)t\b", "$1$3").str.replace_all(r"[-/., ]+", " ")
+    *plain, day_first, month_first = (
+        _read(pl.when(tidy.str.contains(f"^({shape})$")).then(tidy), layout) for layout, shape in _LAYOUTS.items()
+    )
+    readings = {"day": pl.coalesce(plain), "day-first": day_first, "month-first": month_first}
+    return texts.unique().to_frame("date").with_columns(**readings)
 
-    month = pl.col("month").replace_strict(_MONTH_NUMBERS, default=None, return_dtype=pl.String)
-    date = pl.concat_str("year", month, "day", separator="-").str.to_datetime("%Y-%m-%d", time_unit="us", strict=False)
-    half = pl.col("half")
-    hour = pl.when(half.is_null()).then(number("hour")).otherwise(number("hour") % 12 + 12 * (half == "pm"))
-    seconds = hour * 3600 + number("minute") * 60 + number("second")
-    offset = (number("hours") * 3600 + number("minutes") * 60) * pl.when(pl.col("sign") == "-").then(-1).otherwise(1)
-    fraction = pl.col("fraction").str.pad_end(6, "0").str.head(6).cast(pl.Int64).fill_null(0)
-    valid = (seconds <= 86400) & (number("minute") < 60) & (number("second") <= 60) & (offset.abs() <= 14 * 3600)
-    valid &= half.is_null() | (number("hour") <= 12)
-    time = pl.when(valid).then(date + pl.duration(seconds=seconds - offset, microseconds=fraction))
-    zoned = pl.when(pl.col("hour").is_not_null()).then(pl.coalesce("zone", "sign").is_not_null())
-    return [time.alias("time"), zoned.alias("zoned")]
+
+def _orders(dates: pl.DataFrame) -> set[DateOrder]:
+    day, month = dates["day-first"].is_not_null(), dates["month-first"].is_not_null()
+    has_points = dates["date"].str.contains(".", literal=True)
+    proofs: dict[DateOrder, pl.Series] = {"day-first": day & (~month | has_points), "month-first": month & ~day}
+    return {order for order, proof in proofs.items() if proof.any()}
+
+
+def _clocks(texts: pl.Series) -> pl.DataFrame:
+    """Each distinct `clock`, or what follows a date, as the time `since_midnight` and whether it is `zoned`."""
+    parts = texts.unique().to_frame("clock").with_columns(_tidy("clock").str.extract_groups(_CLOCK).struct.unnest())
+    hour, minute, second, half, zone, offset = (pl.col(str(group)) for group in range(1, 7))
+    clock = pl.format(
+        "2000-01-01 {}:{}:{}{}", hour, minute, second.fill_null("00").str.replace(",", "."), half.fill_null("")
+    )
+    clock = clock.str.replace(r"1 24:00:00[.0]*$", "2 00:00:00").str.replace(r" 00?(:.*am)$", " 12$1")
+    offset = offset.fill_null("+00").str.replace(r"^(.)(\d(:?\d\d)?)$", "${1}0$2")
+    shift = _read("2000-01-01 00:00" + offset, "%F %R%#z").dt.replace_time_zone(None) - _MIDNIGHT
+    since = pl.coalesce(_read(clock, "%F %T%.f"), _read(clock, "%F %I:%M:%S%.f%p")) - _MIDNIGHT + shift
+    since = pl.when(clock="").then(timedelta(0)).when(shift.abs() <= timedelta(hours=14)).then(since)
+    return parts.select("clock", since_midnight=since, zoned=zone.str.strip_chars() != "")
+
+
+def _tidy(column: str) -> pl.Expr:
+    return pl.col(column).str.normalize("NFKC").str.to_lowercase()
+
+
+def _read(texts: pl.Expr, layout: str) -> pl.Expr:
+    return texts.str.to_datetime(layout, time_unit="us", strict=False)

@@ -2,20 +2,28 @@
 
 import csv
 import gzip
+import re
+import subprocess
+import sys
+import zipfile
 from datetime import datetime, timedelta
 from pathlib import Path
 
+import numpy as np
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import xlsxwriter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clinmm.data.importers import Job, delimited
+from clinmm.data.importers import Columns, Job, delimited, import_sites
 from clinmm.data.importers.rows import Rows
 from clinmm.data.importers.table_file import TableFile
 from clinmm.runtime.errors import ClinmmError
 
+CASES = Path(__file__).parents[2] / "cases"
 CLEAN = "id,day,value,note\n007,2024-01-31,1.25,fine\n8,2024-02-01,1234.5,\n9,2024-02-02,,Ödem\n"
 CONTENT = [
     ("007", datetime(2024, 1, 31), 1.25, "fine"),
@@ -50,6 +58,12 @@ def column(*cells, **options):
         (CLEAN.replace(",,", ",?,").replace(",\n", ",NULL\n"), {}),
         (CLEAN.replace("\n", ",\n"), {}),
         ('Ward 3, "all" patients\n\nExported,today\n' + CLEAN, {"rows above a header": 2}),
+        ('"A title, on\ntwo lines"\n' + CLEAN, {"rows above a header": 1}),
+        (re.sub(r"[^,\n]+", r'"\g<0>"', CLEAN).replace(",", ", "), {}),
+        (
+            CLEAN.replace(",", " | ").replace("\n", "\n---+---+---+---\n", 1) + "(3 rows)\n",
+            {"lines of dashes under a header": 1, "lines under a table, such as (2 rows affected)": 1},
+        ),
         ("sep=;\n" + CLEAN.replace(",", ";"), {"rows above a header": 1}),
         (CLEAN.replace("fine\n", "fine\n\n  \n") + ",,,\n", {"empty rows": 3}),
     ],
@@ -79,6 +93,8 @@ def test_every_kind_of_file(tmp_path):
         ("t.csv", b"", "is empty"),
         ("t.csv", CLEAN.encode()[:-12], "row 4: the header has 4 cells, but this row has 2"),
         ("t.csv", CLEAN.replace("1.25", "1,25").encode(), "row 2: the header has 4 cells, but this row has 5"),
+        ("t.csv", CLEAN.replace("\n", ",5\n").replace("note,5", "note").encode(), "row 2: the header has 4"),
+        pytest.param("t.csv", b"id,day,value,note" + b",x" * 5000, "more than 5,000 columns", id="wide"),
         ("t.csv", CLEAN.replace("fine", '"fine').encode(), "never closed"),
         ("t.csv", CLEAN.replace("1234.5", "high").encode(), "row 3, column value: 'high' is not a number"),
         ("t.csv", CLEAN.replace("007", "1.33E+11").encode(), "row 2, column id.*rounded"),
@@ -95,6 +111,120 @@ def test_a_damaged_file_is_named_with_the_cause(tmp_path, name, saved, message):
     (tmp_path / name).write_bytes(saved)
     with pytest.raises(ClinmmError, match=f"{name}.*{message}"):
         content(tmp_path / name)
+
+
+def imported(out, source, job=None, **columns):
+    found = import_sites("table", [source], out, job, Columns(label="died", **columns), overwrite=True)
+    return found, pl.read_parquet(out / "*/data/*.parquet").sort("subject_id")
+
+
+def test_an_encoding_is_asked_for_and_kept_in_the_recipe(tmp_path):
+    source = CASES / "windows-1252/in.csv"
+    with pytest.raises(ClinmmError, match="--encoding windows-1252"):
+        imported(tmp_path / "out", source, Job(site_by="site"), subject="id")
+    for name in ("ansi-ish", "base64"):
+        with pytest.raises(ClinmmError, match="no such encoding"):
+            imported(tmp_path / "out", source, Job(encoding=name), subject="id")
+    for job in (Job(site_by="site", encoding="windows-1252"), None):
+        assert imported(tmp_path / "out", source, job, subject="id")[0].patients == {"Zürich": 1, "Genève": 1}
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "latin-1", "utf-8-sig", "gb18030"])
+def test_other_encodings(tmp_path, encoding):
+    (tmp_path / "t.csv.gz").write_bytes(gzip.compress(CLEAN.encode(encoding)))
+    assert content(tmp_path / "t.csv.gz", Job(encoding=encoding)) == CONTENT
+
+
+@pytest.mark.parametrize("encoding", [None, "ascii"])
+def test_a_wrong_encoding_is_noticed_far_into_a_file(tmp_path, encoding):
+    (tmp_path / "t.csv").write_bytes(b"id,day,value,note\n" + b"1,,,%100s\n" % b"a" * 20_000 + b"2,,,\xd6dem\n")
+    with pytest.raises(ClinmmError, match="--encoding"):
+        content(tmp_path / "t.csv", Job(encoding=encoding))
+
+
+def test_rows_that_r_has_numbered(tmp_path):
+    found, events = imported(tmp_path / "out", CASES / "r-row-names/in.csv", one_row_per_patient=True)
+    assert (found.patients.total(), found.outcomes.total()) == (3, 1)
+    assert set(events["code"]) == {"VISIT", "age", "sex//MALE", "sex//FEMALE"}
+    assert events.filter(code="age")["numeric_value"].to_list() == pytest.approx([62.8, 60.3, 52.7])
+
+
+def test_points_that_may_separate_thousands(tmp_path):
+    source = CASES / "thousands-points/in.csv"
+    with pytest.raises(ClinmmError, match=r"'152\.000'.*--decimal comma"):
+        imported(tmp_path / "out", source, subject="id")
+    _, events = imported(tmp_path / "out", source, Job(decimal="comma"), subject="id")
+    assert events["numeric_value"].drop_nulls().to_list() == pytest.approx([1.35, 152_000, 0.92, 98_000])
+
+
+def test_the_output_of_sqlcmd(tmp_path):
+    found = import_sites("omop", [CASES / "omop-sqlcmd/export"], tmp_path / "out")
+    assert found.patients.total() == 2
+    assert found.left_out["lines of dashes under a header"] == 1
+    assert found.left_out["lines under a table, such as (2 rows affected)"] == 1
+
+
+def write_ods(path, gap):
+    """Two rows, and one more cell `gap` rows and 70 columns away. Empty cells fill the rest, as in LibreOffice."""
+
+    def row(*texts, before=""):
+        cells = (f'<table:table-cell office:value-type="string"><text:p>{t}</text:p></table:table-cell>' for t in texts)
+        return f"<table:table-row>{before}{''.join(cells)}{empty(900)}</table:table-row>"
+
+    def empty(columns):
+        return f'<table:table-cell table:number-columns-repeated="{columns}"/>'
+
+    def blank(rows):
+        return f'<table:table-row table:number-rows-repeated="{rows}">{empty(1024)}</table:table-row>'
+
+    rows = row("mrn", "died") + row(1, 0) + blank(gap) + row(1, before=empty(70)) + blank(1_000_000)
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest/>")
+        archive.writestr("content.xml", f'<table:table table:name="Data">{rows}</table:table>')
+
+
+def write_repeated_text(path, length, **options):
+    rows = np.arange(400_000)
+    notes = pa.DictionaryArray.from_arrays(np.zeros_like(rows), ["a" * length])
+    pq.write_table(pa.table({"mrn": rows, "note": notes, "died": rows % 2}), path, **options)
+
+
+def test_a_stray_cell_near_the_table_does_no_harm(tmp_path):
+    write_ods(tmp_path / "t.ods", 100)
+    assert imported(tmp_path / "out", tmp_path / "t.ods")[0].patients.total() == 1
+
+
+def test_a_long_text_in_parquet_may_be_left_unread(tmp_path):
+    write_repeated_text(tmp_path / "t.parquet", 100_000)
+    batches = TableFile(tmp_path / "t.parquet", Job()).batches(["mrn", "died"])
+    assert sum(map(len, batches)) == 400_000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The cap on memory is Linux's.")
+def test_small_files_that_would_fill_the_memory_are_refused(tmp_path):
+    write_ods(tmp_path / "t.ods", 1_000_000)
+    write_repeated_text(tmp_path / "categories.parquet", 100_000)
+    write_repeated_text(tmp_path / "text.parquet", 100_000, store_schema=False)
+    script = """
+import resource, sys
+from pathlib import Path
+from clinmm.data.importers import Columns, import_sites
+resource.setrlimit(resource.RLIMIT_DATA, (8 << 30, 8 << 30))  # A failure must not take the machine down.
+for name in sys.argv[2:]:
+    try:
+        import_sites("table", [Path(name)], Path(sys.argv[1]), columns=Columns(label="died"))
+    except Exception as error:
+        print(error)
+print(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+"""
+    sources = [*sorted((CASES / "stray-cell").iterdir()), tmp_path / "t.ods", *tmp_path.glob("*.parquet")]
+    command = [sys.executable, "-c", script, tmp_path / "out", *sources]
+    *messages, kilobytes = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    expected = ["1,048,576 and column 16,384, past the limit of 5,000,000 cells", "column 78,", "column 71,"]
+    expected += ["The limit is 100 MB"] * 2
+    assert all(part in message for part, message in zip(expected, messages, strict=True))
+    assert int(kilobytes) < 1e6
 
 
 CELLS = st.one_of(st.text("ab1", max_size=3), st.text('a ,"\n', max_size=2))
@@ -155,10 +285,35 @@ def test_the_order_of_day_and_month_is_proved_or_asked_for():
     assert column("01/02/2024", dates="day-first").time("c")[0] == datetime(2024, 2, 1)
 
 
-@pytest.mark.parametrize("cell", ["31/01/24", "24-01-31", "2024-02-30", "2024-01-01 25:00", "45292", "soon"])
+@pytest.mark.parametrize(
+    "cell", ["31/01/24", "24-01-31", "2024-02-30", "2024-01-01 25:00", "45292", "Jan 2024", "soon"]
+)
 def test_what_is_no_certain_date_is_refused(cell):
     with pytest.raises(ClinmmError, match="is not a date"):
         column(cell).time("c")
+
+
+@pytest.mark.parametrize(
+    ("cell", "time"),
+    [
+        ("3rd Sept. 2024 24:00", datetime(2024, 9, 4)),
+        ("August 1st, 2024 0:30 am", datetime(2024, 8, 1, 0, 30)),
+        ("2024-1-3, 830", datetime(2024, 1, 3, 8, 30)),
+        ("1. 2. 2024 8.30.15,5", datetime(2024, 2, 1, 8, 30, 15, 500_000)),
+        ("2024-01-31 12:00 AM GMT+5:30", datetime(2024, 1, 30, 18, 30)),
+    ],
+)
+def test_times_as_people_type_them(cell, time):
+    assert column(cell).time("c")[0] == time
+
+
+def test_stored_times_with_and_without_a_zone_are_not_mixed_in_silence():
+    local = pl.Series([datetime(2024, 7, 1, 10)])
+    table = pl.DataFrame({"utc": local.dt.replace_time_zone("UTC"), "born": local.dt.truncate("1d"), "local": local})
+    rows = Rows(Path("t.parquet"), table, Job())
+    assert (rows.time("utc")[0].hour, rows.time("born")[0].hour) == (10, 0)
+    with pytest.raises(ClinmmError, match=r"has a time zone, but .* has none.*--time-zone"):
+        rows.time("local")
 
 
 def test_time_zones():
