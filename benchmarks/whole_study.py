@@ -5,6 +5,7 @@ python benchmarks/whole_study.py [example] [lean] [--set KEY=VALUE]... [--peers 
 
 import argparse
 import json
+import resource
 import tempfile
 import time
 from dataclasses import fields
@@ -40,17 +41,25 @@ def prepared(study: Study, sites: Path, folder: Path) -> dict[str, Any]:
     return {"folder": str(folder), "sites": len(found), "sigma": sigma}
 
 
-def ours(sites: Path, out: Path, settings: list[str]) -> tuple[float, float]:
-    """The seconds of the whole command, and the exact held-out AUROC."""
+def ours(sites: Path, out: Path, settings: list[str]) -> tuple[float, float, float]:
+    """The seconds of the whole command, its processor seconds, and the exact held-out AUROC."""
     cost = clinmm("simulate", "demo", "--data", sites, "--out", out, *(f"--set={each}" for each in settings))
-    return cost.seconds, fmean(read_json(path)["auroc"]["estimate"] for path in out.glob(f"sites/*/{METRICS}"))
+    aurocs = [read_json(path)["auroc"]["estimate"] for path in out.glob(f"sites/*/{METRICS}")]
+    return cost.seconds, cost.processor_seconds, fmean(aurocs)
 
 
-def theirs(cache: Path, home: Path, config: dict[str, Any]) -> tuple[float, float]:
+def theirs(cache: Path, home: Path, config: dict[str, Any]) -> tuple[float, float, float]:
     with processes(cache, "flower", home, PYTHONPATH=f"{HERE.parent}:{HERE.parent.parent}") as flower:
-        start, out = time.perf_counter(), home / "out.json"
+        out = home / "out.json"
+        start = time.perf_counter()
+        used = _processor_seconds()
         flower.run("python", "-P", HERE / "flower_study.py", json.dumps(config | {"out": str(out)}))
-        return time.perf_counter() - start, fmean(json.loads(out.read_text()))
+        return time.perf_counter() - start, _processor_seconds() - used, fmean(json.loads(out.read_text()))
+
+
+def _processor_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 if __name__ == "__main__":
@@ -61,12 +70,14 @@ if __name__ == "__main__":
     given = parser.parse_args()
     given.set.append("training.final_rounds=10000")  # The peer trains its final model afresh.
     study = load_study("demo", given.set)
-    header("A whole study", "Flower and Opacus", "seconds", "clinmm's", "times faster", "held-out AUROC", "clinmm's")
+    columns = ("seconds", "clinmm's", "times faster", "CPU seconds", "clinmm's", "held-out AUROC", "clinmm's")
+    header("A whole study", "Flower and Opacus", *columns)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         write_synthetic_sites(scratch / "sites", study.synthetic)
         config = prepared(study, scratch / "sites", scratch / "tensors")
-        own, own_auroc = ours(scratch / "sites", scratch / "run", given.set)
+        own, own_used, own_auroc = ours(scratch / "sites", scratch / "run", given.set)
         for part in given.parts:
-            seconds, auroc = theirs(given.peers, scratch / part, config | {"accounts": part == "example"})
-            row(PARTS[part], f"{seconds:.1f}", f"{own:.1f}", f"{seconds / own:.1f}", f"{auroc:.2f}", f"{own_auroc:.2f}")
+            seconds, used, auroc = theirs(given.peers, scratch / part, config | {"accounts": part == "example"})
+            times = (f"{each:.1f}" for each in (seconds, own, seconds / own, used, own_used))
+            row(PARTS[part], *times, f"{auroc:.2f}", f"{own_auroc:.2f}")

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from clinmm.cli.arguments import StudyName
+from clinmm.runtime.memory import importing
 from clinmm.runtime.terminal import AsJson, Settings, print_table, say
 
 _SITES_PER_TABLE = 6
@@ -28,11 +29,12 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Show what a study would use at each site, and what is wrong. Draft each site's mapping.toml."""
-    from clinmm.data.store import find_sites
-    from clinmm.study.file import load_study
+    with importing():
+        from clinmm.data.store import find_sites
+        from clinmm.study.file import load_study
 
-    loaded, folders = load_study(study, settings or ()), find_sites(data)
-    from clinmm.check import check_sites
+        loaded, folders = load_study(study, settings or ()), find_sites(data)
+        from clinmm.check import check_sites
 
     report = check_sites(loaded, folders, accept=accept)
     if as_json:

@@ -9,6 +9,7 @@ import typer
 from clinmm.cli.arguments import Model, Sites
 from clinmm.cli.flows import show_flows
 from clinmm.report.statements import SYNTHETIC, count_text, estimate_text, point_text
+from clinmm.runtime.memory import importing
 from clinmm.runtime.terminal import Overwrite, print_table, say
 
 
@@ -23,8 +24,9 @@ def evaluate(
     overwrite: Overwrite = False,
 ) -> None:
     """Compute a saved model's exact metrics on local data."""
-    from clinmm import predict
-    from clinmm.site_results import METRICS
+    with importing():
+        from clinmm import predict
+        from clinmm.site_results import METRICS
 
     _show_evaluation(predict.evaluate(model, sites, out, settings=settings or (), overwrite=overwrite))
     say(f"Metrics: {out / METRICS}")

@@ -10,6 +10,7 @@ import typer
 from clinmm.cli.arguments import Data, StudyName
 from clinmm.report.statements import count_text
 from clinmm.runtime.errors import ClinmmError
+from clinmm.runtime.memory import importing
 from clinmm.runtime.terminal import AsJson, Settings, print_table, say
 
 if TYPE_CHECKING:
@@ -29,9 +30,10 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Show a study's trainings, steps and noise, where its epsilon goes, and how wide its intervals will be."""
-    from clinmm.study.file import load_study
+    with importing():
+        from clinmm.study.file import load_study
 
-    loaded = load_study(study, settings or ())
+        loaded = load_study(study, settings or ())
     sizes = _whole_numbers(patients) if patients is not None else []
     if sites is None and data is None and len(sizes) > 1:
         sites = len(sizes)
@@ -39,17 +41,18 @@ def plan(
         sites = loaded.synthetic.sites
     if (data is None) == (sites is None):
         raise ClinmmError("A plan depends on the sites. Give either --data SITES or --sites N.")
-    from clinmm.planning.weights import count_weights
-    from clinmm.runtime.background import in_background
+    with importing():  # The accountant is imported on its first use.
+        from clinmm.planning.weights import count_weights
+        from clinmm.runtime.background import in_background
 
-    weights = in_background(lambda: count_weights(loaded))
-    from clinmm.data.store import find_sites
-    from clinmm.planning.explain import explain, forecast_of
-    from clinmm.planning.plan import make_plan
-    from clinmm.study.roster import numbered_sites
+        weights = in_background(lambda: count_weights(loaded))
+        from clinmm.data.store import find_sites
+        from clinmm.planning.explain import explain, forecast_of
+        from clinmm.planning.plan import make_plan
+        from clinmm.study.roster import numbered_sites
 
-    folders = find_sites(data) if data else []
-    planned = make_plan(loaded, [folder.name for folder in folders] or numbered_sites(sites or 0))
+        folders = find_sites(data) if data else []
+        planned = make_plan(loaded, [folder.name for folder in folders] or numbered_sites(sites or 0))
     explained = explain(planned) | {"forecast": forecast_of(planned, folders, sizes, rate, auroc), "weights": weights()}
     if as_json:
         say(json.dumps(explained, indent=2))

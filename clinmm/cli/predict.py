@@ -9,6 +9,7 @@ import typer
 
 from clinmm.cli.arguments import Model
 from clinmm.cli.flows import show_flows
+from clinmm.runtime.memory import importing
 from clinmm.runtime.terminal import Overwrite, say
 from clinmm.study.words import counted, listed
 
@@ -35,7 +36,8 @@ def predict(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a saved model's risk, uncertainty and plan for each stay, or for each row of a table."""
-    from clinmm.predict import predict
+    with importing():
+        from clinmm.predict import predict
 
     table, flows = predict(
         model,

@@ -32,9 +32,10 @@ def simulate(
     overwrite: Overwrite = False,
 ) -> None:
     """Run a study, holding out each site in turn."""
-    from clinmm.study.file import load_study
+    with importing():
+        from clinmm.study.file import load_study
 
-    loaded = load_study(study, settings or ())
+        loaded = load_study(study, settings or ())
     with progress_bar() as progress:
         progress("Starting", 0, 0)
         with importing():

@@ -1,7 +1,6 @@
 """What all commands share: printing, the progress bar, and ending without a traceback."""
 
 import atexit
-import gc
 import io
 import os
 import signal
@@ -64,7 +63,6 @@ def command_line(help: str, home_variable: str | None = None) -> typer.Typer:
 def run_command(command: Callable[[], object]) -> None:
     """Run a command line. A termination signal unwinds like Ctrl-C, so that no half-written output stays."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    gc.set_threshold(100_000)  # At Python's 700, collecting takes a tenth of the time of imports.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")  # Its idle threads would spin for a tenth of a second.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

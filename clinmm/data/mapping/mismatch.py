@@ -110,13 +110,15 @@ def outlying_sites(spreads: Mapping[str, Mapping[str, float]]) -> dict[str, floa
 
 def better_unit(median: float, now: Conversion, name: str, feature: Feature) -> str | None:
     """The unit in common use that makes this median typical, if it is clearly not so as it is read now."""
+    near = _NEAR if is_possible(feature, now(median)) else _VERY_FAR
+    limit = min(near, _distance(feature, now(median)) - _BETTER_BY)
+    if limit <= 0 or not spelling(feature.unit):
+        return None
     concept, distances = concept_of(name, feature), {}
-    for unit in (concept.units if concept else _EVERYDAY_UNITS) if spelling(feature.unit) else ():
+    for unit in concept.units if concept else _EVERYDAY_UNITS:
         if convert := find_conversion(unit, feature.unit or "", concept):
             distances[unit] = _distance(feature, convert(median))
     best = min(distances, key=distances.__getitem__, default=None)
-    near = _NEAR if is_possible(feature, now(median)) else _VERY_FAR
-    limit = min(near, _distance(feature, now(median)) - _BETTER_BY)
     return best if best and distances[best] < limit else None
 
 
