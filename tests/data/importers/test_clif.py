@@ -152,12 +152,13 @@ def test_results_count_from_their_report_in_their_own_unit_or_the_dictionarys(ex
         lab | {"lab_value": "<2", "reference_unit": "umol/L"},
         lab | {"lab_value_numeric": 90, "lab_specimen_category": "urine"},
         lab | {"lab_value_numeric": 7.25, "lab_category": "pH arterial", "reference_unit": "(no units)"},
+        lab | {"lab_value_numeric": 3, "reference_unit": "mg_dL"},
         lab | {"lab_category": ""},
         lab | {"hospitalization_id": "z"},
     ]
     sites = Sites("clif", export(labs=rows))
     found = sites.of("CLIF//labs//creatinine", "time", "numeric_value", "unit")
-    assert found == [(at(NOON), 1, "mg/dL"), (at(NOON), 2, "umol/L")]
+    assert found == [(at(NOON), 1, "mg/dL"), (at(NOON), 2, "umol/L"), (at(NOON), 3, "mg/dL")]
     assert sites.of("CLIF//labs//ph_arterial", "unit") == ["[pH]"]
     assert sites.about("CLIF//labs//creatinine")[1] == ["LOINC/2160-0"]
     assert sites.about("CLIF//labs//creatinine_in_urine")[1] is None
@@ -238,3 +239,11 @@ def test_times_with_and_without_a_zone_need_the_zone(export):
         at("2024-03-02 06:30"),
         at("2024-03-01 02:10"),
     ]
+
+
+def test_parquet_with_and_without_a_zone_needs_it_too(export):
+    folder = export()
+    row = {"hospitalization_id": "a", "recorded_dttm": at(NOON), "vital_category": "map", "vital_value": 70}
+    pl.DataFrame([row]).write_parquet(folder / "clif_vitals.parquet")
+    with pytest.raises(ClinmmError, match="--time-zone"):
+        Sites("clif", folder)

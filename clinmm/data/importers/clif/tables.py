@@ -14,6 +14,13 @@ STAY = "hospitalization_id"
 ids: Column = Rows.ids
 known: Column = Rows.time_known
 _BLOOD = "blood|plasma|serum|arter|venous|capillary|unknown"
+_RESPELLED = {
+    r"^(\(?no units?\)?|none|unitless|ratio)$": "",
+    r"^([mnu]?g|i?u)[._]([dm]?l)\.?$": "$1/$2",
+    r"^(mm(\.| of )hg|millimetres of mercury)$": "mmHg",
+    r"^second ?\(s\)$": "s",
+    r"cu\.mm$": "mm3",
+}
 _DIAGNOSES = {"icd9": "ICD9CM/", "icd9cm": "ICD9CM/", "icd10": "ICD10CM/", "icd10cm": "ICD10CM/"}
 _PROCEDURES = {"cpt": "CPT4/", "cpt4": "CPT4/", "hcpcs": "HCPCS/", "icd10": "ICD10PCS/", "icd10pcs": "ICD10PCS/"}
 _PROCEDURES |= dict.fromkeys(("icd9", "icd9cm", "icd9proc", "icd9pcs"), "ICD9PROC/")
@@ -24,6 +31,15 @@ def category(rows: Rows, column: str) -> pl.Series:
     texts = rows.text(column)
     distinct = texts.drop_nulls().unique()
     tidy = distinct.str.to_lowercase().str.replace_all(r"[\W_]+", "_").str.strip_chars("_")
+    return texts.replace(distinct, tidy.replace("", None))
+
+
+def _unit(rows: Rows, column: str) -> pl.Series:
+    """The column as units, without the spellings that only CLIF allows, such as `mg_dl` and `(no units)`."""
+    texts = rows.text(column)
+    tidy = distinct = texts.drop_nulls().unique()
+    for pattern, replacement in _RESPELLED.items():
+        tidy = tidy.str.replace(f"(?i){pattern}", replacement)
     return texts.replace(distinct, tidy.replace("", None))
 
 
@@ -50,7 +66,7 @@ def _labs(export: Export, name: str) -> Events:
         lab_specimen_category=optional(category),
         lab_value=optional(text),
         lab_value_numeric=optional(number),
-        reference_unit=optional(text),
+        reference_unit=optional(_unit),
     ):
         yield rows.select(
             STAY,
@@ -58,9 +74,7 @@ def _labs(export: Export, name: str) -> Events:
             code=_code(name, pl.when(~fluid.str.contains(_BLOOD)).then(test + "_in_" + fluid).otherwise(test)),
             numeric_value=value,
             text_value=pl.when(value.is_null()).then("lab_value"),
-            unit=pl.when(~pl.col("reference_unit").str.contains(r"(?i)^\(?(no units?|none|unitless)")).then(
-                "reference_unit"
-            ),
+            unit="reference_unit",
         )
 
 
