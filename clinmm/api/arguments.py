@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from clinmm.data.importers.recipe import Options
+from clinmm.data.importers.options import Options
 from clinmm.runtime.errors import ClinmmError, file_problem
 
 PathLike = str | os.PathLike[str]
@@ -18,7 +18,7 @@ _ARGUMENTS = {f"--{name.replace('_', '-')}": name for name in (*Options.model_fi
 _ARGUMENTS |= {"--site-by": "site", "--class": "classes", "--data": "sites"}
 _ARGUMENTS |= {"--patients": "patients", "--rate": "rate", "--auroc": "auroc"}
 _SWITCHES = ("one_row_per_patient", "overwrite", "new_recipe", "accept")
-_LISTS = ("positive", "unknown", "known", "competing", "exclude", "category", "classes")
+_LISTS = ("positive", "unknown", "known", "competing", "exclude", "category", "classes", "predict_from", "label_from")
 _PHRASES = {
     r"`clinmm check STUDY --data SITES`|`clinmm check`": "`study.check(sites)`",
     r"`clinmm plan`": "`study.plan(sites)`",

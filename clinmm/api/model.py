@@ -9,6 +9,7 @@ import polars as pl
 from clinmm.api.arguments import PathLike, as_path, described, python_errors
 from clinmm.api.frames import Frame, as_table, headers, is_frame
 from clinmm.api.sites import Sites, as_sites
+from clinmm.data.importers import redcap
 from clinmm.data.importers.header import column_name
 from clinmm.data.mapping.file import NAME
 from clinmm.data.store import find_sites
@@ -137,6 +138,11 @@ class Model:
                 "This model does not predict from one row of a table, or does not record how its table was read. "
                 "Import the data as its training data were, as with Sites.from_frame, and predict for those sites. "
                 "If it trained on a table of patients or visits, you can instead give those sites as like=."
+            )
+        if layout.options.predict_from and redcap.is_export(list(map(column_name, headers(frame)))):
+            raise ClinmmError(
+                f"This model predicts from {', '.join(layout.options.predict_from)}, and not from each row of REDCap. "
+                "Import the frame with Sites.from_frame, giving the training sites as recipe=, and predict for those."
             )
         if layout.mapped_sites and not mapping:
             raise ClinmmError(

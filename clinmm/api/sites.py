@@ -12,7 +12,7 @@ from clinmm.api.scratch import ScratchFolder
 from clinmm.data.importers import Columns, Job
 from clinmm.data.importers.header import column_name
 from clinmm.data.importers.in_memory import import_frame
-from clinmm.data.importers.recipe import Options
+from clinmm.data.importers.options import Options
 from clinmm.data.store import find_sites
 from clinmm.runtime.errors import ClinmmError
 
@@ -64,6 +64,8 @@ class Sites:
         value: str | None = None,
         unit: str | None = None,
         predict_after: str | None = None,
+        predict_from: Values = (),
+        label_from: Values = (),
         dates: Literal["day-first", "month-first"] | None = None,
         decimal: Literal["point", "comma"] | None = None,
         time_zone: str | None = None,
@@ -109,6 +111,8 @@ class Sites:
             Where each row is one measurement: the columns of what was measured, its value and its unit.
         predict_after : str, optional
             For such rows, when to predict: a time after a patient's first row, such as "24h", or "last-row".
+        predict_from, label_from : a name or a list
+            In an export of REDCap, the events or instruments that are known at the prediction, and that have the label.
         dates, decimal, time_zone : str, optional
             How to read text such as 01/02/2024 and 1,250, and the zone of times that name none.
         recipe : Sites or path, optional
@@ -143,6 +147,8 @@ class Sites:
             follow_up_unit=follow_up_unit,
             competing=as_texts(competing),
             predict_after=predict_after,
+            predict_from=as_texts(predict_from),
+            label_from=as_texts(label_from),
             code=code,
             value=value,
             unit=unit,

@@ -26,6 +26,10 @@ def _label_value(help: str) -> Any:
     return typer.Option(metavar="VALUE", help=f"table: a value of the label that {help} May be repeated.")
 
 
+def _event(help: str) -> Any:
+    return typer.Option(metavar="EVENT", help=f"table: an event or instrument of REDCap {help} May be repeated.")
+
+
 def import_(
     format: Annotated[
         str, typer.Argument(help="table, omop, fhir, clif, mimic-iv, eicu, physionet2012 or physionet2019.")
@@ -82,9 +86,11 @@ def import_(
         str | None,
         typer.Option(
             metavar="LENGTH|last-row",
-            help="table: where each row is one measurement, when to predict: such as 24h after a patient's first row.",
+            help="table: among measurements with times, when to predict: such as 24h after a patient's first row.",
         ),
     ] = None,
+    predict_from: Annotated[list[str] | None, _event("that is known at the prediction.")] = None,
+    label_from: Annotated[list[str] | None, _event("that has the outcome.")] = None,
     code: Annotated[str | None, _column("what was measured, where each row is one measurement.")] = None,
     value: Annotated[str | None, _column("the measurement's value.")] = None,
     unit: Annotated[str | None, _column("the measurement's unit.")] = None,
@@ -123,6 +129,8 @@ def import_(
         follow_up_unit=follow_up_unit,
         competing=competing or (),
         predict_after=predict_after,
+        predict_from=predict_from or (),
+        label_from=label_from or (),
         code=code,
         value=value,
         unit=unit,

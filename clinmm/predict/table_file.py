@@ -5,9 +5,10 @@ from pathlib import Path
 
 import polars as pl
 
+from clinmm.data.importers import Columns, redcap
 from clinmm.data.importers.job import Job
+from clinmm.data.importers.patient_rows import TOTALS
 from clinmm.data.importers.recipe import Recipe
-from clinmm.data.importers.table import TOTALS
 from clinmm.data.importers.table_file import SUFFIXES, TableFile
 from clinmm.predict.predictor import Predictor
 from clinmm.predict.rows import predict_rows, warned
@@ -31,7 +32,8 @@ def predict_file(predictor: Predictor, path: Path, passes: int) -> pl.DataFrame:
         raise ClinmmError(
             f"{path}: the mapping of {', '.join(layout.mapped_sites)} changed how cells were read. {_IMPORT}"
         )
-    table, numbers = _read(file, layout)
+    is_redcap = layout.options.predict_from and redcap.is_export(file.columns)
+    table, numbers = _records(file, layout) if is_redcap else _read(file, layout)
     try:
         found = predict_rows(predictor, table.fill_nan(None), len(table), layout, None, passes)
     except ClinmmError as error:
@@ -42,7 +44,22 @@ def predict_file(predictor: Predictor, path: Path, passes: int) -> pl.DataFrame:
         is_total = ids[0].cast(pl.String).str.to_lowercase().is_in(TOTALS).fill_null(False)
         found = found.with_columns(warned(pl.lit(is_total), "looks like a row of totals, and no patient"))
     note = [pl.lit("synthetic").alias("note")] * predictor.model.synthetic
-    return found.select(pl.int_range(1, pl.len() + 1).alias("row"), *ids, pl.all(), *note)
+    row = (numbers - 1).alias("row") if is_redcap else pl.int_range(1, pl.len() + 1).alias("row")
+    return found.select(row, *ids, pl.all(), *note)
+
+
+def _records(file: TableFile, layout: TableLayout) -> tuple[pl.DataFrame, pl.Series]:
+    """As `_read`, for an export of REDCap. Each record's events are joined as those of the training table were."""
+    options = file.job.recipe.options
+    options.predict_from = layout.options.predict_from
+    options.label_from = [name for name in layout.options.label_from if name in options.predict_from]
+    others = filter(None, (layout.subject, layout.time, layout.notation.time_of_day))
+    wanted = list(dict.fromkeys([*layout.columns, *others]))
+    if not (batches := list(file.batches([name for name in file.columns if name != "complete?"]))):
+        raise ClinmmError(f"{file.path}: has a header but no rows. Export it again.")
+    subject = layout.subject if layout.subject in file.columns else None
+    rows = redcap.Export(file, batches, Columns(subject, category=wanted), None).predictions
+    return rows.table.select(name for name in wanted if name in rows.table), pl.Series(rows.numbers)
 
 
 def _read(file: TableFile, layout: TableLayout) -> tuple[pl.DataFrame, pl.Series]:

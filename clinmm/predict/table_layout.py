@@ -8,7 +8,8 @@ from pydantic import BaseModel, ValidationError
 
 from clinmm.data.codes import Patterns
 from clinmm.data.importers.cells import date_code
-from clinmm.data.importers.recipe import KINDS, RECIPE, FileFormat, Options, Recipe
+from clinmm.data.importers.options import Options
+from clinmm.data.importers.recipe import KINDS, RECIPE, FileFormat, Recipe
 from clinmm.data.mapping.file import read_mapping
 from clinmm.data.store import SiteFolder
 from clinmm.runtime.errors import ClinmmError
@@ -16,7 +17,7 @@ from clinmm.runtime.files import read_json, write_json
 from clinmm.study.schema import Study
 
 LAYOUT = "table.json"
-_NOTATION_OPTIONS = {"dates", "decimal", "time_zone"}
+_NOTATION_OPTIONS = {"predict_from", "label_from", "dates", "decimal", "time_zone"}
 _COLUMN_LISTS = ("other_decimal", "thousands", "timed", "day_numbers")
 
 
@@ -30,7 +31,7 @@ class TableLayout(BaseModel):
     subject: str | None = None
     time: str | None = None
     is_long: bool = False
-    """Whether each row was one measurement."""
+    """Whether a prediction was made from rows of measurements."""
     options: Options = Options()
     notation: FileFormat = FileFormat()
     mapped_sites: list[str] = []
@@ -57,9 +58,11 @@ class TableLayout(BaseModel):
             labelled=[name for name in recipe.labelled if name in columns],
             subject=recipe.options.subject or notation.roles.get("subject"),
             time=time,
-            is_long=bool(recipe.options.code or "code" in notation.roles),
+            is_long=bool(recipe.options.code or any(_is_of_several_rows(each, recipe) for each in recipe.formats)),
             options=Options(**recipe.options.model_dump(include=_NOTATION_OPTIONS)),
-            notation=notation.model_copy(update={"files": [], "sheet": None, "roles": {}, "not_totals": [], **lists}),
+            notation=notation.model_copy(
+                update={"files": [], "sheet": None, "roles": {}, "not_totals": [], "record": None, **lists}
+            ),
             mapped_sites=[name for name, entries in mappings.items() if entries],
         )
 
@@ -87,6 +90,10 @@ class TableLayout(BaseModel):
 
     def write(self, model: Path) -> None:
         write_json(model / LAYOUT, self.model_dump(exclude_defaults=True))
+
+
+def _is_of_several_rows(format: FileFormat, recipe: Recipe) -> bool:
+    return bool("code" in format.roles or format.instruments or (recipe.beside and format.time_unit))
 
 
 def _columns_matched(recipe: Recipe, patterns: Sequence[str]) -> dict[str, str]:

@@ -9,7 +9,8 @@ from clinmm.data.importers.column_roles import Columns
 from clinmm.data.importers.database import Database, is_address, location
 from clinmm.data.importers.engine import Imported, run_import
 from clinmm.data.importers.job import DATABASE_OPTIONS, OPTIONS, Job
-from clinmm.data.importers.recipe import AFRESH, RECIPE, Options, Recipe, earlier_recipe
+from clinmm.data.importers.options import Options
+from clinmm.data.importers.recipe import AFRESH, RECIPE, Recipe, earlier_recipe
 from clinmm.data.importers.table import table_source
 from clinmm.data.store import is_import
 from clinmm.runtime.errors import ClinmmError
@@ -65,7 +66,7 @@ def import_sites(
     given = Options.of({option: getattr(job, option) for option in OPTIONS} | vars(columns))
     followed = earlier.with_options(given)
     if earlier.path and not followed.path:
-        job.remarks.append("The id, the time or a measurement's column has changed, so the recipe was made afresh.")
+        job.remarks.append("The id, the time or the rows to read have changed, so the recipe was made afresh.")
     options = followed.options.model_dump()
     job = replace(job, recipe=followed, **{option: options.pop(option) for option in OPTIONS})
     try:

@@ -7,7 +7,8 @@ from functools import cached_property
 import polars as pl
 
 from clinmm.data.importers.numbers import OTHER, SIGNS, count_marks, readings
-from clinmm.data.importers.recipe import DateOrder, DecimalMark, FileFormat
+from clinmm.data.importers.options import DateOrder, DecimalMark
+from clinmm.data.importers.recipe import FileFormat
 from clinmm.data.importers.times import date_orders, parse_times
 
 

@@ -6,11 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import meds
+
+from clinmm.data.importers.cells import date_code
 from clinmm.data.importers.header import words
-from clinmm.data.importers.recipe import FileFormat, Role
+from clinmm.data.importers.options import Role
+from clinmm.data.importers.recipe import FileFormat
 from clinmm.data.importers.rows import Rows
 from clinmm.data.importers.time_column import is_dated
 from clinmm.runtime.errors import ClinmmError
+from clinmm.study.spellings import age_unit
 
 _NUMBER = "(id|identifier|nbr|nr|no|num|number|key|code)"
 _PATIENT = "(subject|subj|patient|patienten|paciente|paziente|person|participant|proband)"
@@ -24,6 +29,7 @@ IDENTIFIER = rf"(.* )?({_NUMBER}|uuid|guid|case|encounter)|[a-z]*id|row|index|ro
 _OCCASIONS = "visit|admission|admit|encounter|event|chart|index|measurement|sample|result"
 _TIMES = rf"(({_OCCASIONS}) ?)?(date ?time|date|time)|date of ({_OCCASIONS})|timestamp"
 _OFFSETS = rf"(({_TIMES}|offset) ?)?(in )?(minutes?|hours?|days?)?(?<=.)"
+_START = r"\b(date)?(admi(t|ss)|enrol|inclu|rand|baseline|index|consent|recruit|arriv|aufnahme|visit|encounter)"
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,8 @@ class Columns:
     follow_up: str | None = None
     follow_up_unit: str | None = None
     competing: Sequence[str] = ()
+    predict_from: Sequence[str] = ()
+    label_from: Sequence[str] = ()
 
     def check(self) -> None:
         """Raise if the options contradict each other."""
@@ -70,10 +78,13 @@ class Columns:
         return [name for name in names if name]
 
 
-def with_found_roles(columns: Columns, rows: Rows, site: str | None, format: FileFormat, *, is_new: bool) -> Columns:
+def with_found_roles(
+    columns: Columns, rows: Rows, site: str | None, format: FileFormat, *, is_new: bool, needs_start: bool
+) -> Columns:
     """The columns with the roles that the user left out filled in.
 
     If the `format` `is_new`, the roles are inferred and recorded in it. Otherwise they are taken from it.
+    A table that `needs_start`, or has dates of birth and no ages, takes a date such as that of enrolment as its time.
     """
     taken = format.roles
     columns = replace(columns, **{role: name for role, name in taken.items() if not getattr(columns, role)})  # type: ignore[arg-type]
@@ -91,7 +102,7 @@ def with_found_roles(columns: Columns, rows: Rows, site: str | None, format: Fil
     if is_new and not columns.code and "code" in free and {"value", "numeric_value"} & set(free):
         columns = replace(columns, code=find("code", "code"))
     if not columns.subject and (columns.code or not columns.one_row_per_patient):
-        raise _missing_id_error(rows.path, free, may_be_rows=not columns.code)
+        raise missing_id_error(rows.path, free, may_be_rows=not columns.code)
     if not is_new:
         return columns
     if columns.code:
@@ -101,10 +112,41 @@ def with_found_roles(columns: Columns, rows: Rows, site: str | None, format: Fil
     dated += [name for name in free if name not in dated and re.fullmatch(_TIMES, words(name)) and is_dated(rows, name)]
     dated = [name for name in dated if rows.text(name).count()]
     time = columns.time or find("time", _TIMES, dated)
-    return replace(columns, time=time or (find("time", _OFFSETS) if columns.code else None))
+    if not time and columns.code:
+        time = find("time", _OFFSETS)
+    elif not time and (time := _start_date(rows, columns.subject, free, is_needed=needs_start)):
+        taken["time"] = time
+    return replace(columns, time=time)
 
 
-def _missing_id_error(path: Path, names: Sequence[str], *, may_be_rows: bool) -> ClinmmError:
+def is_a_start(column: str) -> bool:
+    """Whether a column of times is named for the start of care, and not for an outcome."""
+    return bool(re.search(_START, words(column)))
+
+
+def _start_date(rows: Rows, subject: str | None, free: Sequence[str], *, is_needed: bool) -> str | None:
+    """Return the column that dates the start of each row, if one is needed. Without one, a date of birth is no age."""
+    births = [name for name in free if date_code(name) == meds.birth_code and is_dated(rows, name)]
+    births = [] if any(age_unit(name) and rows.text(name).count() for name in free) else births
+    if not births and not is_needed:
+        return None
+    dated = [name for name in free if date_code(name) == name and is_dated(rows, name)]
+    starts = [name for name in dated if is_a_start(name)]
+    repeats = subject and rows.table.select(subject, *starts).is_duplicated().any()
+    if len(starts) == 1 and not rows.text(starts[0]).has_nulls() and not repeats:
+        return starts[0]
+    if not (starts or (births and dated)):
+        return None
+    offers = " or ".join(f"--time {shlex.quote(name)}" for name in (starts or dated)[:4])
+    unwanted = " ".join(f"--exclude {shlex.quote(name)}" for name in [*births, *(starts if is_needed else ())])
+    raise ClinmmError(
+        f"{rows.path}: on which date is the prediction made?"
+        + (f" {births[0]} gives an age only at a date." if births else "")
+        + f"\nName its column, and rows that lack it are left out: {offers}\nTo do without, add: {unwanted}"
+    )
+
+
+def missing_id_error(path: Path, names: Sequence[str], *, may_be_rows: bool) -> ClinmmError:
     """The error that asks for the patient's id. Counting one patient as several would make epsilon false."""
     likely = [name for name in names if re.fullmatch(IDENTIFIER, words(name))] or names[:1]
     offers = " or ".join(f"--subject {shlex.quote(name)}" for name in likely[:4]) or "--subject COLUMN"

@@ -6,7 +6,8 @@ from typing import Literal
 
 import polars as pl
 
-from clinmm.data.importers.recipe import DateOrder, DecimalMark, Recipe
+from clinmm.data.importers.options import DateOrder, DecimalMark
+from clinmm.data.importers.recipe import Recipe
 from clinmm.data.store import CODES, conform
 
 DATABASE_OPTIONS = ("cdm_schema", "vocabulary_schema", "cohort_schema", "cohort_table")

@@ -4,7 +4,7 @@ from collections import Counter
 
 import polars as pl
 
-from clinmm.data.importers.recipe import DecimalMark
+from clinmm.data.importers.options import DecimalMark
 
 SIGNS: dict[DecimalMark, str] = {"point": ".", "comma": ","}
 OTHER: dict[DecimalMark, DecimalMark] = {"point": "comma", "comma": "point"}

@@ -16,6 +16,7 @@ QUESTION = (
     "To predict at a fixed time after each patient's first row, add such as: --predict-after 24h\n"
     f"If the table holds only what was known at the time of the prediction, add: --predict-after {LAST_ROW}"
 )
+_ENDED = "labels of records that end before the prediction"
 _VALUE = pl.coalesce(pl.col("numeric_value").cast(pl.String), "text_value")
 
 
@@ -36,6 +37,30 @@ def at_last_rows(labels: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+def beside_measurements(
+    rows: pl.DataFrame, measurements: pl.DataFrame, after: str | None, job: Job, *, is_timed: bool
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Return the labels of a table's `rows` at the times of their predictions, and the rows at their own times.
+
+    If the table `is_timed`, `after` counts from each row. Otherwise a row comes just before the first measurement.
+    """
+    moment, first, last = pl.col("time"), pl.col("first"), pl.col("last")
+    records = measurements.group_by("subject_id").agg(first=moment.min(), last=moment.max())
+    rows = rows.join(records, on="subject_id", how="left")
+    if (not is_timed or after == LAST_ROW) and rows["subject_id"].is_duplicated().any():
+        remedy = f"Leave out --predict-after {LAST_ROW}" if is_timed else "Name their column of times with --time"
+        raise ClinmmError(f"A patient has several rows to predict for, and each needs a time of its own. {remedy}.")
+    if not is_timed and not after and (rows["first"] < rows["last"]).any():
+        raise ClinmmError(QUESTION[0].upper() + QUESTION[1:])
+    start = moment if is_timed else first.fill_null(moment)
+    wait = wait_of(after) or timedelta()
+    labels = rows.with_columns(time=pl.max_horizontal(start, last) if after == LAST_ROW else start + wait)
+    if wait:
+        labels = job.keep(labels, _VALUE.is_null() | (last >= moment), _ENDED)
+    own = rows if is_timed else rows.with_columns(time=(first - timedelta(microseconds=1)).fill_null(moment))
+    return labels.drop("first", "last"), own
+
+
 def after_first_rows(labels: pl.DataFrame, rows: pl.DataFrame, wait: timedelta, job: Job) -> pl.DataFrame:
     """One label for each patient, `wait` after their first row, taken from the rows on either side of that time.
 
@@ -50,6 +75,6 @@ def after_first_rows(labels: pl.DataFrame, rows: pl.DataFrame, wait: timedelta, 
     found = around.group_by("subject_id").agg(pl.col("numeric_value", "text_value").first(), labels=_VALUE.n_unique())
     stays = records.join(found, on="subject_id", how="left")
     is_unlabelled = pl.col("labels").is_null()  # Their record may still be growing.
-    stays = job.keep(stays, is_unlabelled | (pl.col("last") >= now), "labels of records that end before the prediction")
+    stays = job.keep(stays, is_unlabelled | (pl.col("last") >= now), _ENDED)
     stays = job.keep(stays, is_unlabelled | (pl.col("labels") == 1), "labels that change at the prediction")
     return stays.select("subject_id", "numeric_value", "text_value", time=now, code=pl.lit(LABEL_CODE))

@@ -7,13 +7,13 @@ follows a recipe never changes a choice in it. It may add one that no earlier ro
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError, field_validator
+from pydantic import BaseModel, PrivateAttr, ValidationError, field_validator
 
-from clinmm.data.importers.header import column_name
+from clinmm.data.importers.options import OUTDATES, ROLES, STRICT, DateOrder, DecimalMark, Options, Role
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.files import FORMAT, read_text
 from clinmm.runtime.toml_writer import toml_text
@@ -30,98 +30,17 @@ KINDS = {
     "words": "Words, notes or images",
     "date": "Dates",
 }
-DecimalMark = Literal["point", "comma"]
-DateOrder = Literal["day-first", "month-first"]
-Role = Literal["subject", "time", "code", "value", "unit"]
 TimeUnit = Literal["dates", "order", "seconds", "minutes", "hours", "days", "weeks", "months", "years"]
-_ROLES: tuple[Role, ...] = ("subject", "time", "code", "value", "unit")
-_OUTDATES = {
-    "label": ("positive", "unknown", "known", "competing"),
-    "follow_up": ("follow_up_unit",),
-    "site_by": ("deal", "ids"),
-    "deal": ("site_by", "ids", "pool_below"),
-    "subject": ("one_row_per_patient",),
-    "one_row_per_patient": ("subject",),
-}
-"""The options that a change to one leaves without meaning."""
-_ADDED_TO = ("exclude", "category", "unknown", "known")
-_NAMING_COLUMNS = (*_ROLES, "label", "follow_up", "site_by", "exclude", "category")
 _MOST_SHOWN = 60
 _HEADING = (
     "# How `clinmm import` read this site. A refresh, or an import with --recipe, reads every cell the same way.\n"
 )
 
 
-class _Part(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
-
-class Options(_Part):
-    """The options of `clinmm import`, with columns' names as a table gives them."""
-
-    site_by: str | None = None
-    deal: int | None = None
-    pool_below: int | None = None
-    ids: Literal["shared", "per-site"] | None = None
-    dates: DateOrder | None = None
-    decimal: DecimalMark | None = None
-    time_zone: str | None = None
-    encoding: str | None = None
-    cdm_schema: str | None = None
-    vocabulary_schema: str | None = None
-    cohort_schema: str | None = None
-    cohort_table: str | None = None
-    subject: str | None = None
-    one_row_per_patient: bool = False
-    time: str | None = None
-    label: str | None = None
-    positive: list[str] = []
-    unknown: list[str] = []
-    known: list[str] = []
-    follow_up: str | None = None
-    follow_up_unit: str | None = None
-    competing: list[str] = []
-    predict_after: str | None = None
-    code: str | None = None
-    value: str | None = None
-    unit: str | None = None
-    exclude: list[str] = []
-    category: list[str] = []
-
-    @classmethod
-    def of(cls, given: Mapping[str, Any]) -> Self:
-        """The options from these values, without the empty ones and with columns' names normalised."""
-
-        def tidy(option: str, value: Any) -> Any:
-            spell = column_name if option in _NAMING_COLUMNS else str
-            if isinstance(value, str):
-                return spell(value)
-            return value if isinstance(value, int) else [spell(item) for item in value]
-
-        return cls(**{option: tidy(option, value) for option, value in given.items() if value not in (None, "")})
-
-    def given(self) -> dict[str, Any]:
-        """The options that differ from their defaults."""
-        return self.model_dump(exclude_defaults=True)
-
-    def updated(self, new: "Options") -> "Options":
-        """These options overridden by `new` ones. Lists of exceptions, such as `exclude`, are added to."""
-        given, named = new.given(), {new.label, new.follow_up, new.site_by, *(getattr(new, role) for role in _ROLES)}
-        changed = [option for option, value in given.items() if value != getattr(self, option)]
-        outdated = {option for other in changed for option in _OUTDATES.get(other, ())}
-        kept = {option: value for option, value in self.given().items() if option not in outdated}
-        for options, taken in (
-            (("exclude", "category"), {*named, *new.exclude, *new.category}),
-            (_OUTDATES["label"], {*new.positive, *new.unknown, *new.known, *new.competing}),
-        ):
-            for option in options:
-                kept[option] = [item for item in kept.get(option, ()) if item not in taken]
-        added = {option: sorted({*kept[option], *given.get(option, ())}) for option in _ADDED_TO}
-        return Options.model_validate(kept | given | added)
-
-
-class FileFormat(_Part):
+class FileFormat(BaseModel):
     """How a file is laid out, and how it writes numbers and times. The lists name columns."""
+
+    model_config = STRICT
 
     files: list[str] = []
     """Those that have this format. They are not named where all have the same."""
@@ -141,6 +60,11 @@ class FileFormat(_Part):
     not_totals: list[str] = []
     """Words such as `Average` that are a category of the first column, and do not begin a row of totals."""
 
+    record: str | None = None
+    """The column that names each row's record, in an export of REDCap."""
+    instruments: dict[str, str] = {}
+    """Its repeating instruments that are read, each with its column of dates if that decides what is seen."""
+
     def sentences(self, options: Options) -> Iterator[str]:
         """Yield the format as the command prints it."""
         if self.sheet:
@@ -152,6 +76,8 @@ class FileFormat(_Part):
         elif self.time_unit:
             hours = f", with the time of day in {self.time_of_day}" if self.time_of_day else ""
             yield f"The time is in {self.time_unit}{hours}."
+        for name, date in self.instruments.items():
+            yield f"Of the instrument {name}, a prediction sees {f'rows by their {date}' if date else 'all rows'}."
         yield f"The decimal mark is a {options.decimal or self.decimal}."
         if self.dates and not options.dates:
             yield f"Dates are {self.dates}."
@@ -166,16 +92,20 @@ class FileFormat(_Part):
                 yield f"{text}: {listed(names, _MOST_SHOWN)}."
 
 
-class Label(_Part):
+class Label(BaseModel):
     """How the label's column is read."""
+
+    model_config = STRICT
 
     kind: Literal["yes or no", "date", "classes", "number"]
     values: list[str] | None = None
     """The classes, or the values that mean no outcome, where they are few enough to list."""
 
 
-class Recipe(_Part):
+class Recipe(BaseModel):
     """The options and inferred choices of an import, as each site's recipe.toml stores them."""
+
+    model_config = STRICT
 
     source: str = ""
     """The format's name."""
@@ -183,6 +113,8 @@ class Recipe(_Part):
     formats: list[FileFormat] = []
     columns: dict[str, str] = {}
     """How each column with no role is read: as one of `KINDS`, or `NOT_READ` with the reason."""
+    beside: list[str] = []
+    """The tables that only add to the records of another table's patients."""
     labelled: list[str] = []
     """The columns that are read by their value labels, and not by their codes."""
     label: Label | None = None
@@ -240,15 +172,15 @@ class Recipe(_Part):
         return self._path
 
     def with_options(self, given: Options) -> "Recipe":
-        """The recipe with these options. If the id, time or code column changes, all other choices are dropped."""
+        """The recipe with these options. If the id, time, code or --predict-from changes, other choices are dropped."""
         before, options = self.options, self.options.updated(given)
         named = {*options.exclude, *options.category, options.label, options.follow_up, options.site_by}
         for found in (format.roles for format in self.formats):
-            now = {role: getattr(options, role) or found.get(role) for role in _ROLES}
-            was = {role: getattr(before, role) or found.get(role) for role in _ROLES}
-            if now != was or named.intersection(found.values()):
+            now = {role: getattr(options, role) or found.get(role) for role in ROLES}
+            was = {role: getattr(before, role) or found.get(role) for role in ROLES}
+            if now != was or options.predict_from != before.predict_from or named.intersection(found.values()):
                 return Recipe(source=self.source, options=options)
-        of_label = ("label", "follow_up", *_OUTDATES["label"])
+        of_label = ("label", "follow_up", *OUTDATES["label"])
         same_label = all(getattr(options, name) == getattr(before, name) for name in of_label)
         changes: dict[str, object] = {"options": options, "label": self.label if same_label else None}
         changes["sites"] = self.sites if options.site_by == before.site_by else []
@@ -301,6 +233,8 @@ class Recipe(_Part):
         )
         for reason, names in by_kind.items():
             yield f"Not read ({reason.removeprefix(NOT_READ)}): {', '.join(names)}."
+        if self.beside:
+            yield f"Tables that add to the patients' records: {listed(self.beside, _MOST_SHOWN)}."
         if self.labelled:
             yield f"Read by their value labels: {listed(self.labelled, _MOST_SHOWN)}."
         if self.label:

@@ -4,11 +4,8 @@ The label is never an event. It goes to MEDS label files, with the time of its r
 """
 
 import re
-import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 import polars as pl
@@ -18,30 +15,37 @@ from clinmm.data.ids import ROWS_AS_PATIENTS
 from clinmm.data.importers import cells
 from clinmm.data.importers.code_spellings import CodeSpellings
 from clinmm.data.importers.column_kinds import ColumnKinds
-from clinmm.data.importers.column_roles import Columns, with_found_roles
+from clinmm.data.importers.column_roles import Columns
 from clinmm.data.importers.export import find_files
 from clinmm.data.importers.follow_up import FollowUp
 from clinmm.data.importers.header import words
 from clinmm.data.importers.job import Job
 from clinmm.data.importers.label_column import LabelColumn
+from clinmm.data.importers.labelled_file import CATALOGUE
 from clinmm.data.importers.personal_data import is_personal_code
-from clinmm.data.importers.prediction_times import QUESTION, after_first_rows, at_last_rows, wait_of
-from clinmm.data.importers.recipe import FileFormat
+from clinmm.data.importers.plain_table import TEXT, PlainTable
+from clinmm.data.importers.prediction_times import (
+    after_first_rows,
+    at_last_rows,
+    beside_measurements,
+    wait_of,
+)
 from clinmm.data.importers.rows import Rows
 from clinmm.data.importers.site_assignment import RowDealer, folder_name
 from clinmm.data.importers.source import ADMISSION, Source, count_deaths
-from clinmm.data.importers.table_file import SUFFIXES, TableFile, table_name
-from clinmm.data.importers.time_column import choose_time_unit, has_day_numbers, read_times, with_dates
+from clinmm.data.importers.table_file import SUFFIXES, table_name
+from clinmm.data.importers.table_set import TableSet
+from clinmm.data.importers.table_shape import Shape
+from clinmm.data.importers.time_column import has_day_numbers, read_times, with_dates
 from clinmm.data.store import LABEL_CODE
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.roster import Origin
 
-TOTALS = ["total", "totals", "grand total", "subtotal", "sum", "summe", "gesamt", "mean", "average", "median"]
 _TIMELESS = r"(?i)^(gender|sex|race|ethnicity|blood[ _]?(type|group)|demographics?)(\b|_)"
-_TEXT = "text_value"
-"""Where MEDS keeps a note, beside the column of numbers."""
 _ONCE = "\0once"
 """Begins the code of a fact that each of a patient's rows repeats, until `finish` has kept the first."""
+_CELL = "\0cell"
+"""Begins the code of a patient's or a visit's cell among several tables, until `finish` has given it its time."""
 _UNITS = r"\b(ward|unit|icu|careunit|department|clinic)\b"
 
 
@@ -81,8 +85,9 @@ class _TableReader:
         self._follow_up = FollowUp(columns.follow_up, columns.follow_up_unit) if columns.follow_up else None
         self._kinds, self._spellings = ColumnKinds(job), CodeSpellings(job)
         self._dealer = RowDealer(job.deal) if job.deal else None
-        self._shape: tuple[bool, str] | None = None
+        self._shape = Shape(columns)
         self._paths: list[Path] = []
+        self._names: set[str] = set()
         self._ids: dict[str, None] = {}
         self._rows, self._repeats, self._has_facts = 0, False, False
         self._words = Counter[str]()
@@ -90,84 +95,58 @@ class _TableReader:
 
     def read(self, paths: Sequence[Path], job: Job) -> Iterator[pl.DataFrame]:
         names = Counter[str]()
+        files = {}
         for path in [file for given in paths for file in _tables_in(given, job)]:
-            self._paths.append(path)
             names[name := table_name(path)] += 1
-            yield from self._read_file(path, name if names[name] == 1 else f"{name} ({names[name]})", job)
+            files[name if names[name] == 1 else f"{name} ({names[name]})"] = path
+        self._names.update(files)
+        tables = TableSet(files, self._asked, job, may_lack_label=self._may_lack_label)
+        for table in tables:
+            self._shape.add(table)
+            self._paths += [table.file.path] * (table.file.path not in self._paths[-1:])
+            subject = table.columns.subject
+            if not table.is_beside:
+                self._ids[f"the column {subject} of a table" if subject else ROWS_AS_PATIENTS] = None
+            format, free = table.format, table.free
+            for rows in table.batches:
+                if table.file.is_new:
+                    unseen = [name for name in free if name not in format.day_numbers and self._kinds.is_open(name)]
+                    format.day_numbers += [name for name in unseen if has_day_numbers(rows, name)]
+                rows = with_dates(rows, format.day_numbers)
+                has_dates = "dates" in (table.clock, *self._shape.clocks) or tables.has_dates
+                yield from self._events(rows, table, self._kinds.of(rows, free, table.columns, has_dates=has_dates))
 
-    def _read_file(self, path: Path, name: str, job: Job) -> Iterator[pl.DataFrame]:
-        asked = self._asked
-        spare = [asked.label, asked.follow_up] if self._may_lack_label else []
-        named = [name for name in filter(None, [*asked.roles(), *asked.category, job.site_by]) if name not in spare]
-        file = TableFile(path, job, named, name=name)
-        format = file.format
-        if file.is_new and job.recipe.path:
-            raise ClinmmError(f"{path}: the recipe has several formats, and none for this file. Name it as before.")
-        file.require([*format.roles.values(), *filter(None, [format.time_of_day])])
-        file.require([name for name in asked.exclude if not job.recipe.path])
-        batches = file.batches([*named, *(name for name in file.columns if name not in asked.exclude)])
-        if (first := next(batches, None)) is None:
-            raise ClinmmError(f"{path}: has a header but no rows. Export it again.")
-        columns = with_found_roles(asked, first, job.site_by, format, is_new=file.is_new)
-        if file.is_new:
-            _choose_layout(file, first, columns)
-        if columns.time and not format.time_unit:
-            raise ClinmmError(f"{path}: the recipe does not say what {columns.time} is in.")
-        if format.time_unit == "order" and not asked.time:
-            raise ClinmmError(
-                f"{path}: {columns.time} is a number with no unit. Put (hours), (days) or the like in its name, or "
-                "(date) for a spreadsheet's day numbers. If it only orders the rows, add: "
-                f"--time {shlex.quote(str(columns.time))}"
-            )
-        self._ids[f"the column {columns.subject} of a table" if columns.subject else ROWS_AS_PATIENTS] = None
-        self._check_shape(path, columns, format)
-        if asked.follow_up and columns.code:
-            raise ClinmmError(f"{path}: --follow-up needs one row for each patient or visit. Widen the table.")
-        if asked.predict_after and not (columns.code and columns.time):
-            raise ClinmmError(f"{path}: --predict-after is for measurements with times, one to a row. Leave it out.")
-        if columns.code and columns.time and columns.label and not asked.predict_after:
-            raise ClinmmError(f"{path}: {QUESTION}")
-        taken = (*columns.roles(), job.site_by, format.time_of_day, columns.code and _TEXT)
-        free = [name for name in file.columns if name not in (*taken, *asked.exclude)]
-        for rows in chain([first], batches):
-            rows = _patient_rows(file, rows, columns.subject)
-            if file.is_new:
-                unseen = [name for name in free if name not in format.day_numbers and self._kinds.is_open(name)]
-                format.day_numbers += [name for name in unseen if has_day_numbers(rows, name)]
-            rows = with_dates(rows, format.day_numbers)
-            kinds = self._kinds.of(rows, free, columns, has_dates=format.time_unit == "dates")
-            yield from self._events(rows, file, columns, kinds)
-
-    def _events(self, rows: Rows, file: TableFile, columns: Columns, kinds: dict[str, str]) -> Iterator[pl.DataFrame]:
-        job, base = rows.job, self._row_keys(rows, columns, file.format)
+    def _events(self, rows: Rows, table: PlainTable, kinds: dict[str, str]) -> Iterator[pl.DataFrame]:
+        job, columns, base = rows.job, table.columns, self._row_keys(rows, table)
         if self._dealer and not columns.subject:
             base = base.with_columns(dealt=self._dealer.deal(_contents(rows, [*columns.roles(), *kinds])))
-        known = base["time"].is_not_null()
+        is_timeless = table.is_beside and not columns.time
+        known = base["time"].is_not_null() | is_timeless
         if columns.code:
             base = base.with_columns(code=self._spellings.read(rows, columns.code))
             known |= base["code"].str.contains(_TIMELESS).fill_null(False)
         base, rows = job.keep(base, known, "rows with no time"), rows.filter(known)
-        yield self._measurements(rows, base, columns) if columns.code else base.with_columns(code=pl.lit(VISIT))
-        if self._label_column or not columns.code:
+        mark = _CELL * (table.has_others or is_timeless)
+        if columns.code:
+            yield self._measurements(rows, base, columns)
+        elif not table.is_beside:
+            yield base.with_columns(code=pl.lit(mark + VISIT))
+        if not table.is_beside and (self._label_column or not columns.code):
             yield self._labels(rows, base, is_long=bool(columns.code))
         for column, kind in kinds.items():
-            events = self._column_events(rows, base, column, file.headers[column], kind)
+            events = self._column_events(rows, base, column, table.file.headers[column], kind)
+            events = events if is_timeless else events.drop_nulls("time")
             if columns.code or kind == "date":
                 self._has_facts = True
                 events = _first_of_each(events).with_columns(code=_ONCE + pl.col("code"))
+            elif mark:
+                events = events.unique(["subject_id", "site", "code"], keep="last") if table.is_known else events
+                events = events.with_columns(code=mark + pl.col("code"))
             yield events
 
-    def _check_shape(self, path: Path, columns: Columns, format: FileFormat) -> None:
-        times = "no times" if not columns.time else "an order" if format.time_unit == "order" else "times"
-        self._shape = self._shape or (bool(columns.code), times)
-        if self._shape != (bool(columns.code), times):
-            raise ClinmmError(
-                f"{path}: its rows or times are of another kind than {self._paths[0]}'s. Make them alike."
-            )
-
-    def _row_keys(self, rows: Rows, columns: Columns, format: FileFormat) -> pl.DataFrame:
+    def _row_keys(self, rows: Rows, table: PlainTable) -> pl.DataFrame:
         """Each row's `subject_id`, `time` and `site`."""
-        job, numbers = rows.job, pl.Series(rows.numbers)
+        columns, numbers = table.columns, pl.Series(rows.numbers)
         if columns.subject:
             subject = rows.ids(columns.subject)
         else:
@@ -176,11 +155,10 @@ class _TableReader:
         # Rows with no time are set apart here, and `finish` spaces them out.
         order = 0 if columns.code else pl.int_range(self._rows, self._rows + len(rows))
         self._rows += len(rows)
+        nominal = pl.lit(None, pl.Datetime("us")) if table.is_beside else ADMISSION + pl.duration(microseconds=order)
         return subject.to_frame("subject_id").with_columns(
-            time=read_times(rows, columns.time, format)
-            if columns.time
-            else ADMISSION + pl.duration(microseconds=order),
-            site=rows.text(job.site_by) if job.site_by else None,
+            time=read_times(rows, columns.time, table.format) if columns.time else nominal,
+            site=rows.text(table.site) if table.site else None,
         )
 
     def _measurements(self, rows: Rows, base: pl.DataFrame, columns: Columns) -> pl.DataFrame:
@@ -188,13 +166,13 @@ class _TableReader:
             wanted = ~base["code"].is_in(personal).fill_null(False)
             base, rows = rows.job.keep(base, wanted, "rows of names, addresses or other contacts"), rows.filter(wanted)
         events = base.with_columns(cells.values(rows, columns.value, base["code"])) if columns.value else base
-        if _TEXT in rows.table and columns.value != _TEXT:
-            events = events.with_columns(pl.coalesce(rows.text(_TEXT), pl.col(f"^{_TEXT}$")))
+        if TEXT in rows.table and columns.value != TEXT:
+            events = events.with_columns(pl.coalesce(rows.text(TEXT), pl.col(f"^{TEXT}$")))
         return events.with_columns(unit=pl.coalesce("^unit$", rows.text(columns.unit))) if columns.unit else events
 
     def _labels(self, rows: Rows, base: pl.DataFrame, *, is_long: bool) -> pl.DataFrame:
         """A label event for each row. With no label column it has no value, and only says when to predict."""
-        labels = base.select("subject_id", "time")
+        labels = base.select("subject_id", "time", "site")
         if self._label_column:
             labels = labels.with_columns(self._label_column.read(rows))
         if self._follow_up:
@@ -203,48 +181,73 @@ class _TableReader:
 
     def _column_events(self, rows: Rows, base: pl.DataFrame, column: str, header: str, kind: str) -> pl.DataFrame:
         if kind == "date":
-            return base.with_columns(cells.dated_events(rows, column)).drop_nulls(["code", "time"]).drop("site")
+            dated = base.with_columns(cells.dated_events(rows, column)).drop_nulls(["code", "time"])
+            # A birth must not decide a patient's first site. But a site that numbers its own is a part of the id.
+            return dated if rows.job.ids == "per-site" else dated.drop("site")
         found = cells.values(rows, column, column, kind)
         is_number = found["numeric_value"].is_not_null()
         self._words[column] += found["code"].count() - int(is_number.sum()) if kind == "number" else 0
         rows.job.describe(pl.DataFrame({"code": [column], "description": [header]}))
         unit = pl.when(is_number).then(pl.coalesce("unit", pl.lit(cells.header_unit(header), pl.String)))
-        return base.with_columns(found).with_columns(unit=unit).drop_nulls(["code", "time"])
+        return base.with_columns(found).with_columns(unit=unit).drop_nulls("code")
 
     def finish(self, events: pl.DataFrame, job: Job) -> pl.DataFrame:
-        assert self._shape
-        is_long, times = self._shape
+        shape = self._shape
+        is_long = shape.is_long
         is_fact = pl.col("code").str.starts_with(_ONCE) if self._has_facts else pl.lit(False)
         if self._has_facts:
             events = pl.concat([events.filter(~is_fact), _first_of_each(events.filter(is_fact))])
-        if times != "times":
+        if not (shape.is_timed or shape.has_measurements):
             day = pl.col("time").rank("dense").over("subject_id").cast(pl.Int64) - 1
             events = events.with_columns(time=ADMISSION + pl.duration(days=day))
             self._repeats |= bool((events["time"] > ADMISSION).any())
-        if self._label_column or is_long:
+        if self._label_column or is_long or shape.has_others:
             is_label = pl.col("code") == LABEL_CODE
             labels = events.filter(is_label)
             events = events.filter(~is_label) if len(labels) else events
             labels = self._label_column.encoded(labels, is_long=is_long) if self._label_column else labels
-            labels = self._follow_up.of_first_rows(labels, job) if self._follow_up else labels
             if is_long:
                 labels = self._predictions_of(labels, events.filter(~is_fact) if self._has_facts else events, job)
+            elif shape.has_others:
+                events, labels = self._joined(events, labels, job)
+            labels = self._follow_up.of_first_rows(labels, job) if self._follow_up else labels
+            self._predictions += len(labels)
             events = pl.concat([events, labels], how="diagonal")
-        return events.with_columns(pl.col("code").str.strip_prefix(_ONCE)) if self._has_facts else events
+        marks = [_ONCE] * self._has_facts + [_CELL] * shape.has_others
+        for mark in marks:
+            events = events.with_columns(pl.col("code").str.strip_prefix(mark))
+        return events
+
+    def _joined(self, events: pl.DataFrame, labels: pl.DataFrame, job: Job) -> tuple[pl.DataFrame, pl.DataFrame]:
+        """Return the events and labels of several tables, with cells that have no time put on a patient's one row."""
+        moment, is_cell, rows = pl.col("time"), pl.col("code").str.starts_with(_CELL), labels
+        needs_time = is_cell & moment.is_null()
+        is_timed = self._shape.is_timed
+        if self._shape.has_measurements:
+            measured = events.filter(~is_cell, ~pl.col("code").str.starts_with(_ONCE)).drop_nulls("time")
+            labels, rows = beside_measurements(labels, measured, self._asked.predict_after, job, is_timed=is_timed)
+        if self._shape.has_measurements and not is_timed:
+            needs_time = is_cell
+            has_calendar = pl.col("subject_id").is_in(measured["subject_id"].unique().implode())
+            events = events.filter(is_cell | moment.is_null() | has_calendar)  # A birth would give a false age.
+        only = rows.filter(~pl.col("subject_id").is_duplicated()).select("subject_id", row="time")
+        events = events.join(only, on="subject_id", how="left")
+        return events.with_columns(time=pl.when(needs_time).then("row").otherwise(moment)).drop("row"), labels
 
     def _predictions_of(self, labels: pl.DataFrame, measurements: pl.DataFrame, job: Job) -> pl.DataFrame:
         if self._wait is not None:
-            found = after_first_rows(labels, measurements, self._wait, job)
-        elif self._label_column:
-            found = at_last_rows(labels)
-        else:
-            ends = measurements.group_by("subject_id").agg(pl.col("time").max()).drop_nulls()
-            found = ends.with_columns(code=pl.lit(LABEL_CODE))
-        self._predictions += len(found)
-        return found
+            return after_first_rows(labels, measurements, self._wait, job)
+        if self._label_column:
+            return at_last_rows(labels)
+        ends = measurements.group_by("subject_id").agg(pl.col("time").max()).drop_nulls()
+        return ends.with_columns(code=pl.lit(LABEL_CODE))
 
     def conclude(self, job: Job) -> None:
         where = ", ".join(map(str, self._paths))
+        if absent := [name for name in job.recipe.beside if name not in self._names]:
+            raise ClinmmError(f"{where}: the recipe also reads a table called {absent[0]}. Add it.")
+        shape = self._shape
+        shape.conclude(where, job)
         if self._wait and not self._predictions:
             raise ClinmmError(f"{where}: every record ends before the prediction. Shorten --predict-after.")
         self._kinds.conclude(where)
@@ -257,52 +260,18 @@ class _TableReader:
             if count:
                 job.remarks.append(f"{column} is read as numbers. Its {count:,} other cells were stored as words.")
         job.patient_ids = ", or by ".join(self._ids)
-        job.rows_apart = self._shape == (False, "no times")
+        job.rows_apart = shape.clock == "no times" and not (shape.is_long or shape.has_measurements)
         if job.rows_apart and self._repeats:
             job.remarks.append("The rows have no order, so each prediction sees its own row alone. --time gives one.")
 
 
 def _tables_in(path: Path, job: Job) -> list[Path]:
+    if path.suffix.lower() == CATALOGUE:  # It is found beside its table.
+        return []
     found = find_files([path], SUFFIXES, job) if path.is_dir() else [path]
     if not found:
         raise ClinmmError(f"{path}: holds no table ({', '.join(SUFFIXES)}). Name the files themselves.")
     return found
-
-
-def _choose_layout(file: TableFile, first: Rows, columns: Columns) -> None:
-    """Record in the file's format which rows are totals, and the unit of its times."""
-    format = file.format
-    if not columns.subject:
-        starts = first.text(_first_column(file, first))
-        format.not_totals = sorted(starts.filter(_is_one_of(starts, TOTALS) & starts.is_duplicated()).unique())
-    if columns.time:
-        sample = replace(_patient_rows(file, replace(first, job=Job()), columns.subject), job=first.job)
-        format.day_numbers = [columns.time] * has_day_numbers(sample, columns.time)
-        format.time_unit, format.time_of_day = choose_time_unit(with_dates(sample, format.day_numbers), columns.time)
-
-
-def _first_column(file: TableFile, rows: Rows) -> str:
-    return next(name for name in file.columns if name in rows.table)
-
-
-def _is_one_of(texts: pl.Series, words: list[str]) -> pl.Series:
-    cases = (str.lower, str.upper, str.title, str.capitalize, str)
-    return texts.is_in([case(word) + end for word in words for case in cases for end in ("", ":")])
-
-
-def _patient_rows(file: TableFile, rows: Rows, subject: str | None) -> Rows:
-    """The rows without those that are no patient's, such as units under the header or a total at the end."""
-    column = subject or _first_column(file, rows)
-    ids = rows.text(column)
-    unwanted = {
-        "rows of totals": _is_one_of(ids, TOTALS) & ~ids.is_in(file.format.not_totals),
-        "repeats of the header": _is_one_of(ids, [file.headers[column]]),
-        "rows with no patient id": ids.is_null() & bool(subject),
-    }
-    for reason, which in unwanted.items():
-        rows.job.left_out[reason] += int(which.sum())
-    gone = pl.select(pl.any_horizontal(*unwanted.values())).to_series().fill_null(False)
-    return rows.filter(~gone) if gone.any() else rows
 
 
 def _contents(rows: Rows, columns: Sequence[str]) -> pl.Series:
@@ -312,6 +281,7 @@ def _contents(rows: Rows, columns: Sequence[str]) -> pl.Series:
 
 
 def _first_of_each(events: pl.DataFrame) -> pl.DataFrame:
-    keys = [name for name in ("subject_id", "code", "numeric_value", "text_value") if name in events]
-    is_date = pl.all_horizontal(True, *(pl.col(name).is_null() for name in keys[2:]))
+    values = [name for name in ("numeric_value", "text_value") if name in events]
+    keys = ["subject_id", "code", *["site"] * ("site" in events), *values]
+    is_date = pl.all_horizontal(True, *(pl.col(name).is_null() for name in values))
     return events.sort("time").filter(pl.struct(*keys, pl.when(is_date).then("time")).is_first_distinct())

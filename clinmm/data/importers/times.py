@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 import polars as pl
 
-from clinmm.data.importers.recipe import DateOrder
+from clinmm.data.importers.options import DateOrder
 
 _ISO = {"%Y-%m-%d %H:%M:%S": (19, False), "%Y-%m-%dT%H:%M:%S": (19, False), "%Y-%m-%d": (10, None)}
 """The usual layouts, which are read whole, each with its length and whether it has a zone."""

@@ -48,7 +48,8 @@ def events(out):
 
 
 def labels(out, name="died"):
-    return pl.concat([site.with_source_ids(read_labels(site, name)) for site in find_sites(out)]).sort(pl.all())
+    sites = [site for site in find_sites(out) if (site.path / "labels").exists()]
+    return pl.concat([site.with_source_ids(read_labels(site, name)) for site in sites]).sort(pl.all())
 
 
 def seen(out, patient, name="died"):
