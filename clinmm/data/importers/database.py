@@ -47,6 +47,7 @@ class Database:
         """Read an address such as postgresql://USER@HOST:PORT/DATABASE?sslmode=require."""
         start = re.match(r"(?:jdbc:)?([A-Za-z][\w+]*)://", address)
         scheme, rest = (start[1].lower(), address[start.end() :]) if start else ("", "")
+        scheme = re.sub(r"^(sqlite)\+.*|^(postgres)(ql)?(\+.*)?$", lambda own: own[1] or "postgresql", scheme)
         if scheme == "sqlite" and re.fullmatch(r"/[^?]+", rest):
             return cls(scheme, rest[1:])
         server, query = (rest[: mark.start()], rest[mark.end() :]) if (mark := _QUERY.search(rest)) else (rest, "")
@@ -96,4 +97,7 @@ Location = Path | Database
 
 
 def location(source: str | Path) -> Location:
-    return Database.parse(source) if isinstance(source, str) and is_address(source) else Path(source)
+    if is_address(str(source)):
+        return Database.parse(str(source))
+    path = Path(source)
+    return Database("sqlite", str(path)) if path.suffix in (".sqlite", ".sqlite3") and path.is_file() else path

@@ -23,7 +23,6 @@ BLOCK_ROWS = 20_000
 CONNECT_SECONDS = 20
 _DRIVERS = {
     "postgresql": "postgresql+psycopg",
-    "postgres": "postgresql+psycopg",
     "mysql": "mysql+pymysql",
     "mariadb": "mysql+pymysql",
     "oracle": "oracle+oracledb",

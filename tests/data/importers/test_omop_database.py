@@ -20,11 +20,14 @@ from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 from psycopg.sql import SQL, Identifier
 
+from clinmm.check import check_sites
 from clinmm.data.importers import Job, database_session, import_sites
 from clinmm.data.importers.database import PASSWORD, Database, location
 from clinmm.data.importers.database_export import opened
 from clinmm.data.importers.export import key
+from clinmm.data.store import find_sites
 from clinmm.runtime.errors import ClinmmError
+from clinmm.study.file import load_study
 from tests.data.importers.exports import Sites, at, case, stored, write_table
 from tests.support import clinmm, succeed
 
@@ -252,6 +255,7 @@ def test_the_password_is_stored_and_logged_nowhere(address, schema, tmp_path, mo
         ("omop", "postgresql://owner@HOST/postgres?sslpassword=hunter2&sslmode=odd"),
         ("omop", "postgresql://owner@HOST/postgres;password=hunter2"),
         ("omop", "jdbc:postgresql://HOST/postgres?user=owner&password=hunter2"),
+        ("omop", "postgres+psycopg2://owner:hunter2@HOST/postgres"),
         ("omop", "postgresql:/owner:hunter2@HOST/postgres"),
         ("omop", "postgresql+nothing://owner:hunter2@HOST/postgres"),
         ("omop", "owner:hunter2@HOST/postgres"),
@@ -297,6 +301,7 @@ def test_sqlite(folder, tmp_path, times):
             connection.executemany(f"INSERT INTO {file.stem} VALUES ({', '.join('?' * table.width)})", table.rows())
     before = path.read_bytes()
     assert_same(folder, f"sqlite:///{path}", tmp_path)
+    assert_same(folder, path, tmp_path)
     assert path.read_bytes() == before
     with pytest.raises(ClinmmError, match="there is no file"):
         imported(f"sqlite:///{path}.gone", tmp_path / "sites")
@@ -354,6 +359,12 @@ def test_atlas_cohorts_are_a_studys_index_and_outcome(address, owner, tmp_path):
     report = json.loads(succeed("check", "study.toml", "--data", "db", "--json", cwd=tmp_path))
     flows = [site["flow"] for site in report["sites"].values()]
     assert [sum(flow[name] for flow in flows) for name in ("stays", "outcomes")] == [stays, outcomes]
+    site = next(iter(report["sites"]))
+    (tmp_path / "db" / site / "mapping.toml").write_text('"COHORT//1" = "COHORT//12"\n"COHORT//12" = "ignore"')
+    renumbered = load_study(str(tmp_path / "study.toml"), ['task.index="COHORT//12"', 'task.outcome="MEDS_DEATH"'])
+    flow = check_sites(renumbered, find_sites(tmp_path / "db" / site))["sites"][site]["flow"]
+    assert flow["stays_found"] == flows[0]["stays_found"]
+    (tmp_path / "db" / site / "mapping.toml").unlink()
     succeed("simulate", "study.toml", "--data", "db", "--out", "run", "--set", "privacy.enabled=false", cwd=tmp_path)
     results = json.loads((tmp_path / "run/results.json").read_text())
     assert results["coefficients"]["male"]["low"] > 1
