@@ -69,6 +69,7 @@ def test_an_installed_copy_runs_a_study(repository, scripts, tmp_path, source):
 AT_THE_FLOORS = [
     "tests/data/mapping/test_units.py",  # pint
     "tests/data/importers/test_table.py",  # polars, pyarrow, meds, fastexcel
+    "tests/data/importers/test_omop_database.py",  # sqlalchemy, psycopg
     "tests/pretrained/test_dicom.py",  # pydicom
     "tests/pretrained/test_images.py",  # pillow
     "tests/pretrained/test_store.py",  # huggingface-hub, transformers

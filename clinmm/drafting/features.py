@@ -23,6 +23,8 @@ MOST_FEATURES = 1000
 _LEAST_SHARE = 0.01
 _BOUNDS = [VISIT, "ICU_ADMISSION", "ICU_DISCHARGE", "HOSPITAL_DISCHARGE", meds.death_code, PERIOD_START, PERIOD_END]
 _BOUNDS += [end_code(VISIT), end_code(UNIT), DISCHARGED_TO]
+_COHORTS = ["COHORT", "COHORT_END"]
+"""ATLAS's. Each site numbers its own, and a definition may use what happened after the entry."""
 _NO_TIME = "it has no time, so it may have been recorded after the prediction"
 _EMBEDDED = {"notes": "NOTE", "images": "IMAGE"}
 
@@ -33,7 +35,7 @@ def choose_features(sample: Sample, task: TaskConfig) -> tuple[list[Candidate], 
     Candidates are the built-in dictionary's features that the sites have, their columns, and their commonest codes.
     """
     of_task = filter(None, (*task.index_codes, *task.outcome_codes, task.discharge, task.followed_until))
-    unwanted = [*_BOUNDS, *_EMBEDDED.values(), *of_task]
+    unwanted = [*_BOUNDS, *_COHORTS, *_EMBEDDED.values(), *of_task]
     is_spellable = ~pl.col("code").str.ends_with("*") & (pl.col("code").str.len_chars() <= 200)
     codes = sample.facts.select("code").unique().filter(~matches(unwanted), is_spellable)
     facts = sample.facts.join(codes, on="code").join(sample.stays, on="stay")

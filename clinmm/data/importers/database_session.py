@@ -110,13 +110,13 @@ class Session:
             for block in self._copied(query, types) if can_copy else self._fetched(query, names):
                 yield pl.DataFrame([self._typed(cells, types[cells.name], table) for cells in block])
 
-    def _fetched(self, query: sa.Select[Any], names: list[str]) -> Iterator[pl.DataFrame]:
+    def _fetched(self, query: sa.GenerativeSelect, names: list[str]) -> Iterator[pl.DataFrame]:
         with self._connection.execute(query.execution_options(yield_per=BLOCK_ROWS)) as result:
             for rows in result.partitions():
                 columns = ([None if cell is None else str(cell) for cell in cells] for cells in zip(*rows, strict=True))
                 yield pl.DataFrame(dict(zip(names, columns, strict=True)), dict.fromkeys(names, pl.String))
 
-    def _copied(self, query: sa.Select[Any], types: Mapping[str, object]) -> Iterator[pl.DataFrame]:
+    def _copied(self, query: sa.GenerativeSelect, types: Mapping[str, object]) -> Iterator[pl.DataFrame]:
         """PostgreSQL's COPY, which makes no Python object of a cell, and is several times quicker."""
         dialect = postgresql.dialect(paramstyle="named")  # type: ignore[no-untyped-call]
         text = query.compile(dialect=dialect, compile_kwargs={"literal_binds": True})
@@ -184,6 +184,6 @@ def _engine(database: Database) -> sa.Engine:
     driver, settings = _DRIVERS.get(database.scheme, database.scheme), database.settings
     if driver == _DRIVERS["postgresql"]:
         settings = {"connect_timeout": str(CONNECT_SECONDS), **settings, "client_encoding": "utf8"}
-    parts = (database.user, database.password, database.host)
-    url = sa.URL.create(driver, *(part or None for part in parts), database.port, database.database or None, settings)
+    user, password, host = (part or None for part in (database.user, database.password, database.host))
+    url = sa.URL.create(driver, user, password, host, database.port, database.database or None, settings)
     return sa.create_engine(url, poolclass=sa.NullPool)

@@ -15,6 +15,7 @@ from clinmm.data.store import find_sites
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.file import load_study
 from tests.data.importers.exports import Sites, at, case, write_table
+from tests.support import succeed
 
 HEADERS = {
     "person": """person_id gender_concept_id year_of_birth month_of_birth day_of_birth birth_datetime race_concept_id
@@ -377,6 +378,22 @@ def test_cohorts(export):
     assert sites.of("COHORT//70") == sites.of("COHORT_END//70") == [at("2020-04-01 23:59:59")]
     assert sites.about("COHORT//7")[0] == "New users of metformin"
     assert sites.left_out == {"rows of cohort of an unlisted patient": 1}
+
+
+@pytest.mark.slow
+def test_a_draft_takes_no_cohort_for_a_feature(export):
+    day, some = "2020-02-01", range(1, 120, 2)
+    folder = export(
+        person=[{"person_id": n, "year_of_birth": 1950} for n in range(1, 121)],
+        visit_occurrence=[visit(person_id=n, visit_occurrence_id=n) for n in range(1, 121)],
+        death=[{"person_id": n, "death_date": "2020-03-09"} for n in range(1, 121, 3)],
+        drug_exposure=[{"person_id": n, "drug_concept_id": 16, "drug_exposure_start_date": day} for n in some],
+        cohort=[dict(zip(HEADERS["cohort"].split(), (7, n, day, day), strict=True)) for n in some],
+    )
+    succeed("new", "--from", Sites("omop", folder).path, "--out", folder / "study.toml")
+    drafted = (folder / "study.toml").read_text()
+    assert "RXNORM/5224" in drafted
+    assert "COHORT" not in drafted
 
 
 @pytest.mark.parametrize(
