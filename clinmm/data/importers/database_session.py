@@ -110,7 +110,7 @@ class Session:
             for block in self._copied(query, types) if can_copy else self._fetched(query, names):
                 yield pl.DataFrame([self._typed(cells, types[cells.name], table) for cells in block])
 
-    def _fetched(self, query: sa.GenerativeSelect, names: list[str]) -> Iterator[pl.DataFrame]:
+    def _fetched(self, query: sa.Executable, names: list[str]) -> Iterator[pl.DataFrame]:
         with self._connection.execute(query.execution_options(yield_per=BLOCK_ROWS)) as result:
             for rows in result.partitions():
                 columns = ([None if cell is None else str(cell) for cell in cells] for cells in zip(*rows, strict=True))
