@@ -2,7 +2,8 @@
 
 python benchmarks/hourly.py [MODEL ...] [--seeds 3] [--even] [--sites FOLDER] [--set KEY=VALUE]
 
-Choose settings with --even, which leaves the odd-numbered patients out altogether.
+Choose settings with --even, which leaves the odd-numbered patients out altogether. The column `measured` leaves out
+the windows with no measurement, since a record that starts late cannot have the outcome before it starts.
 """
 
 import argparse
@@ -74,8 +75,8 @@ def table(sites: Path, models: list[str], seeds: int, settings: list[str], only_
         assert abs(ours - roc_auc_score(found.labels, found.outputs)) < 1e-9
         return ours
 
-    columns = ("AUROC (range over seeds)", "less the first model's (95% interval)", "even", "odd", "O:E", "CPU seconds")
-    header("sepsis-hourly", "model", "held out", *columns)
+    columns = ("AUROC (range over seeds)", "less the first model's (95% interval)", "even", "odd", "measured")
+    header("sepsis-hourly", "model", "held out", *columns, "O:E", "CPU seconds")
     first: list[dict[str, Scored]] = []
     for model in models:
         start = time.process_time()
@@ -92,13 +93,13 @@ def table(sites: Path, models: list[str], seeds: int, settings: list[str], only_
             pairs = zip(found * (len(first) // len(found)), first, strict=False)
             gains = [paired_differences(metrics, one, base[site], ids)["auroc"] for one, base in pairs]
             gain, low, high = (fmean(getattr(one, key) for one in gains) for key in ("estimate", "low", "high"))
-            halves = [ids % 2 == 0, ids % 2 == 1]
+            parts = [ids % 2 == 0, ids % 2 == 1, cohorts[site].inputs.seen.flatten(1).any(1).numpy()]
             row(
                 model,
                 site,
                 f"{fmean(aurocs):.3f} ({min(aurocs):.3f} to {max(aurocs):.3f})",
                 f"{gain:+.3f} ({low:+.3f} to {high:+.3f})" if runs is not first else "",
-                *(f"{fmean(auroc(one[half]) for one in found):.3f}" if half.any() else "" for half in halves),
+                *(f"{fmean(auroc(one[part]) for one in found):.3f}" if part.any() else "" for part in parts),
                 f"{fmean(metrics.statistics(one)['oe_ratio'].value for one in found):.2f}",
                 f"{seconds:.0f}",
             )
