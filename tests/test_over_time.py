@@ -278,6 +278,15 @@ def test_a_study_is_checked_run_and_reported_by_prediction(sites, tmp_path, priv
         predict(run, folder.path, tmp_path / "again.csv", trajectories=tmp_path / "steps.csv")
 
 
+def test_a_description_counts_each_patient_once_with_their_outcome(sites, tmp_path):
+    chosen = hourly("model.name=none", "training={}", "privacy.enabled=false")
+    run = simulate(chosen, sites, out=tmp_path / "run", seed=0).folder
+    labels = load_cohort(find_sites(sites)[0], chosen).stays.group_by("subject_id").agg(pl.col("label").any())["label"]
+    released = json.loads((run / "results.json").read_text())["outcome"]["effect"]["a"]
+    for outcome in (released, json.loads((run / "sites/a/metrics.json").read_text())["outcome"]):
+        assert (outcome["patients"], outcome["rate"]["estimate"]) == (len(labels), pytest.approx(labels.mean()))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "private"), [("kstamm", "true"), ("mstgca", "false")])
 def test_real_sites_give_the_model_of_a_simulation(sites, tmp_path, model, private):

@@ -1,5 +1,7 @@
 """What each stay adds to the queries of `clinmm.evaluation.queries`."""
 
+from functools import cache
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -25,10 +27,10 @@ def contributions(query: Query, network: Network, inputs: Inputs, labels: Tensor
     metrics = metrics_of(study)
     layout = TableOneLayout(study) if query.name == "characteristics" else None
     describes = study.task.every and query.name in WITHOUT_MODEL
-    standing_for = last_rows(inputs.patient.numpy()) if describes else None
+    lasts = cache(lambda: last_rows(inputs.patient.numpy()))  # Not yet, since the gate's deadline must cover it.
 
     def rows(positions: NDArray[np.int64]) -> Floats:
-        stays = torch.from_numpy(positions if standing_for is None else standing_for[positions])
+        stays = torch.from_numpy(lasts()[positions] if describes else positions)
         truth = metrics.truth(labels[stays].numpy())
         if query.name == "count":
             return np.hstack([one_hot(metrics.class_of(truth), len(metrics.classes)), metrics.tally(truth)])

@@ -28,7 +28,7 @@ from clinmm.statistics.estimates import (
     whole_numbers,
 )
 from clinmm.study.registry import TASKS
-from clinmm.study.words import code_in_words, task_in_words
+from clinmm.study.words import code_in_words, duration_in_words, task_in_words
 
 Outcomes = NDArray[Any]
 """[B, ...]: what happened, in the task's own form."""
@@ -257,10 +257,14 @@ class TaskMetrics(ABC):
         """Return what the target is predicted from, in words."""
         task = self.task
         if task.every:
-            return f"the {task.observe} before each prediction. It predicts every {task.every} after {task.index}"
+            return f"the {task.observe} before each prediction. It predicts {self._schedule_text()}"
         if not re.search("[1-9]", task.observe):
             return f"what was known at {'the time of prediction' if task.labels else task.index}"
         return f"the {task.observe} {'before the time of prediction' if task.labels else f'after {task.index}'}"
+
+    def _schedule_text(self) -> str:
+        every, until = (duration_in_words(str(each)) for each in (self.task.every, self.task.until))
+        return f"every {every.removeprefix('1 ')}, for up to {until} of a stay"
 
     def labels_text(self) -> str:
         """Return what a study's label files hold, in words."""
@@ -286,7 +290,7 @@ class TaskMetrics(ABC):
         if task.every:
             share = f"One in {self.task.stride} of those times" if self.task.stride > 1 else "Each of those times"
             return (
-                f"Each stay began with {task.index}. A prediction was made every {task.every} for up to {task.until}, "
+                f"Each stay began with {task.index}. A prediction was made {self._schedule_text()}, "
                 f"until discharge, death or the outcome, from the {task.observe} before it. The outcome was "
                 f"{worded.target()}{', during the stay' * (task.horizon != 'discharge')}. {share} counted, whatever "
                 "the length of the stay, and all weighed the same. So each count and measure is of predictions, and "

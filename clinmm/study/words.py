@@ -25,11 +25,7 @@ def listed(items: Iterable[str], most: int = 8) -> str:
 def task_in_words(task: "TaskConfig") -> "TaskConfig":
     """Return a copy to make sentences from, with MEDS_DEATH as death and 48h as 48 hours."""
     codes = {key: code_in_words(code) for key in ("index", "outcome", "discharge") if (code := getattr(task, key))}
-    times = {
-        key: duration_in_words(text) for key in ("observe", "horizon", "every", "until") if (text := getattr(task, key))
-    }
-    if task.every:
-        times["every"] = times["every"].removeprefix("1 ")
+    times = {"observe": duration_in_words(task.observe), "horizon": duration_in_words(task.horizon)}
     return task.model_copy(update=codes | times)
 
 
