@@ -107,6 +107,7 @@ def import_(
     """Turn source data into one MEDS folder per site."""
     # Polars reads this as it loads. By default it gives memory back between batches, only to fault it in again.
     os.environ.setdefault("_RJEM_MALLOC_CONF", "dirty_decay_ms:5000,muzzy_decay_ms:-1")
+    os.environ.setdefault("MIMALLOC_ARENA_RESERVE", "64M")  # Arrow would reserve 1 GB, which counts against a cap.
     from clinmm.data.importers import Columns, Job, import_sites
 
     job = Job(site_by, deal, ids, dates, time_zone, decimal, encoding, pool_below=pool_below)

@@ -211,8 +211,14 @@ def read_parquet(
             raise ClinmmError(
                 f"{path}: not {what}: it has value for numeric_value. Read it with `clinmm import table`."
             )
+        table = pl.read_parquet(path, columns=[name for name in schema if name in found], glob=False)
+        if text_bytes(table.lazy()) > max(1e9, 100 * path.stat().st_size):
+            raise ClinmmError(
+                f"{path}: its text unpacks to over the limit of 1 GB and 100 times the file's size. "
+                "Write it again without the long text that its rows repeat, or as several files."
+            )
         columns = []
-        for column in pl.read_parquet(path, columns=[name for name in schema if name in found], glob=False):
+        for column in table:
             kind = schema[column.name]
             columns.append(_converted(column, kind))
             # pandas stores a column with no value as floats, so only another type is wrong whatever it holds.
@@ -225,6 +231,13 @@ def read_parquet(
         return conform(pl.DataFrame(columns), schema)
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException):
         raise ClinmmError(f"{path}: not a readable Parquet file; it may be cut short. {_REMEDY}") from None
+
+
+def text_bytes(table: pl.LazyFrame) -> int:
+    """The length of all of a table's text. Polars holds a repeated text of a Parquet file once, until it is changed."""
+    lengths = (pl.col(pl.String).str.len_bytes(), pl.col(pl.Categorical, pl.Enum).cat.len_bytes())
+    sums = table.select(length.cast(pl.Int64).sum() for length in lengths).collect(engine="streaming")
+    return sum(column.item() for column in sums)
 
 
 def _may_be(found: pl.DataType, wanted: pl.DataType) -> bool:

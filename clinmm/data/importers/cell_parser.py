@@ -44,7 +44,9 @@ class CellParser:
             decided = dict.fromkeys(SIGNS, asked) if asked else self._decide(column, table, mark)
             either = pl.coalesce("point", "comma", pl.col("text").cast(pl.Float64, strict=False))
             read = pl.when((pl.col("point") == pl.col("comma")).fill_null(True)).then(either)
-            for written, decimal in (decided | {"point": "point"} if self._has_types else decided).items():
+            if self._has_types:
+                decided["point"] = "point"
+            for written, decimal in decided.items():
                 read = read.when(pl.col("text").str.contains(SIGNS[written], literal=True)).then(decimal)  # type: ignore[assignment]
             table = table.with_columns(number=read)
             numbers = texts.replace_strict(table["text"], table["number"], default=None, return_dtype=pl.Float64)

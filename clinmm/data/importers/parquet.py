@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 
 from clinmm.data.importers.header import Cells
 from clinmm.data.importers.job import Job
+from clinmm.data.store import text_bytes
 from clinmm.runtime.errors import ClinmmError
 
 _BATCH_BYTES = 8 << 20
@@ -26,9 +27,7 @@ def read_parquet(path: Path, job: Job) -> Cells:
             raise ClinmmError(f"{path}: the column {nested[0]} holds lists or bytes. Leave it out.")
         size = sum(metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups))
         if size <= limit:
-            lengths = (pl.col(pl.String).str.len_bytes(), pl.col(pl.Categorical, pl.Enum).cat.len_bytes())
-            sums = scan.select(length.cast(pl.Int64).sum() for length in lengths).collect(engine="streaming")
-            size = max(size, sum(column.sum() for column in sums))
+            size = max(size, text_bytes(scan))
         if size > limit:
             raise ClinmmError(
                 f"{path}: unpacks to {size:,} bytes. The limit is 100 MB, 100 times the file's size or 1,000 bytes "

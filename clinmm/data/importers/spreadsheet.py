@@ -54,11 +54,17 @@ def _check_extent(path: Path) -> None:
     """Raise if the workbook would take memory out of all proportion. The reader keeps a place for each empty cell."""
     with zipfile.ZipFile(path) as archive:
         parts = [part for part in archive.infolist() if part.filename.endswith(".xml")]
-        if sum(part.file_size for part in parts) > max(100_000_000, 100 * path.stat().st_size):
-            raise ClinmmError(f"{path}: unpacks to over the limit of 100 MB and 100 times its size. Save it as CSV.")
-        for part in parts:
+        limit = max(100_000_000, 100 * path.stat().st_size)
+        too_large = ClinmmError(f"{path}: unpacks to over the limit of 100 MB and 100 times its size. Save it as CSV.")
+        if sum(part.file_size for part in parts) > limit:
+            raise too_large
+        shared = b"".join(archive.read(part) for part in parts if part.filename.lower().endswith("sharedstrings.xml"))
+        lengths = dict(enumerate(map(len, re.split(rb"<(?:\w+:)?si>", shared)[1:])))
+        for xml in map(archive.read, parts):
+            if sum(lengths.get(int(index), 0) for index in re.findall(rb't="s"[^<]*<[\w:]+>(\d{1,9})', xml)) > limit:
+                raise too_large
             height = width = count = 0
-            for row, column in _filled_cells(archive.read(part)):
+            for row, column in _filled_cells(xml):
                 height = max(height, row)
                 width = max(width, column)
                 count += 1

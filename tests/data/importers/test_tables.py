@@ -21,6 +21,7 @@ from hypothesis import strategies as st
 from clinmm.data.importers import Columns, Job, delimited, import_sites
 from clinmm.data.importers.rows import Rows
 from clinmm.data.importers.table_file import TableFile
+from clinmm.data.store import read_parquet
 from clinmm.runtime.errors import ClinmmError
 
 CASES = Path(__file__).parents[2] / "cases"
@@ -195,10 +196,22 @@ def test_a_stray_cell_near_the_table_does_no_harm(tmp_path):
     assert imported(tmp_path / "out", tmp_path / "t.ods")[0].patients.total() == 1
 
 
+def test_a_workbook_may_not_repeat_a_long_text(tmp_path):
+    pl.DataFrame({"mrn": range(4000), "note": "a" * 32_000}).write_excel(tmp_path / "t.xlsx")
+    with pytest.raises(ClinmmError, match="limit of 100 MB"):
+        TableFile(tmp_path / "t.xlsx", Job())
+
+
 def test_a_long_text_in_parquet_may_be_left_unread(tmp_path):
     write_repeated_text(tmp_path / "t.parquet", 100_000)
     batches = TableFile(tmp_path / "t.parquet", Job()).batches(["mrn", "died"])
     assert sum(map(len, batches)) == 400_000
+
+
+def test_a_site_from_another_tool_may_not_repeat_a_long_text_either(tmp_path):
+    write_repeated_text(tmp_path / "0.parquet", 100_000, store_schema=False)
+    with pytest.raises(ClinmmError, match="limit of 1 GB"):
+        read_parquet(tmp_path / "0.parquet", pl.Schema({"note": pl.String}), ["note"], "notes")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="The cap on memory is Linux's.")
