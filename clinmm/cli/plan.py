@@ -53,7 +53,8 @@ def plan(
 
         folders = find_sites(data) if data else []
         planned = make_plan(loaded, [folder.name for folder in folders] or numbered_sites(sites or 0))
-    explained = explain(planned) | {"forecast": forecast_of(planned, folders, sizes, rate, auroc), "weights": weights()}
+    explained = explain(planned)
+    explained |= {"forecast": forecast_of(planned, folders, sizes, rate, auroc), "weights": weights()}
     if as_json:
         say(json.dumps(explained, indent=2))
         return
