@@ -1,9 +1,10 @@
 """`clinmm.Sites`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, Self
 
+import polars as pl
 from pydantic import ValidationError
 
 from clinmm.api.arguments import PathLike, as_path, as_texts, described, in_python_terms, python_errors
@@ -78,8 +79,9 @@ class Sites:
 
         Parameters
         ----------
-        frame : pandas or Polars DataFrame
-            One row for each patient, visit or measurement. A pandas index that has a name counts as a column.
+        frame : pandas or Polars DataFrame, or a dict of them
+            One row for each patient, visit or measurement. A pandas index that has a name counts as a column. A dict
+            holds several tables by their names, such as one of patients and one of their measurements.
         site : str, optional
             The column that names each row's hospital.
         subject : str, optional
@@ -158,9 +160,12 @@ class Sites:
         with python_errors():
             _check_arguments(job, columns)
             excluded = set(map(column_name, columns.exclude))
-            table, _ = as_table(frame, lambda name: name not in excluded)
-            # The importer checks that each excluded column is there, but never reads it.
-            table = table.with_columns(**{name: None for name in headers(frame) if column_name(name) in excluded})
+            is_several = isinstance(frame, Mapping) and any(map(is_frame, frame.values()))
+            table = (
+                {str(name): _table(each, excluded) for name, each in frame.items()}
+                if is_several
+                else _table(frame, excluded)
+            )
             scratch = None if out else ScratchFolder()
             path = scratch.path / "sites" if scratch else as_path(out, "out")
             earlier = recipe.path if isinstance(recipe, Sites) else as_path(recipe, "recipe") if recipe else None
@@ -198,6 +203,12 @@ def as_sites(value: object, argument: str = "sites") -> Sites:
     if is_frame(value):
         raise ClinmmError(f"{argument} is a frame. Make sites of it first, with clinmm.Sites.from_frame.")
     return value if isinstance(value, Sites) else Sites(as_path(value, argument))
+
+
+def _table(frame: Frame, excluded: set[str]) -> pl.DataFrame:
+    table, _ = as_table(frame, lambda name: name not in excluded)
+    # The importer checks that each excluded column is there, but never reads it.
+    return table.with_columns(**{name: None for name in headers(frame) if column_name(name) in excluded})
 
 
 def _check_arguments(job: Job, columns: Columns) -> None:

@@ -58,10 +58,11 @@ def choose_features(sample: Sample, task: TaskConfig) -> tuple[list[Candidate], 
         found = [each.left_out_if(leaks.leak_by_name(each.source, task.labels)) for each in found]
     untimed = {code for code in facts.filter(pl.col("last").is_null())["code"].unique() if is_standard(canonical(code))}
     found = [each.left_out_if(_NO_TIME * (each.source in untimed)) for each in found] + identifying
-    for name in sorted(sample.columns - accounted - {each.source for each in found}):
+    unseen = sample.columns - accounted - {each.source for each in found}
+    for name in sorted(unseen) if len(unseen) <= MOST_NUMBERS else ():  # More are the codes of a long table.
         found.append(Candidate(name, left_out="too few patients have it by the time of a prediction"))
     drafted = {code for each in found for keys in each.features.values() for code in keys["codes"]}
-    passed_over = set(facts["code"].unique()) - drafted - {each.source for each in found}
+    passed_over = {*facts["code"].unique(), *unseen} - drafted - {each.source for each in found}
     return [*_within_limit([*known, *found]), *_embedded(sample)], sorted(passed_over)
 
 

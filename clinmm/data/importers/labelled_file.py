@@ -24,21 +24,24 @@ _BATCH_CELLS = 4_000_000
 _XPORT_RECORD = 80
 _1960, _1582 = datetime(1960, 1, 1), datetime(1582, 10, 14)
 _DAY, _MOMENT, _CLOCK = "%Y-%m-%d", "%Y-%m-%d %H:%M:%S", "%H:%M:%S"
-_STATA = (
+_Formats = Sequence[tuple[str, datetime, float, str]]
+_STATA: _Formats = (
     (r"%-?t?d.*", _1960, 86400, _DAY),
     (r"%-?tc_?h[^dnycj]*", _1960, 1e-3, _CLOCK),
     (r"%-?tc.*", _1960, 1e-3, _MOMENT),
 )
-_SPSS = (
+_SPSS: _Formats = (
     ("[aejs]?date|qyr|moyr|wkyr", _1582, 1, _DAY),
     ("datetime|ymdhms", _1582, 1, _MOMENT),
     ("time", _1582, 1, _CLOCK),
 )
-_SAS = (
+_SAS: _Formats = (
     (
         "date|(ddmmyy|mmddyy|yymmdd|yymm|mmyy|yyq)[bcdnps]?|monyy|yymon|julian|(week|word)dat[ex]|(e|b|is)8601da"
         "|nldate[lmsw]?|[a-z]{3}df(dd|de|wdx|wkx)",
-        *(_1960, 86400, _DAY),
+        _1960,
+        86400,
+        _DAY,
     ),
     ("datetime|dateampm|mdyampm|dtdate|(e|b|is)8601d[tnz]|nldatm[lmsw]?|[a-z]{3}dfdt", _1960, 1, _MOMENT),
     ("time|timeampm|hhmm|tod|(e|b|is)8601tm", _1960, 1, _CLOCK),
@@ -94,10 +97,10 @@ class _File:
         cells = pl.Series(name, values, pl.String if self._types[name] == "string" else pl.Float64)
         labels = self._labels.get(name)
         formats = {"dta": _STATA, "sav": _SPSS, "por": _SPSS}.get(self._kind, _SAS)
-        found = next((rest for pattern, *rest in formats if re.fullmatch(pattern, self._formats[name])), None)
+        found = next((each for each in formats if re.fullmatch(each[0], self._formats[name])), None)
         if not found or cells.dtype == pl.String:
             return labels.read(cells) if labels else cells
-        times = _times(cells, *found)
+        times = _times(cells, *found[1:])
         if column_name(name) == self._job.recipe.options.label and self._kind not in ("xport", "por"):
             # Among dates of death a blank means none, which a missing code may or may not.
             coded = _read(self._kind, self._path, self._job, **part | {"usecols": [name], "user_missing": True})[0]
@@ -144,5 +147,5 @@ def _times(numbers: pl.Series, origin: datetime, unit: float, spelling: str) -> 
     seconds = (numbers * unit).round()
     least, most = (0, 86399) if spelling == _CLOCK else (-1e10, 2.6e11)
     valid = seconds.set(~seconds.is_between(least, most).fill_null(False), None)
-    times = pl.select(pl.lit(origin) + pl.duration(seconds=valid.cast(pl.Int64))).to_series()
+    times = pl.select(pl.lit(origin) + pl.duration(seconds=pl.lit(valid).cast(pl.Int64))).to_series()
     return times.dt.strftime(spelling).fill_null(numbers.cast(pl.String)).alias(numbers.name)

@@ -70,13 +70,12 @@ def tables_of(file: TableFile, asked: Columns, site: str | None, *, needs_start:
     A table that `needs_start` takes a date of admission or the like as its time.
     """
     format = file.format
-    is_redcap = redcap.is_export(file.columns)
-    unread = {*asked.exclude, *(redcap.own_columns(file, asked, site) if is_redcap else ())}
+    unread = {*asked.exclude, *redcap.own_columns(file, asked, site)}
     names = [name for name in file.columns if name not in unread]
     batches: Iterator[Rows] = file.batches(names)
     if (first := next(batches, None)) is None:
         raise ClinmmError(f"{file.path}: has a header but no rows. Export it again.")
-    export = redcap.Export(file, [first, *batches], asked, site) if is_redcap else None
+    export = redcap.Export(file, [first, *batches], asked, site) if redcap.is_export(file.columns) else None
     if export:
         first, asked = export.predictions, export.columns
         names = first.table.columns

@@ -26,6 +26,7 @@ from clinmm.study.words import listed
 _KEYS = ("event name", "repeat instrument", "repeat instance", "data access group")
 """REDCap's own columns. An export of raw values has `redcap` before each."""
 _OF_FORMS = r".+_complete|complete\?|(redcap_)?survey.(identifier|timestamp)"
+_UNREAD = f"{NOT_READ}REDCap's record of its forms"
 _ARM = r"_arm_(\d+)(_.*)?$"
 _ONCE = "non_repeating"
 """The name of a record's first row, in a project with no events."""
@@ -43,10 +44,13 @@ def is_export(columns: Collection[str]) -> bool:
 
 def own_columns(file: TableFile, asked: Columns, site: str | None) -> list[str]:
     """Return the columns that say whether each form is complete, which are not read unless an option names them."""
+    kinds = file.job.recipe.columns
     named = (*asked.roles(), *asked.category, site)
     found = [name for name in file.columns if re.fullmatch(_OF_FORMS, name) and name not in named]
-    file.job.recipe.columns |= dict.fromkeys(found, f"{NOT_READ}REDCap's record of its forms")
-    return found
+    is_redcap = is_export(file.columns) or _own(file.columns, _KEYS[-1]) or words(file.columns[0]) == "record id"
+    if file.is_new and is_redcap:
+        kinds |= dict.fromkeys(found, _UNREAD)
+    return [name for name in found if kinds.get(name) == _UNREAD]
 
 
 class Export:
@@ -62,7 +66,7 @@ class Export:
         self._rows = patient_rows(file, self._rows, record)
         ids = [name for name in self._rows.table.columns if re.fullmatch(PATIENT_ID, words(name))]
         self._fixed = [name for name in dict.fromkeys([record, asked.subject, *ids, site]) if name]
-        self._table = self._with_parts(record)
+        self._table = self._with_parts(record, str(asked.label))
         if file.is_new and not asked.subject and not ids:
             file.format.roles["subject"] = record
         self.columns = replace(asked, subject=asked.subject or file.format.roles.get("subject"))
@@ -110,7 +114,7 @@ class Export:
         self._file.require([format.record])
         return format.record
 
-    def _with_parts(self, record: str) -> pl.DataFrame:
+    def _with_parts(self, record: str, label: str) -> pl.DataFrame:
         """Return the table with the added columns, and with a record's ids and site on all of its rows."""
         rows = self._rows
         blank = pl.Series(dtype=pl.String).clear(len(rows))
@@ -128,7 +132,11 @@ class Export:
             _INSTRUMENT: instrument,
             _NUMBER: rows.numbers,
         }
-        table = rows.table.drop(name for name in self._keys if name and name not in self._fixed)
+        # R writes NA for a blank, which must not replace an earlier event's value. A label's ? means unknown.
+        table = rows.table.with_columns(rows.text(name) for name in rows.table.select(pl.col(pl.String)).columns)
+        if label in table:
+            table = table.with_columns(rows.text(label).set(rows.table[label].cast(pl.String).eq_missing("?"), "?"))
+        table = table.drop(name for name in self._keys if name and name not in self._fixed)
         table = table.with_columns(**added).with_columns(pl.coalesce(_INSTRUMENT, _EVENT).alias(_PART))
         if (arm := event.str.extract(_ARM)).count():
             table = table.with_columns(redcap_arm="arm " + arm)
@@ -171,7 +179,7 @@ class Export:
             lines = [f"what is known when the prediction is made? The export has: {listed(self._parts(), 40)}."]
             if earlier:
                 offers = " or ".join(
-                    _flags("--predict-from", earlier[: count + 1]) for count in range(len(earlier))[:4]
+                    _flags("--predict-from", earlier[: count + 1]) for count in range(len(earlier))[:2]
                 )
                 lines.append(f"Name each event or instrument that comes before it, as in: {offers}")
             if self._label_from:
@@ -198,8 +206,7 @@ class Export:
             found = seen.join(given, _RECORD, "left", maintain_order="left")
             if label in self._outcomes:  # Among dates a blank means no outcome, which needs the row to be there.
                 has_row = found[_RECORD].is_in(given[_RECORD].implode())
-                cells = replace(self._rows, table=found).text(str(label))
-                found = found.with_columns(cells.set(~has_row, "?"))
+                found = found.with_columns(found[str(label)].set(~has_row, "?"))
         if found.is_empty() or (len(labels) and not labels[_RECORD].is_in(found[_RECORD].implode()).any()):
             self._ask(
                 f"no record has both {listed(self._predict_from)} and a label. Check --subject and --predict-from."

@@ -71,6 +71,11 @@ class TableSet:
         """Open one of several tables, with those options that name its own columns."""
         asked, site = self._asked, self._job.site_by
         own: dict[str, Any] = {role: _own(getattr(asked, role), file.columns) for role in _PER_TABLE}
+        if asked.subject and not own["subject"]:
+            raise ClinmmError(
+                f"{file.path}: has no column {asked.subject}. Its columns are: {', '.join(file.columns[:60])}.\n"
+                f"If the id has another name there, give both: --subject {_with(asked.subject, file.columns[0])}"
+            )
         if not own["code"]:
             own |= {"value": None, "unit": None}
         if is_beside:
@@ -125,7 +130,7 @@ class TableSet:
         if table.file.is_new and time and not table.columns.code and not is_a_start(time):
             raise ClinmmError(
                 f"{table.file.path}: is {time} when the prediction is made? It would see the other tables up to then.\n"
-                f"If so, add: --time {shlex.quote(self._with(self._asked.time, time))}\n"
+                f"If so, add: --time {_with(self._asked.time, time)}\n"
                 f"If it is when the outcome was seen, add: --exclude {shlex.quote(time)}"
             )
         for rows in table.batches:
@@ -136,7 +141,7 @@ class TableSet:
         """Yield the rows of a table beside that, less those of patients whom it does not have."""
         patients, count = pl.concat(self._patients).implode(), 0
         for rows in table.batches:
-            if table.file.is_new and not count:
+            if not count:
                 self._check_roles(table, rows)
             is_listed = self._keys(table, rows).is_in(patients)
             rows.job.left_out[f"rows of {table.file.path.name} of an unlisted patient"] += int((~is_listed).sum())
@@ -155,22 +160,25 @@ class TableSet:
         columns, asked, path = table.columns, self._asked, table.file.path
         values = [name for name in table.free if re.fullmatch("(numeric )?value(num)?|result", words(name))]
         dated = [name for name in table.free if is_dated(rows, name)]
-        if values and not columns.code and (others := [name for name in table.free if name not in (*values, *dated)]):
-            offers = " or ".join(f"--code {shlex.quote(self._with(asked.code, name))}" for name in others[:4])
-            raise ClinmmError(f"{path}: which column says what each {values[0]} measures? Name it, as in: {offers}")
+        others = [name for name in table.free if name not in (*values, *dated)]
         keys = [name for name in (columns.subject, table.site, columns.code) if name]
         repeats = rows.table.select(keys).is_duplicated().any() and (columns.value or not columns.code)
+        if repeats and values and others and not (columns.code or values[0] in columns.category):
+            value = f" --value {_with(asked.value, values[0])}"
+            offers = " or ".join(f"--code {_with(asked.code, name)}{value}" for name in others[:4])
+            raise ClinmmError(f"{path}: which column says what each {values[0]} measures? Name it, as in: {offers}")
         if not (columns.time or table.is_known) and (repeats or (columns.code and dated)):
             times = (dated or table.free or ["COLUMN"])[:4]
-            offers = " or ".join(f"--time {shlex.quote(self._with(asked.time, name))}" for name in times)
+            offers = " or ".join(f"--time {_with(asked.time, name)}" for name in times)
             raise ClinmmError(
                 f"{path}: when was each row known? With no time, a prediction would see rows from after it. "
                 f"Name the column, as in: {offers}"
             )
 
-    @staticmethod
-    def _with(option: str | None, name: str) -> str:
-        return f"{option},{name}" if option else name
+
+def _with(option: str | None, name: str) -> str:
+    """Return an option's value with one more column, quoted for a shell."""
+    return shlex.quote(f"{option},{name}" if option else name)
 
 
 def _own(option: str | None, columns: Sequence[str]) -> str | None:

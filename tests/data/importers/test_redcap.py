@@ -77,6 +77,11 @@ Record ID,Event Name,Data Access Group,Age,Complete?,Died,Complete?
     assert (seen(out, 1), outcomes(out)) == ([("age", 88), ("redcap_arm//ARM 1", None)], [(1, True)])
 
 
+def test_whether_a_form_is_complete_is_no_feature_of_a_flat_export_either(export, out):
+    imported(export("record_id,age,died,outcome_complete\n1,50,1,2\n"), "--subject record_id --label died", out)
+    assert seen(out, 1) == [("age", 50)]
+
+
 def test_it_asks_where_the_outcome_is_and_what_is_known(export, out):
     path, options = export(TRIAL), "--label died --site-by centre"
     assert advice(refused(path, options, out)) == ["--label-from day_90", "--label-from day_30"]
@@ -89,6 +94,14 @@ def test_it_asks_where_the_outcome_is_and_what_is_known(export, out):
     assert "1 records with no row of screening, baseline" in printed
     imported(path, "--label-from day_30 --label-from Day_90_arm_1 --overwrite", out)
     assert outcomes(out)[0] == ("007", True)
+
+
+def test_an_export_that_r_saved_reads_alike(export, out, tmp_path):
+    options = "--label died --site-by centre --label-from day_30 --predict-from screening --predict-from baseline"
+    imported(export(TRIAL), options, out)
+    imported(export(re.sub("(?<=,)(?=[,\n])", "NA", TRIAL)), options, other := tmp_path / "other")
+    assert events(other).equals(events(out))
+    assert labels(other).equals(labels(out))
 
 
 def test_rows_out_of_order_are_no_ground_for_a_guess(export, out):

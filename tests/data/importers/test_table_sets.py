@@ -6,7 +6,9 @@ from datetime import datetime, timedelta
 import polars as pl
 import pytest
 
+import clinmm
 from clinmm.data.importers.recipe import earlier_recipe
+from clinmm.runtime.errors import ClinmmError
 from tests.data.importers.as_user import advice, drafted, events, imported, labels, refused, seen
 from tests.data.importers.exports import case
 
@@ -117,9 +119,20 @@ def test_tables_with_columns_of_their_own_names(files, out):
     options = f"--subject id {OPTIONS}"
     for _ in range(3):
         options += " " + advice(refused(paths, options, out))[0]
-    assert options.endswith("--code test --time taken --time taken,measured")
+    assert options.endswith("--code test --value result --time taken --time taken,measured")
     imported(paths, options, out)
     assert seen(out, 1) == [("MEDS_BIRTH", None), ("pulse", 60), ("smoker//YES", None), ("urea", 1)]
+
+
+def test_several_frames_are_read_as_their_files_are(files, out):
+    paths = files(labs=LABS, patients=ADMITTED)
+    imported(paths, OPTIONS, out)
+    frames = {path.stem: pl.read_csv(path) for path in paths}
+    sites = clinmm.Sites.from_frame(frames, label="died", site="site")
+    assert events(sites.path).equals(events(out))
+    frames["labs"][2, "time"] = "soon"
+    with pytest.raises(ClinmmError, match="The frame labs, row 2, column time: 'soon'"):
+        clinmm.Sites.from_frame(frames, label="died", site="site")
 
 
 def test_a_table_of_outcomes_reads_as_its_column_would(files, tmp_path):
@@ -159,6 +172,7 @@ def test_the_recipe_reads_new_patients_with_no_labels_alike(files, out, tmp_path
     [
         (PATIENTS, LABS.replace("\n1,", "\n01,").replace("\n2,", "\n02,"), "", "none of its patient_id is a patient"),
         (PATIENTS, "patient_id,site,age\n1,c,20\n", "", "has no column died"),
+        (PATIENTS, LABS.replace("patient_id", "who"), "--subject patient_id", "give both: --subject patient_id,who"),
         (PATIENTS, LABS, "--ids per-site", "has no column site"),
         (PATIENTS, LABS, "--exclude nothing", "No table has a column nothing"),
         (PATIENTS + "1,a,71,1\n", LABS, "--predict-after 1h", "each needs a time of its own"),
