@@ -105,7 +105,7 @@ def _instruments(main: PlainTable, found: Mapping[str, Rows], taken: Sequence[st
         time = main.format.instruments[name] or None
         columns = Columns(subject=main.columns.subject, time=time, category=main.columns.category)
         free = [column for column in rows.table.columns if column not in (*taken, time)]
-        format = FileFormat(time_unit="dates" if time else None)
+        format = main.format.model_copy(update={"time_unit": "dates" if time else None, "time_of_day": None})
         yield PlainTable(main.file, format, columns, main.site, free, [rows], is_beside=True, is_known=not time)
 
 

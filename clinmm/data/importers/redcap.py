@@ -19,7 +19,7 @@ from clinmm.data.importers.patient_rows import patient_rows
 from clinmm.data.importers.recipe import NOT_READ
 from clinmm.data.importers.rows import Rows
 from clinmm.data.importers.table_file import TableFile
-from clinmm.data.importers.time_column import is_dated
+from clinmm.data.importers.time_column import has_day_numbers, is_dated
 from clinmm.runtime.errors import ClinmmError
 from clinmm.study.words import listed
 
@@ -87,6 +87,7 @@ class Export:
             rows = self._as_rows(own)
             if self._file.is_new and ((date := has_dates and self._date_of(rows)) or name in self._predict_from):
                 format.instruments[name] = date or ""
+                format.day_numbers += [date] if date and has_day_numbers(rows, date) else []
             if name in format.instruments:
                 found[name] = rows
             else:
@@ -105,6 +106,7 @@ class Export:
         """Return the column that names each row's record. REDCap puts it first, and --subject may be another."""
         rows, format = self._rows, self._file.format
         names = [name for name in rows.table.columns if name not in self._keys and not name.startswith("unnamed ")]
+        names.sort(key=lambda name: words(name) != "record id")
         if not format.record and asked.subject and not rows.text(asked.subject).has_nulls():
             is_key = not rows.table.select(asked.subject, *filter(None, self._keys)).is_duplicated().any()
             format.record = asked.subject if is_key else None
@@ -124,7 +126,10 @@ class Export:
         )
         group = group if self._file.job.ids == "per-site" else blank
         keys = pl.DataFrame({"record": rows.ids(record), "group": group, "a": event, "b": instrument, "c": instance})
-        cause = "has two rows of one event. Keep one. If each site numbers its own records, add --ids per-site"
+        cause = (
+            "has two rows of one event and instance. Export it again with all of REDCap's own columns. If each site "
+            "numbers its own records, add --ids per-site"
+        )
         rows.refuse(keys.is_duplicated(), record, cause)
         added = {
             _RECORD: keys.select(pl.struct("record", "group").rank("dense")).to_series(),
@@ -237,7 +242,7 @@ class Export:
     def _date_of(self, rows: Rows) -> str | None:
         """Return an instrument's column of dates, if it has just one."""
         names = [name for name in rows.table.columns if name not in self._fixed and date_code(name) != meds.birth_code]
-        dated = [name for name in names if is_dated(rows, name)]
+        dated = [name for name in names if is_dated(rows, name) or has_day_numbers(rows, name)]
         return dated[0] if len(dated) == 1 else None
 
     def _parts(self) -> list[str]:

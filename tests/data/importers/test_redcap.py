@@ -136,6 +136,14 @@ def test_repeats_are_seen_by_their_dates_or_when_named(export, out):
     assert events(out).equals(before)
 
 
+def test_a_spreadsheet_may_have_moved_the_columns_and_numbered_the_days(export, out):
+    table = pl.read_csv(export(REPEATS.replace(",,,2020-01-10,100", ",,,43840,100").replace("2020-01-11", "43841")))
+    path = export(table.select(reversed(table.columns)).write_csv())
+    for options in ("--label died", "--overwrite"):
+        imported(path, options, out)
+        assert seen(out, 1) == [("sbp", 100)]
+
+
 def test_a_label_in_a_repeating_instrument(export, out):
     header = "record_id,redcap_repeat_instrument,redcap_repeat_instance,age,sbp,died"
     path = export(f"{header}\n1,,,50,,\n1,visit,1,,120,0\n1,visit,2,,90,1\n")
