@@ -22,7 +22,7 @@ from clinmm.models.self_test import require_self_test
 from clinmm.planning.forecast import too_small
 from clinmm.planning.sizes import size_of
 from clinmm.runtime.errors import MOST_PROBLEMS_SHOWN, ClinmmError
-from clinmm.study.schema import Study
+from clinmm.study.schema import MOST_SITES, Study
 
 
 @dataclass
@@ -50,6 +50,10 @@ def check_sites(
     checked = {
         folder.name: _check(study, folder, opted_out, accept and folder in first, validates) for folder in folders
     }
+    if len(folders) > MOST_SITES:
+        text = f"A study takes at most {MOST_SITES} sites, and this is one of {len(folders):,}."
+        remedy = "Import the data with --pool-below, which joins small sites."
+        checked[folders[-1].name].findings.append(Finding("sites", text, remedy, is_error=True))
     return _report(study, checked)
 
 

@@ -74,6 +74,12 @@ def test_a_pooled_study_runs_and_its_report_says_so(name, least, tmp_path):
     assert "The pools are outside epsilon" in report
 
 
+def test_a_check_does_not_pass_more_sites_than_a_study_takes(tmp_path, monkeypatch):
+    monkeypatch.setattr("clinmm.check.MOST_SITES", 2)
+    imported(table(tmp_path / "t.csv", a=30, b=30, c=30), OPTIONS, tmp_path / "sites")
+    assert drafted(tmp_path / "sites")[1] == ["A study takes at most 2 sites, and this is one of 3."]
+
+
 def test_pools_are_fixed_in_the_recipe(tmp_path):
     path, out = tmp_path / "t.csv", tmp_path / "sites"
     imported(table(path, a=30, b=9, c=2, d=6, e=5), f"{OPTIONS} --pool-below 10", out)
