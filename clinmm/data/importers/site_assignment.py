@@ -1,6 +1,7 @@
 """Assigning each patient of an import to exactly one site."""
 
 import re
+import sys
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -25,7 +26,12 @@ def folder_name(text: str) -> str:
     """The text as letters, digits and hyphens, so that no value can name a path or a hidden folder."""
     text = unicodedata.normalize("NFKC", text).replace("'", "").replace("\u2019", "")
     kept = "".join(c if c == "_" or unicodedata.category(c)[0] in "LNM" else " " for c in re.sub(r"\.0$", "", text))
-    return "-".join(kept.split()).lstrip("_-").encode()[:200].decode(errors="ignore")
+    name = "-".join(kept.split()).lstrip("_-").encode()[:200].decode(errors="ignore")
+    try:
+        name.encode(sys.getfilesystemencoding())
+    except UnicodeEncodeError:
+        raise ClinmmError(f"In this locale no folder can be called {name}. Set PYTHONUTF8=1, and run again.") from None
+    return name
 
 
 class SiteAssigner:

@@ -126,6 +126,11 @@ def test_pools_that_cannot_be_made(options, message, tmp_path):
     assert message in refused(table(tmp_path / "t.csv", a=30, b=9), options, tmp_path / "sites")
 
 
+def test_a_site_that_the_locale_cannot_name(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.getfilesystemencoding", lambda: "ascii")
+    assert "Set PYTHONUTF8=1" in refused(table(tmp_path / "t.csv", Köln=3), OPTIONS, tmp_path / "sites")
+
+
 def test_an_edited_pool_cannot_name_a_path(tmp_path):
     imported(path := table(tmp_path / "t.csv", a=30, b=9, c=2), f"{OPTIONS} --pool-below 10", tmp_path / "sites")
     recipe = tmp_path / "recipe.toml"
