@@ -282,7 +282,7 @@ def test_a_description_counts_each_patient_once_with_their_outcome(sites, tmp_pa
     chosen = hourly("model.name=none", "training={}", "privacy.enabled=false")
     run = simulate(chosen, sites, out=tmp_path / "run", seed=0).folder
     labels = load_cohort(find_sites(sites)[0], chosen).stays.group_by("subject_id").agg(pl.col("label").any())["label"]
-    released = json.loads((run / "results.json").read_text())["outcome"]["effect"]["a"]
+    released = json.loads((run / "results.json").read_text())["outcome"]["sites"]["a"]
     for outcome in (released, json.loads((run / "sites/a/metrics.json").read_text())["outcome"]):
         assert (outcome["patients"], outcome["rate"]["estimate"]) == (len(labels), pytest.approx(labels.mean()))
 
