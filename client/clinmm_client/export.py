@@ -11,6 +11,7 @@ import torch
 from clinmm.data.site import load_cohort
 from clinmm.evaluation.results import Results
 from clinmm.methods.method import Weights
+from clinmm.models.migration import migrated_vector
 from clinmm.models.network import Network
 from clinmm.models.saved import FILES, STUDY, SavedModel, load_model, model_from_files
 from clinmm.report.card import write_equation
@@ -157,7 +158,7 @@ def keep_own_results(offers: Offers, study: str, final: SavedModel | None) -> li
         unseen = None
         if (folder / SCORED).exists():
             unseen = Network(frozen.study.as_saved())
-            unseen.set_weights(torch.tensor(scored_weights(home, study)))
+            unseen.set_weights(torch.tensor(migrated_vector(unseen, scored_weights(home, study))))
         with new_folder(folder / OWN, overwrite=True, is_ours=lambda folder: True) as draft:
             write_site_results(draft, home.site, frozen, cohort, unseen, final)
     snapshot.delete(home, study)

@@ -17,7 +17,7 @@ from clinmm.evaluation.metrics import metrics_of
 from clinmm.methods.method import Weights, method_of
 from clinmm.models.inputs import Inputs
 from clinmm.models.network import Network
-from clinmm.models.saved import weights_hash
+from clinmm.models.saved import model_hash, weights_hash
 from clinmm.planning.plan import Plan
 from clinmm.privacy.gate import Gate, Round
 from clinmm.privacy.ledger import Ledger
@@ -121,7 +121,7 @@ class Participant:
         return self.gate.upload(query, Round(name, training, step.keys, weights, *counts), own)
 
     def _evaluate(self, weights: Weights) -> Summary:
-        if self.frozen.model_hash not in (None, weights_hash(weights)):
+        if self.frozen.model_hash and self.frozen.model_hash != model_hash(self.network, weights):
             raise RefusalError(Code.NOT_IN_PLAN)
         queries = self.plan.evaluations_at(self.site)
         if self.gate.ledger.value(self.frozen.hash, "evaluation") is None:

@@ -39,7 +39,7 @@ class AttentionShares(NamedTuple):
 class Encoder(nn.Module):
     """Turns B stays into [B, width]. It copes with any modality that a patient, a site or the study lacks.
 
-    All dropout is in `top`, so that many dropout passes can share one run of `trunk`.
+    Passes of Monte Carlo dropout share one run of `trunk`, so only the dropout in `top` varies them.
     """
 
     width: int
@@ -51,7 +51,7 @@ class Encoder(nn.Module):
         return self.top(self.trunk(inputs, mode), mode.keep)
 
     def trunk(self, inputs: Inputs, mode: Mode = ALONE) -> Tensor:
-        """Return the part of the encoding that dropout does not touch, [B, any width]."""
+        """Return the part of the encoding that passes of dropout share, [B, any width]."""
         raise NotImplementedError
 
     def top(self, trunk: Tensor, keep: DropoutMask | None = None) -> Tensor:
@@ -59,7 +59,10 @@ class Encoder(nn.Module):
         return trunk
 
     def each_step(self, inputs: Inputs, mode: Mode = ALONE) -> Tensor:
-        """Return the encoding [B, T, width] at each step, from the inputs up to it. Only where `is_causal`."""
+        """Return the encoding [B, T, width] at each step, from the steps up to it. Only where `is_causal`.
+
+        Like the direct path, it may also read summaries of all that it is given, so give it nothing later.
+        """
         raise NotImplementedError
 
     def attention(self, inputs: Inputs, mode: Mode = ALONE) -> AttentionShares | None:

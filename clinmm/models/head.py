@@ -31,6 +31,8 @@ class TaskHead(nn.Module):
     """Scales the encoder's output beside the direct path, so that its many weights do not take the whole clip norm."""
     is_sparse = False
     """Whether training holds its weights on overlapping inputs towards zero. That suits a loss in log-odds."""
+    averages_paths = False
+    """Whether, without DP, the encoder and the direct path each learn to predict alone. See `Network.trains_apart`."""
     steepest: Callable[[Tensor], Tensor] | None = None
     """From the outputs, the steepest slope [B] that any label could give the loss. See `Network.weighs_stays`."""
     calibration_gain = 1.0

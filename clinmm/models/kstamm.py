@@ -8,8 +8,19 @@ from torch import Tensor, nn
 
 from clinmm.models import logistic
 from clinmm.models.encoder import ALONE, AttentionShares, Encoder, Mode
+from clinmm.models.hidden import HiddenLayer
 from clinmm.models.inputs import Inputs, Layout
-from clinmm.models.layers import Attention, CrossModalAttention, Shared, dropout, masked, norm, weighted_mean
+from clinmm.models.layers import (
+    Attention,
+    CrossModalAttention,
+    Position,
+    Shared,
+    dropout,
+    masked,
+    norm,
+    selective,
+    weighted_mean,
+)
 from clinmm.models.modalities import EMBEDDING_SIZE, ModalityEncoder, channel_widths, channels, whole_window
 from clinmm.privacy.layers import DropoutMask
 from clinmm.study.features import CODED, MEASURED
@@ -64,6 +75,8 @@ class TimeAwareLSTM(nn.Module):
         self.read = nn.Linear(inputs, 4 * width)
         self.recur = nn.Linear(width, 4 * width, bias=False)
         self.rate = Shared(width)
+        with torch.no_grad():  # Untrained, the units keep from 12% to 95% of their memory at each step.
+            self.read.bias[width : 2 * width] = torch.linspace(-2, 3, width)
 
     def forward(self, x: Tensor, recorded: Tensor) -> Tensor:
         patients, steps = recorded.shape
@@ -84,26 +97,29 @@ class TimeAwareLSTM(nn.Module):
 class Timeline(nn.Module):
     """A time-aware LSTM, pooled by attention over its steps. Without attention, its last state stands alone.
 
-        h = LSTM(x)    a_t = softmax_t(w . h_t)    out = W (sum_t a_t h_t + h_T) + b
+        h = LSTM(x)    p = Position(h)    a_t = softmax_t(w . p_t)    out = W (sum_t a_t p_t + h_T) + b
 
     x is [B, T, inputs] and `recorded` [B, T]. It returns out [B, width] and a [B, T].
     """
 
-    def __init__(self, inputs: int, size: Size, *, attends: bool) -> None:
+    def __init__(self, inputs: int, steps: int, size: Size, *, attends: bool) -> None:
         super().__init__()
         widths = [inputs] + [size.memory] * (size.lstm_layers - 1)
         self.layers = nn.ModuleList(TimeAwareLSTM(width, size.memory) for width in widths)
+        selective(self.layers[0].read)
+        self.position = Position(steps, size.memory) if attends else None
         self.score = nn.Linear(size.memory, 1, bias=False) if attends else None
         self.output = nn.Linear(size.memory, size.width)
 
     def forward(self, x: Tensor, recorded: Tensor) -> tuple[Tensor, Tensor]:
         for layer in self.layers:
             x = layer(x, recorded)
-        if not self.score:
+        if not (self.score and self.position):
             is_last = recorded & (recorded.cumsum(1) == recorded.sum(1, keepdim=True))
             return self.output(x[:, -1]), is_last.to(x.dtype)
-        attention = torch.softmax(self.score(x).squeeze(-1) + masked(recorded), -1)
-        return self.output(weighted_mean(x, attention) + x[:, -1]), attention * recorded
+        placed = self.position(x)
+        attention = torch.softmax(self.score(placed).squeeze(-1) + masked(recorded), -1)
+        return self.output(weighted_mean(placed, attention) + x[:, -1]), attention * recorded
 
 
 class ConceptPool(nn.Module):
@@ -134,7 +150,7 @@ class KSTAMM(Encoder):
 
         x_measurements = FeatureAttention(summaries)    x_timeline = Timeline(values and codes)
         x_m = GELU(W_m modality_m + b_m)                x_concepts = ConceptPool(concepts)
-        z = norm(W dropout(concat(CrossModalAttention(x))) + b)
+        z = HiddenLayer(summaries, norm(W dropout(concat(CrossModalAttention(x))) + b))
 
     The M tokens x are [B, M, width], and z is [B, width].
     """
@@ -146,7 +162,8 @@ class KSTAMM(Encoder):
         widths = channel_widths(layout)
         timed = sum(widths.get(name, 0) for name in MEASURED + CODED)
         self.spatial = FeatureAttention(layout.measured, size) if layout.measured else None
-        self.temporal = Timeline(timed, size, attends="temporal_attention" not in options.without) if timed else None
+        attends = "temporal_attention" not in options.without
+        self.temporal = Timeline(timed, layout.steps, size, attends=attends) if timed else None
         self.others = nn.ModuleDict(
             {name: ModalityEncoder(width, size.width) for name, width in widths.items() if name not in MEASURED}
         )
@@ -154,13 +171,16 @@ class KSTAMM(Encoder):
         views = bool(self.spatial) + bool(self.temporal) + len(self.others) + bool(self.concepts)
         self.cross_modal = CrossModalAttention(size.width, size.heads, on="cross_modal" not in options.without)
         self.fuse = nn.Linear(views * size.width, size.width)
+        self.hidden = HiddenLayer(layout, options, size.width)
 
     def trunk(self, inputs: Inputs, mode: Mode = ALONE) -> Tensor:
         views = self._views(inputs)
-        return self.cross_modal(views.tokens, views.present).flatten(1)
+        crossed = self.cross_modal(views.tokens, views.present).flatten(1)
+        return torch.cat([crossed, self.hidden(inputs, mode.keep)], -1)
 
     def top(self, trunk: Tensor, keep: DropoutMask | None = None) -> Tensor:
-        return norm(self.fuse(dropout(trunk, self.dropout, keep)))
+        crossed, units = trunk.split([self.fuse.in_features, self.hidden.units], -1)
+        return self.hidden.top(norm(self.fuse(dropout(crossed, self.dropout, keep))), units, keep)
 
     def attention(self, inputs: Inputs, mode: Mode = ALONE) -> AttentionShares:
         views = self._views(inputs)

@@ -26,6 +26,15 @@ def _aligned_forward(layer: nn.Linear, x: Tensor) -> Tensor:
     return F.linear(aligned(x), aligned(layer.weight), layer.bias)
 
 
+def selective(layer: nn.Linear, threshold: float = 0.5) -> nn.Linear:
+    """Mark a layer that reads many inputs of which few will matter.
+
+    Training pulls each of its weights to zero, unless the gradient's mean passes this share of its root mean square.
+    """
+    vars(layer)["threshold"] = threshold
+    return layer
+
+
 def norm(x: Tensor) -> Tensor:
     """Layer normalisation. The linear layer that follows supplies the gain and the bias."""
     return F.layer_norm(x, x.shape[-1:], eps=1e-2)
@@ -51,6 +60,25 @@ def weighted_mean(x: Tensor, weights: Tensor) -> Tensor:
 def shares(weights: Tensor) -> Tensor:
     """Scale [..., N] to sum to 1. Zeros stay zero."""
     return weights / weights.sum(-1, keepdim=True).clamp(min=1e-6)
+
+
+class Position(nn.Module):
+    """Tells the steps of x [B, T, width] apart, by a learned scale and shift for each: x_t (1 + a_t) + b_t.
+
+    Both start as cosines of rising frequency, so that even an untrained mean over the steps holds their contrasts.
+    """
+
+    def __init__(self, steps: int, width: int) -> None:
+        super().__init__()
+        self.table = Shared(2, steps, width)
+        frequency = (1 + torch.arange(width) % 4) * torch.pi
+        waves = torch.cos(frequency * ((torch.arange(steps) + 0.5) / steps)[:, None])
+        with torch.no_grad():
+            self.table.weight.copy_(torch.stack([4 * waves, 0.5 * waves.roll(1, 1)]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        scale, shift = self.table(len(x)).unbind(1)
+        return torch.addcmul(x + shift, x, scale)
 
 
 class Attention(nn.Module):

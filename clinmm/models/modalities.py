@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from clinmm.models.inputs import Inputs, Layout
+from clinmm.models.layers import selective
 from clinmm.study.features import CODED, EMBEDDED, MEASURED
 
 FLAG = 0.25
@@ -80,7 +81,7 @@ class ModalityEncoder(nn.Module):
 
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
-        self.embed = nn.Linear(inputs, width)
+        self.embed = selective(nn.Linear(inputs, width))
 
     def forward(self, x: Tensor) -> Tensor:
         return F.gelu(self.embed(x))

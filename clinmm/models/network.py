@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -14,12 +15,15 @@ from clinmm.models.encoder import ALONE, Encoder, Mode
 from clinmm.models.glm import Design
 from clinmm.models.head import TaskHead
 from clinmm.models.inputs import Inputs, Layout
-from clinmm.models.layers import align
+from clinmm.models.layers import Shared, align
 from clinmm.models.logistic import Summaries
 from clinmm.models.plugins import installed_encoder
 from clinmm.study.encoders import ENCODERS
 from clinmm.study.registry import TASKS
 from clinmm.study.schema import Study
+
+_BALANCE_PENALTY = 0.02
+"""On its own training patients an encoder always looks the better path. This asks it to be better by a margin."""
 
 
 class SparseWeights(NamedTuple):
@@ -36,7 +40,7 @@ class SparseWeights(NamedTuple):
 
 
 class Network(nn.Module):
-    """A whole model: head([gain * encoder(inputs), direct(inputs)]), where the direct path is `Summaries`."""
+    """A whole model: head([(1 + m) gain encoder(inputs), (1 - m) direct(inputs)]). The direct path is `Summaries`."""
 
     def __init__(self, study: Study) -> None:
         super().__init__()
@@ -52,6 +56,14 @@ class Network(nn.Module):
         self.head: TaskHead = TASKS.part(study.task.kind, "Head")(width, study)
         self.gain = self.head.encoder_gain if self.direct else 1.0
         self.planner = self.head.make_planner(study, self.encoder.width)
+        self.balance = Shared(1) if self.direct else None
+        """m, which only a network that `trains_apart` learns."""
+        is_plain = not (self.planner or study.privacy.enabled)
+        self.trains_apart = bool(self.direct and self.head.averages_paths and is_plain)
+        """Whether each path has a loss of its own, so that the model is their mean, and only m has the joint loss.
+
+        Under one loss the direct path learns first, and leaves the encoder nothing but its errors to fit.
+        """
         is_private = study.privacy.enabled and study.model.graph != "patients"
         self.weighs_stays = bool(is_private and self.head.steepest and self._summaries)
         """Whether training scales each stay's loss so that, with the less likely label, its gradient fills the clip.
@@ -69,10 +81,18 @@ class Network(nn.Module):
 
     def joined(self, encoded: Tensor, inputs: Inputs) -> Tensor:
         """Return what the head reads: the encoder's scaled output, and then the direct path."""
-        return torch.cat([self.gain * encoded, self.direct(inputs)], -1) if self.direct else encoded
+        if not (self.direct and self.balance):
+            return encoded
+        return torch.cat([self.scaled(encoded), (1 - self.balance.weight.detach()) * self.direct(inputs)], -1)
+
+    def scaled(self, encoded: Tensor) -> Tensor:
+        """Return the encoder's output as the head reads it."""
+        return self.gain * (1 + self.balance.weight.detach()) * encoded if self.balance else encoded
 
     def losses(self, inputs: Inputs, labels: Tensor, mode: Mode = ALONE) -> Tensor:
         """One loss for each stay, [B]. With plans, each label is followed by the real plan."""
+        if self.trains_apart:
+            return self._losses_apart(inputs, labels, mode)
         joined = self.joined(self.encoder(inputs, mode), inputs)
         outputs = self.head(joined, inputs)
         if self.weighs_stays and self.head.steepest and outputs.requires_grad:
@@ -81,6 +101,17 @@ class Network(nn.Module):
         if not self.planner:
             return self.head.loss(outputs, labels)
         return self.head.loss(outputs, labels[:, 0]) + self.planner.loss(joined, outputs, labels[:, 1:].long())
+
+    def _losses_apart(self, inputs: Inputs, labels: Tensor, mode: Mode) -> Tensor:
+        assert self.direct
+        assert self.balance
+        encoded, direct = 2 * self.gain * self.encoder(inputs, mode), 2 * self.direct(inputs)
+        deep = self.head(F.pad(encoded, (0, direct.shape[1])), inputs)
+        linear = self.head(F.pad(direct, (encoded.shape[1], 0)), inputs)
+        balance = self.balance(len(inputs))[:, 0]
+        joint = torch.lerp(linear.detach(), deep.detach(), (1 + balance.view(-1, *[1] * (deep.dim() - 1))) / 2)
+        own = (self.head.loss(deep, labels) + self.head.loss(linear, labels)) / 2
+        return own + self.head.loss(joint, labels) + _BALANCE_PENALTY * balance.square()
 
     def weights(self) -> Tensor:
         """A copy of every weight, as one vector."""
@@ -103,7 +134,7 @@ class Network(nn.Module):
         first = weight.shape[1] - summaries.width
         end = first + summaries.overlapping
         if not self.weighs_stays:
-            return SparseWeights(places[:, :end].ravel())
+            return SparseWeights(places[:, (first if self.trains_apart else 0) : end].ravel())
         plain = places[:, end : end + summaries.layout.coded + summaries.layout.static].ravel()
         return SparseWeights(places[:, :end].ravel(), plain, first + np.array(summaries.abnormalities, np.int64))
 

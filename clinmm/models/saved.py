@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from numpy.typing import NDArray
 
+from clinmm.models.migration import added_weights, migrated_tensors
 from clinmm.models.network import Network
 from clinmm.runtime.errors import ClinmmError
 from clinmm.runtime.files import json_text, parse_json
@@ -34,12 +35,17 @@ class SavedModel:
 
     @property
     def hash(self) -> str:
-        return weights_hash(self.network.weights().cpu().numpy())
+        return model_hash(self.network, self.network.weights().cpu().numpy())
 
 
 def weights_hash(weights: NDArray[np.float32]) -> str:
-    """Return the SHA-256 of the weights, by which a later study names the model."""
     return hashlib.sha256(weights.astype("<f4").tobytes()).hexdigest()
+
+
+def model_hash(network: Network, weights: NDArray[np.float32]) -> str:
+    """Return the SHA-256 of the weights, by which a later study names the model. Migration leaves it as it was."""
+    added = np.flatnonzero(added_weights(network))
+    return weights_hash(weights if weights[added].any() else np.delete(weights, added))
 
 
 def write_model(
@@ -51,7 +57,7 @@ def write_model(
     files = {
         WEIGHTS: safetensors.torch.save({name: tensor.clone() for name, tensor in network.state_dict().items()}),
         STUDY: study_text(study).encode(),
-        CARD: "\n\n".join([title, *card, f"Model hash: {weights_hash(weights)}\n"]).encode(),
+        CARD: "\n\n".join([title, *card, f"Model hash: {model_hash(network, weights)}\n"]).encode(),
     }
     manifest = {"sha256": {name: _digest(name, files[name]) for name in (WEIGHTS, STUDY)}, **facts}
     for name, content in (files | {MANIFEST: json_text(manifest, _VERSION).encode()}).items():
@@ -85,7 +91,8 @@ def model_from_files(
                 raise damaged(name)
         study = parse_study(files[STUDY].decode(), str(folder / STUDY), settings).as_saved()
         network = Network(study)
-        network.load_state_dict(safetensors.torch.load(files[WEIGHTS]))
+        stored = safetensors.torch.load(files[WEIGHTS])
+        network.load_state_dict(migrated_tensors(network, stored) if manifest["format"] == 1 else stored)
         trained_at = list(manifest["trained_at"])
         seen_at = list(manifest.get("seen_at", trained_at))
         return SavedModel(study, network, bool(manifest["synthetic"]), trained_at, seen_at)

@@ -48,7 +48,7 @@ def run(network: Network, inputs: Inputs, mode: Mode | None, passes: int = 0) ->
         outputs = network.head(joined, chunk)
         plans = network.planner.decode(joined, outputs) if network.planner else chunk.patient[:, None][:, :0]
         dropped = network.encoder.top(trunk[:, None].expand(-1, passes, -1), keep)
-        outputs, varied = network.head.reported(outputs, chunk, network.gain * (dropped - encoded[:, None]))
+        outputs, varied = network.head.reported(outputs, chunk, network.scaled(dropped - encoded[:, None]))
         return outputs, plans, varied
 
     outputs, plans, varied = _by_chunk(network, inputs, work, pad=mode is None)

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from clinmm.models.bipartite import Bipartite
+from clinmm.models.bipartite import BINS, Bipartite
 from clinmm.models.encoder import ALONE, Encoder, Mode
 from clinmm.models.inputs import Inputs, Layout
-from clinmm.models.layers import Attention, Shared, dropout, norm
+from clinmm.models.layers import Attention, Position, Shared, dropout, norm
 from clinmm.models.modalities import FLAG, ModalityEncoder, channel_widths, channels, whole_window
 from clinmm.privacy.layers import DropoutMask
 from clinmm.study.features import MEASURED
@@ -60,19 +60,25 @@ class GraphLayer(nn.Module):
 
 
 class Nodes(nn.Module):
-    """A GCN from time differences and KL divergences, pooled over the measured features to [B, width]."""
+    """A GCN from time differences and KL divergences, pooled over the measured features to [B, width].
+
+    A feature node also reads its own distribution, since a very low reading has an edge of little weight.
+    """
 
     def __init__(self, features: int, size: Size) -> None:
         super().__init__()
         self.width = size.width
         self.read = Shared(features, size.width, std=features**-0.5)
-        self.identity = Shared(features, size.width, std=0.3)
+        self.identity = Shared(features, size.width, std=1.0)
+        self.shape = nn.Linear(BINS, size.width, bias=False)
         self.layers = nn.ModuleList(GraphLayer(size.width) for _ in range(size.graph_layers))
 
     def forward(self, graph: Bipartite) -> Tensor:
         stays, measured = graph.shape[0], (graph.degree > 0).unsqueeze(-1)
         identity, times = self.identity(stays), graph.time_differences(self.width)
-        features = identity + divergences_times(graph.distributions(), self.read(stays)) / graph.shape[1] ** 0.5
+        distributions = graph.distributions()
+        divergences = divergences_times(distributions, self.read(stays)) / graph.shape[1] ** 0.5
+        features = identity + divergences + self.shape(BINS**0.5 * distributions)
         for layer in self.layers:
             times, features = layer(graph, times, features)
         return (features * identity * measured).sum(1) / graph.shape[1] ** 0.5
@@ -115,6 +121,7 @@ class Edges(nn.Module):
         self.gate = Shared(3, layout.measured)
         self.across_features = ModalityEncoder(2 * layout.measured, size.width)
         self.convolve, self.attend = Convolution(size.width), Attention(size.width, size.heads)
+        self.position = Position(layout.steps, size.width)
         self.layers = nn.ModuleList(EdgeLayer(size) for _ in range(size.edge_layers - 1))
 
     def forward(self, graph: Bipartite) -> Tensor:
@@ -122,7 +129,7 @@ class Edges(nn.Module):
         opening = (a + _GATE_AT_THE_END) + (b + 1) * _GATE_FALL * (graph.time - 1) + c * graph.value
         kept = (1 + F.softsign(opening)) / 2
         sums = graph.over_time(self.steps, graph.value, 1.0, kept * graph.value, kept)
-        plain = self._convolved(sums[0], sums[1], 0.5)
+        plain = self.position(self._convolved(sums[0], sums[1], 0.5))
         remembered = self._convolved(sums[2].cumsum(1), sums[3].cumsum(1), _LEAST_MEMORY)
         bias = plain.new_zeros(1, 1, 1, self.steps)
         x = self.attend(remembered, bias, plain)
@@ -138,10 +145,11 @@ class Edges(nn.Module):
 
 
 class TimeGraph(Encoder):
-    """The time-feature graph, which fuses its nodes, its edges and each other modality by learned weights h.
+    """The time-feature graph, which fuses its nodes, its edges and each other modality by learned weights.
 
     x = [Nodes(graph), Edges(graph), GELU(W_m modality_m + b_m), ...]    [B, K, width]
-    z = norm(W dropout(concat_k((1 + h_k) * x_k)) + b)                   [B, width]
+    g = 1 + h + tanh(G concat(x))                                        [B, K, width], and so the stay's own
+    z = norm(W dropout(concat(g * x)) + b)                               [B, width]
     """
 
     def __init__(self, layout: Layout, options: Model) -> None:
@@ -158,6 +166,7 @@ class TimeGraph(Encoder):
         self.others = nn.ModuleDict({name: ModalityEncoder(width, size.width) for name, width in widths.items()})
         parts = bool(self.nodes) + bool(self.edges) + len(self.others)
         self.fusion = Shared(parts, size.width) if "learned_fusion" not in without else None
+        self.gate = nn.Linear(parts * size.width, parts * size.width, bias=False) if self.fusion else None
         self.output = nn.Linear(parts * size.width, size.width)
 
     def trunk(self, inputs: Inputs, mode: Mode = ALONE) -> Tensor:
@@ -169,8 +178,10 @@ class TimeGraph(Encoder):
             ]
         for name, encode in self.others.items():
             parts.append(encode(whole_window(inputs, name, given[name])) * given[name].recorded.any(1, keepdim=True))
-        stacked = torch.stack(parts, 1)
-        return (stacked * (1 + self.fusion(len(inputs))) if self.fusion else stacked).flatten(1)
+        joined = torch.cat(parts, 1)
+        if not (self.fusion and self.gate):
+            return joined
+        return joined * (1 + self.fusion(len(inputs)).flatten(1) + torch.tanh(self.gate(joined)))
 
     def top(self, trunk: Tensor, keep: DropoutMask | None = None) -> Tensor:
         return norm(self.output(dropout(trunk, self.dropout, keep)))

@@ -9,6 +9,7 @@ import torch
 from clinmm.methods.dp_sgd.optimiser import Lasso, take_step
 from clinmm.methods.dp_sgd.tuning import Tuning
 from clinmm.models.network import Network
+from clinmm.models.random_inputs import random_network
 from clinmm.privacy.clipping import Clipper
 from tests.support import TASKS, random_inputs, study
 
@@ -80,7 +81,33 @@ def test_noise_shortens_the_steps_and_the_encoders_most():
     network = Network(study())
     encoder = torch.nn.utils.parameters_to_vector(network.encoder.parameters())
     assert torch.equal(network.weights()[: network.encoder_size], encoder)
-    slight, heavy = (Tuning(network, 4000, noise).pace(len(network.weights())) for noise in (1e-5, 0.02))
-    assert slight == pytest.approx(1, abs=1e-3)
-    assert (heavy[len(encoder) - 1], heavy[len(encoder)]) == pytest.approx((0.25 * 0.5**0.5, 0.5**0.5))
-    assert Tuning(network, 4000, 0).pace(1) == 1
+    none, slight, heavy = (Tuning(network, 4000, noise).steps(network.study.training).pace for noise in (0, 1e-5, 0.02))
+    assert slight == pytest.approx(none, abs=1e-3)
+    assert heavy[: len(encoder)] == pytest.approx(0.25 * 0.5**0.5 * none[: len(encoder)])
+    assert heavy[len(encoder) : -1] == pytest.approx(0.5**0.5)
+    assert heavy[-1] == 0  # The balance of the paths has no private gradient, so noise alone would move it.
+
+
+@pytest.mark.parametrize(("start", "kept"), [([], False), ([f"training.start={'a' * 64}"], True)])
+def test_an_input_weight_with_no_gradient_is_pulled_to_zero_unless_a_saved_model_gave_it(start, kept):
+    network = Network(study("privacy.enabled=false", *start))
+    before = {name: weight.clone() for name, weight in network.state_dict().items()}
+    state, training = {"weights": network.weights().numpy()}, network.study.training
+    steps = Tuning(network, 4000, 0).steps(training)
+    for number in range(60):
+        take_step(state, np.zeros(len(steps.pace)), number, training, Lasso(np.arange(0), 0.0, np.zeros(0)), steps)
+    network.set_weights(torch.tensor(state["weights"]))
+    assert bool(network.encoder.hidden.read.weight.any()) == kept
+    assert torch.equal(network.encoder.fuse.weight, before["encoder.fuse.weight"])
+
+
+def test_without_privacy_each_path_learns_from_its_own_loss_alone():
+    network = random_network(chosen := study("privacy.enabled=false"))
+    inputs, labels = random_inputs(chosen, 20)
+
+    def slopes():
+        return torch.autograd.grad(network.losses(inputs, labels).sum(), [*network.encoder.parameters()])
+
+    before = slopes()
+    network.head.linear.weight.data[:, network.encoder.width :] *= 5
+    assert all(map(torch.equal, before, slopes()))

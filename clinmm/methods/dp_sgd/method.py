@@ -70,7 +70,7 @@ class Method(method.Method):
         if summed.query.descent:
             tuning = self.tuning(state)
             lasso = tuning.lasso(self._config.sparsity, state["centre"])
-            take_step(state, summed.values, summed.round, self._config, lasso, tuning.pace(len(summed.values)))
+            take_step(state, summed.values, summed.round, self._config, lasso, tuning.steps(self._config))
         elif not summed.saturated:
             noise = summed.query.noise * len(summed.sites) ** 0.5
             state["calibration"] = np.vstack([*state.get("calibration", ()), np.append(summed.values, noise)])

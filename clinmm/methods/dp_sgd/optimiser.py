@@ -16,8 +16,17 @@ AVERAGED_SHARE = 0.4
 """The model is the mean of the weights over this last share of the rounds, which averages noise away."""
 
 
-Pace = NDArray[np.float32] | float
-"""A factor on the step size: one for all weights, or one for each."""
+class Steps(NamedTuple):
+    """How FedAdam moves the weights. Each entry is one number for all of them, or one for each."""
+
+    pace: NDArray[np.float32] | float = 1.0
+    """A factor on the step size."""
+    tau: NDArray[np.float32] | float = TAU
+    threshold: NDArray[np.float32] | float = 0.0
+    """The share of a full step by which a weight is pulled to zero."""
+
+
+_PLAIN = Steps()
 
 
 class Lasso(NamedTuple):
@@ -32,9 +41,9 @@ class Lasso(NamedTuple):
 
 
 def take_step(
-    state: State, change: NDArray[np.float64], round: int, config: Config, lasso: Lasso, pace: Pace = 1.0
+    state: State, change: NDArray[np.float64], round: int, config: Config, lasso: Lasso, steps: Steps = _PLAIN
 ) -> None:
-    """FedAvg and FedProx add the mean update. FedAdam (Reddi et al., 2021) takes it as a gradient, at this `pace`.
+    """FedAvg and FedProx add the mean update. FedAdam (Reddi et al., 2021) takes it as a gradient.
 
     A vector joins the state only when it is first needed, since writing the checkpoint is much of a round's time.
     """
@@ -52,14 +61,17 @@ def take_step(
     rate = config.learning_rate * (config.local_steps or 1)
     pull = rate * lasso.strength
     if config.strategy == "fedadam":
-        mean, variance, steps = vector("mean"), vector("variance"), counted("steps")
+        mean, variance, taken = vector("mean"), vector("variance"), counted("steps")
         move /= rate
         mean += (1 - MOMENTUM) * (move - mean)
         variance += (1 - VARIANCE_DECAY) * (move * move - variance)
-        spread = (np.sqrt(variance / (1 - VARIANCE_DECAY**steps)) + TAU) / pace
-        move = mean * (config.server_learning_rate / (1 - MOMENTUM**steps)) / spread
+        spread = (np.sqrt(variance / (1 - VARIANCE_DECAY**taken)) + steps.tau) / steps.pace
+        move = mean * (config.server_learning_rate / (1 - MOMENTUM**taken)) / spread
         pull = config.server_learning_rate * lasso.strength / spread[lasso.where]
     weights = state["weights"] = np.add(state["weights"], move, out=move)
+    if config.strategy == "fedadam" and np.any(steps.threshold):
+        shrink = config.server_learning_rate * steps.pace * steps.threshold
+        weights -= weights.clip(-shrink, shrink)
     moved = weights[lasso.where] - lasso.centre
     if len(lasso.alike):
         moved[lasso.alike] -= moved[lasso.alike].mean()

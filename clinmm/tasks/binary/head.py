@@ -12,7 +12,9 @@ from clinmm.study.schema import Study
 class Head(TaskHead):
     """The log-odds [B] of the outcome."""
 
-    encoder_gain, is_sparse = 0.25, True
+    encoder_gain = 0.25
+    is_sparse = True
+    averages_paths = True
 
     def __init__(self, width: int, study: Study) -> None:
         super().__init__(width, 1)

@@ -15,7 +15,10 @@ from clinmm.tasks.multiclass.planner import Planner
 class Head(TaskHead):
     """The logits [B, classes], trained by cross-entropy."""
 
-    encoder_gain, is_sparse, calibration_gain = 0.25, True, 0.5**0.5
+    encoder_gain = 0.25
+    is_sparse = True
+    averages_paths = True
+    calibration_gain = 0.5**0.5
 
     def __init__(self, width: int, study: Study) -> None:
         assert isinstance(study.task, Config)
