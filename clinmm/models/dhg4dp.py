@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from clinmm.models.encoder import ALONE, AttentionShares, Encoder, Mode
 from clinmm.models.inputs import Inputs, Layout
-from clinmm.models.layers import Lookup, dropout, masked, norm, shares, weighted_mean
+from clinmm.models.layers import Lookup, Shared, dropout, masked, norm, shares, weighted_mean
 from clinmm.models.logistic import Summaries
 from clinmm.models.modalities import ModalityEncoder
 from clinmm.privacy.layers import DropoutMask
@@ -29,6 +29,8 @@ SIZES = {"compact": Size(12, 8, 16), "paper": Size(48, 32, 128)}
 MOST_IN_A_STEP = 24
 """Where time steps stand in for visits, the coded features that one holds."""
 _SPREAD = 0.5
+_RECENCY = 0.5
+"""At the start of training, a visit's score is this much below that of the visit after it."""
 
 
 class Visits(NamedTuple):
@@ -102,11 +104,34 @@ class Transition(nn.Module):
         return torch.softmax(F.pad(scores, (1, 0)), -1)[..., 1:] @ self.value(diagnosed)
 
 
+class EmergingContext(nn.Module):
+    """What each code takes from its visit, asked by the codes that emerged in the visit before (equations 7 to 9).
+
+        Z_en^t = softmax(Z_N^(t-1) W_q (Z_N^(t-1) W_k)^T / sqrt(a)) Z_D^t W_v
+
+    Z_D is [B, T, K, embedding], and Z_N is its rows of emerging codes, with zeros for the rest. W_v gives the result as
+    the GRU's gates read it, [B, T, K, 3 width].
+    """
+
+    def __init__(self, size: Size) -> None:
+        super().__init__()
+        self.query_key = nn.Linear(size.embedding, 2 * size.attention, bias=False)
+        self.value = nn.Linear(size.embedding, 3 * size.width, bias=False)
+
+    def forward(self, diagnosed: Tensor, parts: Split) -> Tensor:
+        emerging = parts.neighbouring | parts.unrelated
+        before = parts.same.to(diagnosed.dtype) @ _before(diagnosed * emerging.unsqueeze(-1))
+        query, key = self.query_key(before).chunk(2, -1)
+        scores = query @ key.mT / key.shape[-1] ** 0.5 + masked(emerging | parts.persistent).unsqueeze(-2)
+        out: Tensor = self.value(torch.softmax(scores, -1) @ diagnosed)
+        return out
+
+
 class ModifiedGRU(nn.Module):
     """A GRU with a state for each code of a visit. [B, T, K, inputs] to [B, T, K, width].
 
-    A persistent code updates its own state from the visit before (equations 22 to 24), and an emerging one starts from
-    its transition (25 and 26).
+    A persistent code updates its own state from the visit before (equations 22 to 24), from its vector and its
+    `context` (10). An emerging one starts from its transition (25 and 26).
     """
 
     def __init__(self, inputs: int, width: int) -> None:
@@ -115,11 +140,12 @@ class ModifiedGRU(nn.Module):
         self.gates = nn.Linear(width, 2 * width, bias=False)
         self.candidate = nn.Linear(width, width, bias=False)
 
-    def forward(self, x: Tensor, emerging: Tensor | None, parts: Split) -> Tensor:
+    def forward(self, x: Tensor, emerging: Tensor | None, parts: Split, context: Tensor | None = None) -> Tensor:
         width = self.candidate.in_features
         states = [x.new_zeros(len(x), x.shape[2], width)]
         starts = None if emerging is None else emerging.tanh().unbind(1)
-        for visit, read in enumerate(self.read(x).unbind(1)):
+        reads = self.read(x) if context is None else self.read(x) + context
+        for visit, read in enumerate(reads.unbind(1)):
             own, (for_gates, for_candidate) = parts.same[:, visit].to(x.dtype) @ states[-1], read.split(2 * width, -1)
             update, reset = torch.sigmoid(for_gates + self.gates(own)).chunk(2, -1)
             state = torch.lerp(own, torch.tanh(for_candidate + self.candidate(reset * own)), update)
@@ -130,10 +156,10 @@ class ModifiedGRU(nn.Module):
 class DHG4DP(Encoder):
     """DHG4DP, which follows each code from visit to visit. Without visits, a time step with coded features is one.
 
-    p = GELU(W summaries + b)                                  [B, embedding]
-    d_tk = GELU(W (E_code + E_family + Hypergraph_t + p) + b)  [B, T, K, embedding]
-    v_t = max_k ModifiedGRU(d, Transition(d))_tk               [B, T, width]
-    z = norm(W dropout([sum_t softmax_t(w . v_t) v_t, p]) + b) [B, width]
+    p = GELU(W summaries + b)                                               [B, embedding]
+    d_tk = GELU(W (E_code + E_family + Hypergraph_t + p) + b)               [B, T, K, embedding]
+    v_t = max_k ModifiedGRU(d, Transition(d), EmergingContext(d))_tk        [B, T, width]
+    z = norm(W dropout([sum_t softmax_t(w . v_t + position_t) v_t, p]) + b) [B, width]
     """
 
     families: Tensor
@@ -151,8 +177,13 @@ class DHG4DP(Encoder):
         self.convolve = None if "hypergraph" in without else HypergraphConvolution(size.embedding)
         self.diagnosed = ModalityEncoder(size.embedding, size.embedding)
         self.transition = None if "transition" in without else Transition(codes, size, has_graph=self.has_graph)
+        self.context = None if "transition" in without else EmergingContext(size)
         self.gru = ModifiedGRU(size.embedding, size.width)
         self.score = None if "temporal_attention" in without else nn.Linear(size.width, 1, bias=False)
+        self.position = None
+        if self.score:
+            self.position = Shared(layout.steps)
+            self.position.weight.data = _RECENCY * torch.arange(1.0 - layout.steps, 1)
         self.fuse = nn.Linear(size.width + size.embedding * bool(self.patient), size.width)
 
     def trunk(self, inputs: Inputs, mode: Mode = ALONE) -> Tensor:
@@ -184,11 +215,13 @@ class DHG4DP(Encoder):
         if self.transition:
             context = family + shares(parts.related.to(own.dtype)) @ _before(own) if self.convolve else family
             emerging = self.transition(codes, diagnosed, context, parts)
-        states, came = self.gru(diagnosed, emerging, parts), present.any(-1)
+        states = self.gru(diagnosed, emerging, parts, self.context(diagnosed, parts) if self.context else None)
+        came = present.any(-1)
         pooled = (states + masked(present).unsqueeze(-1)).amax(2) * came.unsqueeze(-1)
-        if not self.score:
+        if not (self.score and self.position):
             return pooled, F.pad(came[:, -1:].to(own.dtype), (came.shape[1] - 1, 0))
-        return pooled, torch.softmax(self.score(pooled).squeeze(-1) + masked(came), -1) * came
+        scores = self.score(pooled).squeeze(-1) + self.position(len(pooled))
+        return pooled, torch.softmax(scores + masked(came), -1) * came
 
 
 def _visits(inputs: Inputs) -> Visits:

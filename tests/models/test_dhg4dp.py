@@ -1,13 +1,25 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 
-from clinmm.models.dhg4dp import ModifiedGRU, split
+from clinmm.data.store import write_sites
+from clinmm.models.dhg4dp import SIZES, EmergingContext, ModifiedGRU, split
 from clinmm.models.probes import looped_clipped_sum
 from clinmm.models.random_inputs import random_network
+from clinmm.predict import Predictor
 from clinmm.privacy.clipping import Clipper
-from tests.support import MODELS, TASKS, random_inputs, study
+from clinmm.simulate.pretraining import pretrain
+from clinmm.study.file import parse_study
+from tests.support import MODELS, TASKS, event_table, random_inputs, study
+
+ORDER = """
+name = "order"
+task = { index = "START", observe = "6d", outcome = "MEDS_DEATH", horizon = "9d", data_until = "2030-01-01" }
+model = { name = "dhg4dp", steps = 6 }
+"""
 
 
 def built(*settings, count=20):
@@ -39,6 +51,41 @@ def test_the_gru_over_slots_equals_one_with_a_state_for_each_code():
                     now[code] = (1 - z) * state + z * torch.tanh(read[12:] + gru.candidate(r * state))
                 assert torch.allclose(found[patient, visit, slot], now[code], atol=1e-5)
             before = now
+
+
+def test_the_emerging_context_is_equation_8_over_the_visits_codes():
+    codes, layer = built()[1].visits.long(), EmergingContext(SIZES["compact"])
+    diagnosed, parts = torch.randn(*codes.shape, 12), split(codes, codes // 10, has_graph=True)
+    found = layer(diagnosed, parts)
+    for patient, visits in enumerate(codes.tolist()):
+        emerged = {}
+        for visit, slots in enumerate(visits):
+            filled, own = [slot for slot, code in enumerate(slots) if code], diagnosed[patient, visit]
+            if filled:
+                query, key = layer.query_key(
+                    torch.stack([emerged.get(slots[slot], torch.zeros(12)) for slot in filled])
+                ).chunk(2, -1)
+                expected = torch.softmax(query @ key.T / 8**0.5, -1) @ layer.value(own[filled])
+                assert torch.allclose(found[patient, visit, filled], expected, atol=1e-5)
+            emerged = {slots[slot]: own[slot] for slot in filled if not parts.persistent[patient, visit, slot]}
+
+
+def test_it_learns_which_of_two_diagnoses_came_first(tmp_path):
+    """Each is recorded once, neither in the first visit, and never in visits that follow each other."""
+    text = ORDER + "".join(f'features.{code} = {{ modality = "codes", codes = ["{code}"] }}\n' for code in "abcde")
+    random, rows = np.random.default_rng(0), []
+    for patient in range(500):
+        visits = random.choice(list("cde"), 6)
+        first = random.integers(1, 4)
+        visits[[first, random.integers(first + 2, 6)]] = ["a", "b"] if patient % 2 else ["b", "a"]
+        rows += [(patient, 12 + 24 * day, str(code)) for day, code in enumerate(visits)]
+        rows += [(patient, 0, "START"), (patient, 200 if patient % 2 else 999, "MEDS_DEATH")]
+    for name, own in (("train", rows[:2400]), ("test", rows[2400:])):
+        write_sites(tmp_path / name, [(name, event_table(*own))], "synthetic", "a test")
+    pretrain(parse_study(text, "order.toml"), tmp_path / "train", tmp_path / "model", seed=0)
+    predictor = Predictor(tmp_path / "model")
+    table = predictor.predictions(predictor.read(tmp_path / "test"), passes=0)
+    assert roc_auc_score(table["subject_id"] % 2, table["risk"]) > 0.9
 
 
 def test_the_order_of_a_visits_codes_does_not_matter_and_that_of_visits_does():
