@@ -30,6 +30,7 @@ def truthful(size, seed=0):
 def test_a_true_model_is_found_to_be_calibrated():
     found = KIND.exact(truthful(4000), np.arange(4000))
     assert found["coverage"].estimate == pytest.approx(0.95, abs=0.01)
+    assert found["variance_calibration"].estimate == pytest.approx(1, abs=0.05)
     assert (found["oe_ratio"].estimate, found["calibration_slope"].estimate) == pytest.approx((1, 1), abs=0.12)
     assert [abs(point["observed"] - point["forecast"]) < 1.5 * point["margin"] for point in found["course"]] == [
         True
@@ -61,6 +62,7 @@ def test_the_measures_are_those_of_the_columns_that_predict_gives():
         "mae": abs(errors),
         "coverage": (low <= real) & (real <= high),
         "width": high - low,
+        "variance_calibration": (errors / ((high - low) / 2 / 1.959964)) ** 2,
         "rnh": (0.1 * KIND.feature.scale / abs(errors)).clip(max=1),
     }
     assert {key: found[key].value for key in KEYS} == pytest.approx(
@@ -92,6 +94,19 @@ def test_released_intervals_hold_the_truth():
         found = KIND.released(parts[random.integers(200, size=6)].sum(0) + random.normal(0, noise, KIND.cells), noise)
         held.append([found[key].low <= truth[key].value <= found[key].high for key in KEYS])
     assert np.mean(held, 0).min() > 0.91
+
+
+def test_forecasts_that_are_too_sure_have_a_variance_calibration_above_1_and_one_stay_moves_it_little():
+    scored = truthful(2000)
+    values, forecast = scored.labels[:, 1 + MOST_MEASUREMENTS :][:, :3], KIND.forecast
+    values += 0.3 * (values - forecast.moments(torch.tensor(scored.outputs))[0].numpy())
+
+    def released():
+        return KIND.released(KIND.contributions(scored).sum(0), 0)["variance_calibration"].estimate
+
+    assert (before := released()) == pytest.approx(1.3**2, rel=0.07)
+    values[0] = 1e6
+    assert 0 < released() - before <= 9 / 2000
 
 
 def test_a_small_site_gives_no_estimate_and_one_with_few_expansions_gives_no_auroc():

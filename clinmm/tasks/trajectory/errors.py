@@ -31,6 +31,7 @@ def errors_of(forecast: Forecast, scored: Scored) -> Errors:
         "mae": error.abs(),
         "coverage": error.abs() <= reach,
         "width": 2 * reach,
+        "variance_calibration": (Z * error / reach).square(),
     }
     if scored.disturbed is not None:
         moved = forecast.scale * (forecast.moments(torch.tensor(scored.disturbed), times)[0] - mean)

@@ -38,6 +38,7 @@ SAVED = Measure("mse_saved", "MSE saved", "plain", compared=False)
 MAE = Measure("mae", "MAE", "log", better="lower")
 COVERAGE = Measure("coverage", "Coverage", "logit", better=0.95)
 WIDTH = Measure("width", "Width", "log", 2, better="lower")
+VC = Measure("variance_calibration", "VC", "log", 2, better=1.0)
 RNH = Measure("rnh", "RNH", "logit", 2, better="lower")
 _ERRORS_GAIN, _COURSE_GAIN = 1.5, 0.6
 """The size of these two parts of the release beside the histogram's."""
@@ -61,12 +62,14 @@ class Metrics(TaskMetrics):
         self.expansion = Expansion(study)
         scales = self.course.largest_error if study.privacy.enabled else 2 * BOUND
         self.largest = largest = scales * (self.feature.scale or 1.0)
+        self.largest_ratio = 9 if study.privacy.enabled else 100
         self.errors = Means(
             Bounded("mse", 0, largest**2, share=4),
             Bounded(SAVED.key, -(largest**2), largest**2, share=4),
             Bounded(MAE.key, 0, largest),
             Bounded(COVERAGE.key, 0, 1, share=3),
             Bounded(WIDTH.key, 0, 2 * largest, share=0.5),
+            Bounded(VC.key, 0, self.largest_ratio, share=0.5),
             Bounded(RNH.key, 0, 1, share=0.5),
         )
         self.at_a_time = Means(Bounded("forecast", -largest, largest), Bounded("error", -largest, largest, share=2))
@@ -74,7 +77,7 @@ class Metrics(TaskMetrics):
         self.unit = "natural logarithms" if self.feature.log else unit_in_words(self.feature.unit) or "its own unit"
         meaning = f"the mean squared error of the forecasts of {self.name}, in {self.unit} (0 at best)"
         mse = Measure("mse", "MSE", "log", better="lower", meaning=meaning)
-        self.of_errors = (mse, SAVED, MAE, COVERAGE, WIDTH, RNH)
+        self.of_errors = (mse, SAVED, MAE, COVERAGE, WIDTH, VC, RNH)
         self.measures = self.of_errors + self.expansion.measures
         self.brief = (self.headline, SAVED, COVERAGE, self.expansion.headline)
         self.cells = self.expansion.cells + self.errors.cells + len(self.course.at) * self.at_a_time.cells
@@ -114,6 +117,7 @@ class Metrics(TaskMetrics):
             MAE.key: abs(errors),
             COVERAGE.key: abs(errors) < Z * spread,
             WIDTH.key: np.full(len(errors), 2 * Z * spread),
+            VC.key: (errors / spread) ** 2,
             RNH.key: np.zeros(len(errors)),
         }
         of_errors = _ERRORS_GAIN * counts.sum() * self.errors.contributions(values).mean(0)
@@ -201,7 +205,7 @@ class Metrics(TaskMetrics):
         limit = self.largest
         clipped = (
             f"Its squared error counted as at most {limit**2:.3g}, its absolute error as {limit:.3g} and its width as "
-            f"{2 * limit:.3g}, in {self.unit}, so larger ones are understated. "
+            f"{2 * limit:.3g}, in {self.unit}, and its VC as {self.largest_ratio}, so larger ones are understated. "
         )
         return (
             "A stay had one figure for each measure, the mean over its later measurements. "

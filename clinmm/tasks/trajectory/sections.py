@@ -33,6 +33,8 @@ def sections(metrics: Metrics, by_site: BySite, pooled: Pooled | None) -> list[S
             f"{metrics.name} was really measured. "
             "MSE saved is how much larger the MSE would be if the latest value were carried forward. "
             "Coverage is the share of measurements inside their 95% intervals, and width the mean length of those. "
+            "VC, the variance calibration, is the mean of each squared error over its forecast variance. It is 1 at "
+            "best, and above 1 where the forecasts are too sure. "
             "RNH is how far a forecast moves when noise is added to its inputs, as a share of its error. Patients who "
             "died or were not measured again say nothing here, so the courses are those of patients who were.",
             "small",
