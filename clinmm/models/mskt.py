@@ -13,7 +13,8 @@ from clinmm.models.modalities import ModalityEncoder, channel_widths, channels
 from clinmm.privacy.layers import DropoutMask
 from clinmm.study.model import Model
 
-KERNELS = ("linear", "polynomial", "rbf", "matern")
+KERNELS = {"linear": (1.0, 4.0), "polynomial": (0.9, 0.7), "rbf": (0.45, 0.25), "matern": (0.65, 0.1)}
+"""Where each starts: its length scale between embeddings, and its reach in time as a share of the window."""
 
 
 class Size(NamedTuple):
@@ -44,20 +45,33 @@ def kernel_matrix(name: str, x: Tensor, scale: Tensor) -> Tensor:
 class MultiScaleKernels(nn.Module):
     """Each step's likeness to every other step, under N kernels. [B, T, d] and [B, T] to [B, T, d].
 
+    K_n(s, t) = k_n(x_s, x_t) exp(-(fading_n (s - t) / T)^2)
     z_t = W [K_1(t, .), ..., K_N(t, .)]
+
+    A stay's steps are much alike, so kernels of one scale all say the same. Each starts at its own, in value and time.
     """
 
     def __init__(self, names: list[str], steps: int, width: int) -> None:
         super().__init__()
         self.names = names
         self.scales = Shared(len(names))
+        self.fading = Shared(len(names))
+        scales, reaches = torch.tensor([KERNELS[name] for name in names]).T
+        self.scales.weight.data = scales.log().atanh()
+        self.fading.weight.data = 1 / reaches
         self.transform = nn.Linear(len(names) * steps, width, bias=False)
 
     def forward(self, x: Tensor, present: Tensor) -> Tensor:
-        unit, scales = norm(x) / x.shape[-1] ** 0.5, self.scales(len(x))[..., None, None].tanh().exp()
-        rows = [kernel_matrix(name, unit, scales[:, n]) * present[:, None] for n, name in enumerate(self.names)]
-        out: Tensor = self.transform(torch.cat(rows, -1))
+        out: Tensor = self.transform((self.matrices(x) * present[:, None, None]).flatten(2))
         return out
+
+    def matrices(self, x: Tensor) -> Tensor:
+        """Return K_n(s, t) as [B, s, N, t]."""
+        unit = norm(x) / x.shape[-1] ** 0.5
+        scales = self.scales(len(x))[..., None, None].tanh().exp()
+        alike = torch.stack([kernel_matrix(name, unit, scales[:, n]) for n, name in enumerate(self.names)], 2)
+        times = torch.arange(x.shape[1], device=x.device) / x.shape[1]
+        return alike * torch.exp(-(self.fading(len(x))[:, None, :, None] * (times[:, None, None] - times)).square())
 
 
 class TransformerLayer(nn.Module):

@@ -9,7 +9,7 @@ from scipy.stats import multivariate_normal, norm
 from sklearn.gaussian_process.kernels import RBF, DotProduct, Matern
 
 from clinmm.evaluation.scoring import disturbed
-from clinmm.models.mskt import kernel_matrix
+from clinmm.models.mskt import KERNELS, MultiScaleKernels, kernel_matrix
 from clinmm.models.random_inputs import random_network
 from clinmm.tasks.trajectory import process
 from clinmm.tasks.trajectory.forecast import PROCESS
@@ -33,6 +33,21 @@ def drawn(stays, times, spread=1.0):
 def test_the_kernels_are_scikit_learns(name):
     x = torch.tensor(np.random.default_rng(0).normal(0, 0.3, (1, 5, 4)))
     assert kernel_matrix(name, x, torch.tensor(0.7))[0].numpy() == pytest.approx(REFERENCES[name](x[0]), abs=1e-4)
+
+
+def test_the_kernels_start_unlike_each_other_and_with_no_fading_are_the_plain_ones():
+    torch.manual_seed(0)
+    x = torch.randn(50, 1, 16) + 0.2 * torch.randn(50, 12, 16).cumsum(1)  # A stay's steps are much alike.
+    kernels = MultiScaleKernels(list(KERNELS), 12, 16).requires_grad_(False)
+
+    def likeness():
+        return kernels.matrices(x).movedim(2, 0).flatten(1).corrcoef()[*torch.triu_indices(4, 4, 1)]
+
+    at_first = likeness()
+    kernels.fading.weight.zero_(), kernels.scales.weight.zero_()
+    assert at_first.mean() < 0.8 < 0.95 < likeness().mean()
+    unit = torch.nn.functional.layer_norm(x, [16], eps=1e-2) / 4
+    assert torch.equal(kernels.matrices(x)[:, :, 2], kernel_matrix("rbf", unit, torch.tensor(1.0)))
 
 
 @given(st.lists(st.floats(-1e30, 1e30), min_size=8, max_size=8), st.lists(st.floats(0, 1), min_size=1, max_size=16))
