@@ -1,6 +1,10 @@
-"""Forecasts of real serial bilirubin at held-out sites, beside two rivals, with DP off and on.
+"""Forecasts at held-out sites, beside a sparse Gaussian process (GP) and other rivals.
 
-python benchmarks/trajectory.py [--seeds N] [--table FILE.csv] [--set KEY=VALUE]...
+python benchmarks/trajectory.py [pbcseq] [kidney] [--seeds N] [--table FILE.csv] [--set KEY=VALUE]...
+
+`pbcseq` forecasts serial bilirubin, with DP off and on. `kidney` forecasts urea and creatinine on the second day of
+intensive care from the first, in PhysioNet 2012. It trains and chooses on set A, and scores each ICU type's set B with
+the models that saw no stay of that type.
 
 Every patient counts the same in a mean, and so do a patient's stays, and a stay's measurements.
 """
@@ -8,24 +12,28 @@ Every patient counts the same in a mean, and so do a patient's stays, and a stay
 import argparse
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from measure import clinmm, header, real_data, row
 from scipy.special import logit
+from sklearn.ensemble import HistGradientBoostingRegressor
 from sparse_gp import SparseGP
 
 from clinmm.data.site import Cohort, load_cohort
 from clinmm.data.store import find_sites
 from clinmm.evaluation.metrics import metrics_of
 from clinmm.evaluation.results import Results
-from clinmm.models.logistic import summarise
+from clinmm.models.inputs import Layout
+from clinmm.models.logistic import Summaries, summarise
 from clinmm.models.network import Network
 from clinmm.planning.plan import make_plan
 from clinmm.predict import Predictor
@@ -46,17 +54,32 @@ from clinmm.tasks.trajectory.forecast import FollowUp, Forecast
 STUDY = Path(__file__).with_name("pbcseq.toml")
 NO_DP = "privacy.enabled=false"
 RUNS = {"mskt, DP off": [NO_DP], "mskt, epsilon 8": ["privacy.epsilon=8"]}
-INDUCING = 48
-RIVALS = [*product([("latest", True)], [1, 3, 8]), *product([("latest", False), ("summaries", False)], [3])]
-"""The GP's inputs, whether each has its own length scale, and how many independent rows a patient is worth."""
-CHOICES = [
-    [f"training.rounds={rounds}", f"training.sparsity={sparsity}", *more]
-    for rounds, sparsity, *more in [
-        *((80, 1), (80, 4), (80, 12), (80, 1, "model.direct=false"), (40, 1), (40, 0.3), (25, 0)),
-        (25, 0.5, "training.server_learning_rate=0.05"),
-    ]
+KIDNEY = Path(__file__).with_name("kidney.toml")
+Moments = tuple[torch.Tensor, torch.Tensor | None]
+"""The mean of each measurement, and any variance."""
+
+
+class Rival(NamedTuple):
+    """One way to set up the GP."""
+
+    inputs: str
+    relevance: bool = True
+    """Whether each input has its own length scale."""
+    worth: int = 1
+    """How many independent rows a patient is worth."""
+    inducing: int = 48
+
+
+RIVALS = [
+    *(Rival("latest", worth=worth) for worth in (1, 3, 8)),
+    *(Rival(inputs, relevance=False, worth=3) for inputs in ("latest", "summaries")),
 ]
-"""What `mskt` may choose among without DP, in the same way as the GP."""
+KIDNEY_RIVALS = [
+    Rival("latest"),
+    Rival("trends", inducing=96),
+    Rival("all", inducing=96),
+    Rival("all", relevance=False, inducing=96),
+]
 
 
 class Visits:
@@ -75,6 +98,10 @@ class Visits:
         summaries, column = summarise(inputs), names(study.features, *MEASURED).index(study.task.trajectory.feature)
         self.latest = inputs.summaries[self.stay, column, 2].double()
         features = {"latest": [summaries[..., 1], summaries[:, column, ::2]], "summaries": [summaries.flatten(1)]}
+        recent = inputs.values[:, -1 - study.model.steps // 3 :]
+        trends = [recent[:, -1] - recent[:, 0], inputs.values[..., column] - inputs.values[:, -1:, column]]
+        features["trends"] = [summaries[..., 1], inputs.summaries[:, column], *trends]
+        features["all"] = [Summaries(Layout.of(study), study.model).trunk(inputs), *trends]
         self.features = {
             name: torch.column_stack([self.times[self.real], torch.column_stack([*parts, inputs.static])[self.stay]])
             for name, parts in features.items()
@@ -84,29 +111,39 @@ class Visits:
         return torch.bincount(self.patient, self.weight * values)
 
 
-def sparse_gp(visits: Visits) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each site's change from the latest value, by the variant that does best between the other two sites."""
-    change = visits.value - visits.latest
+def fitted(visits: Visits, rival: Rival, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return every measurement's mean and variance, by a GP of the change from the latest value at these rows."""
+    x = visits.features[rival.inputs]
+    x = x[:, x[rows].std(0) > 1e-6]
+    inducing = x[rows][torch.randperm(int(rows.sum()), generator=torch.Generator().manual_seed(0))[: rival.inducing]]
+    model = SparseGP(inducing, relevance=rival.relevance)
+    model.fit(x[rows], (visits.value - visits.latest)[rows], rival.worth * visits.weight[rows])
+    change, variance = model.predict(x)
+    return visits.latest + change, variance
 
-    def fitted(variant: tuple[tuple[str, bool], int], rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        (inputs, relevance), worth = variant
-        x = visits.features[inputs]
-        inducing = x[rows][torch.randperm(int(rows.sum()), generator=torch.Generator().manual_seed(0))[:INDUCING]]
-        return (
-            SparseGP(inducing, relevance=relevance).fit(x[rows], change[rows], worth * visits.weight[rows]).predict(x)
-        )
 
+def boosted(visits: Visits, rows: torch.Tensor) -> Moments:
+    x = visits.features["all"]
+    trees = HistGradientBoostingRegressor(
+        learning_rate=0.05, max_iter=200, max_leaf_nodes=10, max_features=0.3, max_bins=63, random_state=0
+    )
+    trees.fit(x[rows], (visits.value - visits.latest)[rows], visits.weight[rows])
+    return visits.latest + torch.tensor(trees.predict(x)), None
+
+
+def sparse_gp(visits: Visits) -> Moments:
+    """Return each site's forecasts, by the variant that does best between the other two sites."""
     sites, losses = range(int(visits.site.max()) + 1), torch.zeros(len(RIVALS), 3, 3)
     for (number, variant), site in product(enumerate(RIVALS), sites):
-        squared = (fitted(variant, visits.site == site)[0] - change).square()
+        squared = (fitted(visits, variant, visits.site == site)[0] - visits.value).square()
         losses[number, site] = torch.bincount(visits.site, visits.weight * squared)
-    mean, variance = torch.empty(2, len(change), dtype=torch.float64)
+    mean, variance = torch.empty(2, len(visits.value), dtype=torch.float64)
     for site in sites:
         first, second = (other for other in sites if other != site)
         variant, own = RIVALS[(losses[:, first, second] + losses[:, second, first]).argmin()], visits.site == site
         print(f"GP without site {site + 1}: {variant}")
-        mean[own], variance[own] = (each[own] for each in fitted(variant, ~own))
-    return visits.latest + mean, variance
+        mean[own], variance[own] = (each[own] for each in fitted(visits, variant, ~own))
+    return mean, variance
 
 
 def held_out_outputs(study: Study, cohorts: dict[str, Cohort], run: Path, seed: int) -> torch.Tensor:
@@ -123,30 +160,13 @@ def held_out_outputs(study: Study, cohorts: dict[str, Cohort], run: Path, seed: 
     return torch.cat(outputs)
 
 
-def tuned(settings: list[str], cohorts: dict[str, Cohort], seeds: int) -> list[torch.Tensor]:
-    """For each seed, each site's outputs under the choice that does best between the other two sites."""
-
-    def outputs(choice: list[str], among: dict[str, Cohort], seed: int) -> dict[str, torch.Tensor]:
-        study, found = load_study(STUDY, [*settings, NO_DP, *choice]), {}
-        network = Network(study)
-        for site, weights in held_out_models(Alternative("", study), among, seed, lambda done: None).items():
-            network.set_weights(torch.tensor(weights))
-            found[site] = torch.tensor(scored_cohort(network, among[site]).outputs)
-        return found
-
-    def error(choice: list[str], pair: dict[str, Cohort]) -> float:
-        visits, found = Visits(load_study(STUDY, settings), pair), outputs(choice, pair, 0)
-        mean, _ = visits.forecast.moments(torch.cat([found[site] for site in pair]), visits.times)
-        return float(visits.by_patient((mean[visits.real] - visits.value).square()).mean())
-
-    best = {}
-    for site in cohorts:
-        best[site] = min(CHOICES, key=partial(error, pair={name: cohorts[name] for name in cohorts if name != site}))
-        print(f"mskt without {site}: {best[site]}")
-    return [torch.cat([outputs(best[site], cohorts, seed)[site] for site in cohorts]) for seed in range(seeds)]
+def moments(visits: Visits, outputs: torch.Tensor) -> Moments:
+    mean, covariance = visits.forecast.moments(outputs, visits.times)
+    return mean[visits.real], process.variances(covariance)[visits.real]
 
 
-def errors_table(visits: Visits, models: dict[str, list[tuple[torch.Tensor, torch.Tensor | None]]]) -> None:
+def errors_table(title: str, visits: Visits, models: dict[str, list[Moments]]) -> None:
+    """Print each model's errors over its seeds. The first model carries the last value, and the second is the GP."""
     forecast = visits.forecast
 
     def squared(name: str) -> torch.Tensor:
@@ -164,13 +184,17 @@ def errors_table(visits: Visits, models: dict[str, list[tuple[torch.Tensor, torc
         return "" if name == rival else f"{ratio - 1:+.1%} ({ratio - 1 - margin:+.1%} to {ratio - 1 + margin:+.1%})"
 
     carried, gp, *_ = models
-    header("Errors, of log bilirubin", "model", "MSE (range of seeds)", "MAE", "coverage", "width")
+    header(f"Errors, of log {title}", "model", "MSE (range of seeds)", "MAE", "coverage", "width", "VC")
     for name, runs in models.items():
         errors = [forecast.scale * (mean - visits.value) for mean, _ in runs]
         reaches = [Z * forecast.scale * variance.sqrt() for _, variance in runs if variance is not None]
         covered = [error.abs() <= reach for error, reach in zip(errors, reaches, strict=False)]
-        intervals = [spread(covered, ".1%"), spread([2 * reach for reach in reaches], ".2f")] if reaches else ["", ""]
-        row(name, spread([error**2 for error in errors]), spread([error.abs() for error in errors]), *intervals)
+        ratios = [(Z * error / reach).square() for error, reach in zip(errors, reaches, strict=False)]
+        intervals = [""] * 3
+        if reaches:
+            intervals = [spread(covered, ".1%"), spread([2 * reach for reach in reaches], ".2f"), spread(ratios, ".2f")]
+        squares = spread([error**2 for error in errors], ".4f")
+        row(name, squares, spread([error.abs() for error in errors]), *intervals)
     header("MSE", "model", f"beside {carried} (95% interval)", f"beside {gp}", "each stay alike", "in (mg/dL)²")
     for name, runs in models.items():
         by_stay = np.mean([np.average((m - visits.value).square(), weights=visits.in_stay) for m, _ in runs])
@@ -180,7 +204,7 @@ def errors_table(visits: Visits, models: dict[str, list[tuple[torch.Tensor, torc
             against(name, carried),
             against(name, gp),
             f"{forecast.scale**2 * by_stay:.3f}",
-            spread(in_units, ".1f"),
+            spread(in_units, ".3g"),
         )
 
 
@@ -228,7 +252,7 @@ def milliseconds(predictor: Predictor, cohort: Cohort) -> float:
     return median(times)
 
 
-def benchmark(table: Path, settings: list[str], seeds: int, scratch: Path) -> None:
+def pbcseq(table: Path, settings: list[str], seeds: int, scratch: Path) -> None:
     clinmm("import", "table", table, "--subject", "id", "--time", "day", "--deal", 3, "--out", scratch / "sites")
     study = load_study(STUDY, settings)
     cohorts = {site.name: load_cohort(site, study).labelled() for site in find_sites(scratch / "sites")}
@@ -238,14 +262,9 @@ def benchmark(table: Path, settings: list[str], seeds: int, scratch: Path) -> No
     chances: dict[str, list[dict[str, torch.Tensor]]] = {}
     for (name, own), seed in product(RUNS.items(), range(seeds)):
         outputs = held_out_outputs(load_study(STUDY, settings + own), cohorts, scratch / f"{name} {seed}", seed)
-        mean, covariance = visits.forecast.moments(outputs, visits.times)
-        models.setdefault(name, []).append((mean[visits.real], process.variances(covariance)[visits.real]))
+        models.setdefault(name, []).append(moments(visits, outputs))
         chances.setdefault(name, []).append(risks(visits.forecast, outputs, visits, duration(study.task.horizon)))
-    for outputs in tuned(settings, cohorts, seeds):
-        mean, covariance = visits.forecast.moments(outputs, visits.times)
-        found = (mean[visits.real], process.variances(covariance)[visits.real])
-        models.setdefault("mskt, DP off, tuned in each fold", []).append(found)
-    errors_table(visits, models)
+    errors_table("bilirubin", visits, models)
     for name, by_seed in chances.items():
         risks_table(name, visits, by_seed)
     header("What the sites released, first seed", "study", "site", "MSE", "coverage")
@@ -264,16 +283,70 @@ def benchmark(table: Path, settings: list[str], seeds: int, scratch: Path) -> No
         )
 
 
+def kidney(settings: list[str], seeds: int, scratch: Path) -> None:
+    source = real_data() / "physionet2012"
+    clinmm("import", "physionet2012", source, "--out", scratch / "units")
+    set_a, set_b = ({int(path.stem) for path in (source / name).glob("*.txt")} for name in ("set-a", "set-b"))
+    for feature in ("urea_nitrogen", "creatinine"):
+        study = load_study(KIDNEY, [f"task.trajectory.feature={feature}", NO_DP, *settings])
+        units = {site.name: load_cohort(site, study).labelled() for site in find_sites(scratch / "units")}
+        a, b = (
+            {name: own.without(other, "are in the other set") for name, own in units.items()}
+            for other in (set_b, set_a)
+        )
+        both = Visits(study, a | {f"{name} b": own for name, own in b.items()})
+        scored = Visits(study, b)
+        print(f"{feature}: {len(both.real) - len(scored.real):,} stays in set A, and {len(scored.real):,} in set B")
+        models = kidney_rivals(both, len(units))
+        network = Network(study)
+        for seed in range(seeds):
+            outputs = []
+            weights = held_out_models(Alternative("", study), a, seed, lambda done: None)
+            for name, cohort in b.items():
+                network.set_weights(torch.tensor(weights[name]))
+                outputs.append(torch.tensor(scored_cohort(network, cohort).outputs))
+            models.setdefault(study.model.name, []).append(moments(scored, torch.cat(outputs)))
+        errors_table(feature, scored, models)
+
+
+def kidney_rivals(visits: Visits, units: int) -> dict[str, list[Moments]]:
+    """Return the rivals' forecasts for set B. The first `units` sites are set A, and the rest the same units' set B."""
+    unit = visits.site % units
+    in_a = visits.site < units
+
+    def held_out(fit: Callable[[torch.Tensor], Moments]) -> Moments:
+        folds = zip(*(fit(in_a & (unit != each)) for each in range(units)), strict=True)
+        return tuple(None if parts[0] is None else torch.stack(parts).gather(0, unit[None])[0] for parts in folds)
+
+    variants = {rival: held_out(partial(fitted, visits, rival)) for rival in KIDNEY_RIVALS}
+    errors = {
+        rival: np.average((visits.forecast.scale * (mean - visits.value))[in_a] ** 2, weights=visits.weight[in_a])
+        for rival, (mean, _) in variants.items()
+    }
+    for rival, error in errors.items():
+        print(f"MSE on set A {error:.4f}: {rival}")
+    best = min(errors, key=errors.__getitem__)
+    found = {
+        "last value carried forward": (visits.latest, None),
+        "sparse variational GP": variants[best],
+        "boosted trees": held_out(partial(boosted, visits)),
+        "the GP, with no unit held out": fitted(visits, best, in_a),
+        "boosted trees, with no unit held out": boosted(visits, in_a),
+    }
+    return {name: [tuple(None if part is None else part[~in_a] for part in parts)] for name, parts in found.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["pbcseq", "kidney"])
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--table", type=Path, help="another table with the same columns")
+    parser.add_argument("--table", type=Path, help="for pbcseq, another table with the same columns")
     parser.add_argument("--set", action="append", default=[], dest="settings")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        benchmark(
-            options.table or real_data() / "pbcseq" / "pbcseq.csv", options.settings, options.seeds, Path(scratch)
-        )
+    parts = {"pbcseq": partial(pbcseq, options.table or real_data() / "pbcseq" / "pbcseq.csv"), "kidney": kidney}
+    for part in options.parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            parts[part](options.settings, options.seeds, Path(scratch))
 
 
 if __name__ == "__main__":
