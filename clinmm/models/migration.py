@@ -14,13 +14,16 @@ _ADDED = {
     "kstamm": "hidden|temporal.position",
     "mstgca": "hidden|temporal.position|lift|graph.own_features",
     "timegraph": "nodes.shape|edges.position|gate",
+    "dhg4dp": "context|position",
+    "mskt": "hidden|kernels.fading",
 }
 """For each encoder, the modules that hold them."""
+_ADDED_ELSEWHERE = ("balance.weight", "head.trends.weight", "head.lag.weight")
 
 
 def _is_added(network: Network, name: str) -> bool:
     in_encoder = _ADDED.get(network.study.model.name)
-    return name == "balance.weight" or bool(in_encoder and re.match(rf"encoder\.({in_encoder})\.", name))
+    return name in _ADDED_ELSEWHERE or bool(in_encoder and re.match(rf"encoder\.({in_encoder})\.", name))
 
 
 def added_weights(network: Network) -> NDArray[np.bool_]:

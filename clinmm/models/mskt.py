@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from clinmm.models.encoder import ALONE, AttentionShares, Encoder, Mode
+from clinmm.models.hidden import HiddenLayer
 from clinmm.models.inputs import Inputs, Layout
 from clinmm.models.layers import Attention, Shared, dropout, masked, norm, shares, weighted_mean
 from clinmm.models.modalities import ModalityEncoder, channel_widths, channels
@@ -98,9 +99,9 @@ class _Steps(NamedTuple):
 class MSKT(Encoder):
     """MSKT, a Transformer over time steps that are first compared with each other by several kernels.
 
-    x_t = sum_m GELU(W_m modality_tm + b_m)                 [B, T, width]
-    e = Transformer(x + MultiScaleKernels(x) + position)    [B, T, width]
-    z = norm(W dropout([e_T, mean_t e_t]) + b)              [B, width]
+    x_t = sum_m GELU(W_m modality_tm + b_m)                                   [B, T, width]
+    e = Transformer(x + MultiScaleKernels(x) + position)                      [B, T, width]
+    z = HiddenLayer(summaries, norm(W dropout([e_T, mean_t e_t]) + b))        [B, width]
     """
 
     def __init__(self, layout: Layout, options: Model) -> None:
@@ -115,15 +116,17 @@ class MSKT(Encoder):
         attends = "temporal_attention" not in without
         self.layers = nn.ModuleList(TransformerLayer(size, attends=attends) for _ in range(size.layers))
         self.output = nn.Linear(2 * size.width, size.width)
+        self.hidden = HiddenLayer(layout, options, size.width)
 
     def trunk(self, inputs: Inputs, mode: Mode = ALONE) -> Tensor:
         x, present, _ = self._steps(inputs)
         for layer in self.layers:
             x = layer(x, masked(present)[:, None, None])
-        return torch.cat([x[:, -1], weighted_mean(x, present)], -1)
+        return torch.cat([x[:, -1], weighted_mean(x, present), self.hidden(inputs, mode.keep)], -1)
 
     def top(self, trunk: Tensor, keep: DropoutMask | None = None) -> Tensor:
-        return norm(self.output(dropout(trunk, self.dropout, keep)))
+        steps, units = trunk.split([2 * self.width, self.hidden.units], -1)
+        return self.hidden.top(norm(self.output(dropout(steps, self.dropout, keep))), units, keep)
 
     def attention(self, inputs: Inputs, mode: Mode = ALONE) -> AttentionShares:
         """Return the last step's attention in the first layer. Modalities have none, and go by their size."""

@@ -44,6 +44,7 @@ def idle_weights(module, chosen_graph):
 
 def test_every_weight_learns(chosen):
     network, (inputs, labels) = random_network(chosen), random_inputs(chosen, 30)
+    inputs.codes[:10, 3:] = 1  # Codes that emerge and then persist, which random ones seldom do.
     network.losses(inputs, labels, Mode(linked=True)).sum().backward()
     assert not idle_weights(network, chosen.model.graph)
 

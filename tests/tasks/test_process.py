@@ -9,6 +9,7 @@ from scipy.stats import multivariate_normal, norm
 from sklearn.gaussian_process.kernels import RBF, DotProduct, Matern
 
 from clinmm.evaluation.scoring import disturbed
+from clinmm.models.inputs import SUMMARIES
 from clinmm.models.mskt import KERNELS, MultiScaleKernels, kernel_matrix
 from clinmm.models.random_inputs import random_network
 from clinmm.tasks.trajectory import process
@@ -96,6 +97,23 @@ def test_a_stationary_covariance_depends_on_the_gap_alone(stationary):
         process.moments(outputs[:, PROCESS], torch.tensor([[0.1, 0.3]] * 3) + shift)[1] for shift in (0, 0.5)
     )
     assert torch.allclose(early, late, atol=1e-6) == stationary
+
+
+def test_a_rise_runs_from_the_latest_measurement_and_dropout_moves_it_as_the_encoding_would():
+    chosen = study(*TASKS["trajectory"], "task.observe=24h", "task.horizon=48h")
+    head, inputs = (
+        random_network(chosen).head.cpu().requires_grad_(False),
+        random_inputs(chosen, 2)[0][torch.tensor([0, 0])],
+    )
+    inputs.summaries[:, head.column, SUMMARIES.index("latest")] = torch.tensor([1, 0.5])  # Now, and 12 hours before.
+    head.lag.weight.fill_(1)
+    encoded, change = torch.randn(2, 1, head.linear.in_features).expand(-1, 2, -1)
+    outputs = head(encoded, inputs)
+    fresh, stale = process.moments(outputs[:, PROCESS], torch.tensor([[0.0, 1.0]] * 2))[0]
+    rise = float(fresh[1] - fresh[0])
+    assert (stale - fresh[0]).tolist() == pytest.approx([rise * 0.25**0.5, rise * 1.25**0.5], abs=1e-5)
+    varied = head.reported(outputs, inputs, change[:, None])[1][:, 0]
+    assert torch.allclose(varied, head(encoded + change, inputs), atol=1e-5)
 
 
 def test_the_risk_is_fitted_to_the_measured_expansions_and_leaves_the_forecasts_alone():

@@ -5,10 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from clinmm.models.head import TaskHead
-from clinmm.models.inputs import Inputs
+from clinmm.models.inputs import SUMMARIES, Inputs
 from clinmm.models.layers import Shared
 from clinmm.study.features import MEASURED, names
 from clinmm.study.schema import Study
+from clinmm.study.table import duration
 from clinmm.tasks.trajectory import process
 from clinmm.tasks.trajectory.config import Config
 from clinmm.tasks.trajectory.forecast import CALIBRATION, PROCESS, FollowUp, Forecast, calibrated, cross_entropy
@@ -21,9 +22,12 @@ _HISTORY_GAIN = (0.5, 0.5, 0.2, 0.3, 0.1, 0.1, 0.1, 0.3, 0.5, 0.0)
 _OWN_GAIN = (0.2, 0.03, 0.05, 0.1, 0.03, 0.03, 0.03, 0.05, 0.1, 0.0)
 """The optimiser moves all weights alike. With these, the few that all stays share and those on the measurement's own
 history settle before the many on everything else can overfit."""
+_TRENDS_GAIN = 0.2
 _STATIONARY = (1.0, 1.0, 1.0, 1.0, 0.0, 1.0, 0.0, 1.0, 1.0, 1.0)
 _RISK_SCALE = 0.4
 """The weight of the risk's cross-entropy in the loss."""
+_UNSEEN_ERRORS = 1.1
+"""A model errs about this much more at a new site than on its training stays. Its intervals allow for that."""
 LOSS_SCALE = 0.5
 """It leaves all but the largest errors unclipped by the default clip. Clipping errors makes intervals too narrow."""
 
@@ -32,6 +36,7 @@ class Head(TaskHead):
     """Outputs [B, 1 + PARAMETERS + CALIBRATION], as `Forecast` reads them."""
 
     is_sparse = True
+    averages_paths = True
 
     def __init__(self, width: int, study: Study) -> None:
         assert isinstance(study.task, Config)
@@ -40,7 +45,14 @@ class Head(TaskHead):
         super().__init__(width, size, bias=False)
         self.shared = Shared(size)
         self.history = nn.Linear(3, size, bias=False)
-        self.column = names(study.features, *MEASURED).index(course.feature)
+        measured = names(study.features, *MEASURED)
+        self.trends = nn.Linear(len(measured), 1, bias=False)
+        """The rise that each feature's change over the last third of the window foretells."""
+        self.lag = Shared(1)
+        """How far the rise runs from the latest measurement, and not from the prediction. It starts at 1."""
+        nn.init.ones_(self.lag.weight)
+        self.window = duration(study.task.observe) / duration(study.task.horizon)
+        self.column = measured.index(course.feature)
         self.forecast = Forecast(course, study.task.horizon, study.features[course.feature])
         used = _STATIONARY if "non_stationary" in study.model.without else (1.0,) * size
         self.clip = study.gradient_clip if study.privacy.enabled else None
@@ -51,14 +63,27 @@ class Head(TaskHead):
         past = self.history(torch.stack([latest / 2, 3 * (mean - latest), 2 * (first - mean)], 1))
         start, shared, history, own, used = encoded.new_tensor(self.constants)
         parameters = start + shared * self.shared(len(encoded)) + history * past + own * self.linear(encoded)
-        return torch.column_stack([latest, used * parameters])
+        trend = _TRENDS_GAIN * self.trends(inputs.values[:, -1] - inputs.values[:, -1 - inputs.values.shape[1] // 3])
+        parameters = used * parameters + F.pad(trend, (0, len(start) - 1))
+        return torch.column_stack([latest, self._from_latest(parameters[:, None], inputs)[:, 0]])
 
-    def shift(self, change: Tensor) -> Tensor:
+    def reported(self, outputs: Tensor, inputs: Inputs, change: Tensor) -> tuple[Tensor, Tensor]:
         *_, own, used = change.new_tensor(self.constants)
-        return F.pad(used * own * super().shift(change), (1, 0))
+        return outputs, outputs[:, None] + F.pad(self._from_latest(used * own * self.shift(change), inputs), (1, 0))
+
+    def _from_latest(self, parameters: Tensor, inputs: Inputs) -> Tensor:
+        """Return parameters [B, N, P] whose rise began at the latest measurement, a time `lag` before the prediction.
+
+        The mean's sqrt(t) becomes sqrt(lag) + (sqrt(1 + lag) - sqrt(lag)) sqrt(t), which is sqrt(lag + t) at both ends.
+        """
+        taken = inputs.summaries[:, self.column, SUMMARIES.index("latest"), None].detach()
+        lag = self.window * (1 - taken.clamp(0, 1))
+        moved = self.lag(len(lag)) * torch.cat([(1 + lag).sqrt() - lag.sqrt() - 1, lag.sqrt()], 1)
+        return parameters + parameters[..., :1] * F.pad(moved, (0, parameters.shape[-1] - 2))[:, None]
 
     def start_from(self, rates: None) -> None:
         nn.init.zeros_(self.history.weight)
+        nn.init.zeros_(self.trends.weight)
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Return the process's negative log-likelihood, plus the calibrated risk's cross-entropy.
@@ -66,7 +91,8 @@ class Head(TaskHead):
         The process learns from the measurements alone, so that missed ones cannot bend the forecasts.
         """
         expanded, times, values = FollowUp.of(labels)
-        loss = LOSS_SCALE * process.negative_log_likelihood(outputs[:, PROCESS], times, values - outputs[:, :1])
+        changes = values - outputs[:, :1]
+        loss = LOSS_SCALE * process.negative_log_likelihood(outputs[:, PROCESS], times, changes, _UNSEEN_ERRORS)
         if self.forecast.course.calibrated:
             risk = calibrated(self.forecast.scheduled_risk(outputs.detach()), outputs[:, PROCESS.stop :])
             loss = loss + _RISK_SCALE * self._shrinkage(loss, outputs) * cross_entropy(risk, expanded)

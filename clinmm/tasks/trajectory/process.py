@@ -44,15 +44,15 @@ def variances(covariance: Tensor) -> Tensor:
     return covariance.diagonal(dim1=-2, dim2=-1)
 
 
-def negative_log_likelihood(parameters: Tensor, times: Tensor, changes: Tensor) -> Tensor:
+def negative_log_likelihood(parameters: Tensor, times: Tensor, changes: Tensor, widen: float = 1.0) -> Tensor:
     """[B]: the negative log-likelihood of each measurement, on average. A time of zero marks an empty place.
 
     Half is joint and half marginal. The joint one alone cares more for the steps between measurements than for
-    where they lie, which is what an interval is about.
+    where they lie, which is what an interval is about. Errors count `widen` times their size.
     """
     mean, covariance = moments(parameters, times)
     real = times > 0
-    errors = (changes - mean) * real
+    errors = widen * (changes - mean) * real
     empty = torch.eye(times.shape[1], dtype=mean.dtype, device=mean.device)
     covariance = torch.where(real[:, :, None] & real[:, None], covariance, empty)
     factor = torch.linalg.cholesky_ex(covariance).L
