@@ -14,6 +14,9 @@ from clinmm.privacy.layers import ALIGNMENT, DropoutMask, aligned
 from clinmm.privacy.layers import Lookup as Lookup
 from clinmm.privacy.layers import Shared as Shared
 
+_GATE_GAIN = 4.0
+"""Scales a product of two small terms up to the size of the tokens."""
+
 
 def align(model: nn.Module) -> None:
     """Pad the inputs of every linear layer, so that a stay's rounding does not depend on its place in the batch."""
@@ -33,6 +36,12 @@ def selective(layer: nn.Linear, threshold: float = 0.5) -> nn.Linear:
     """
     vars(layer)["threshold"] = threshold
     return layer
+
+
+def quickened(table: Shared, pace: float) -> Shared:
+    """Mark a table whose few weights must travel far. Training multiplies their step size by the pace."""
+    vars(table)["pace"] = pace
+    return table
 
 
 def norm(x: Tensor) -> Tensor:
@@ -113,7 +122,11 @@ class Attention(nn.Module):
 
 
 class CrossModalAttention(nn.Module):
-    """Self-attention among the modalities that a stay has: z_m = present_m Attention(x)_m.
+    """Self-attention among the modalities that a stay has, in which each gates what it hears from them.
+
+        z_m = present_m (x_m + (1 + G norm(x_m)) * (Attention(x)_m - x_m))
+
+    The gate gives products of two modalities, which a softmax alone is slow to learn.
 
     Tokens are [B, ..., M, width], `present` is [B, ..., M], and the output is like the tokens. Switched off, it passes
     each modality on as it is.
@@ -122,10 +135,12 @@ class CrossModalAttention(nn.Module):
     def __init__(self, width: int, heads: int, *, on: bool) -> None:
         super().__init__()
         self.attention = Attention(width, heads) if on else None
+        self.gate = nn.Linear(width, width, bias=False) if on else None
 
     def forward(self, tokens: Tensor, present: Tensor) -> Tensor:
-        if self.attention:
-            tokens = self.attention(tokens, masked(present)[..., None, None, :])
+        if self.attention and self.gate:
+            heard = self.attention(tokens, masked(present)[..., None, None, :]) - tokens
+            tokens = tokens + heard * (1 + _GATE_GAIN * self.gate(norm(tokens)))
         return tokens * present.unsqueeze(-1)
 
     def received(self, tokens: Tensor, present: Tensor) -> Tensor:

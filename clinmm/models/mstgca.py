@@ -10,7 +10,7 @@ from clinmm.models import graph
 from clinmm.models.encoder import ALONE, AttentionShares, Encoder, Mode
 from clinmm.models.hidden import HiddenLayer
 from clinmm.models.inputs import Inputs, Layout
-from clinmm.models.layers import Attention, CrossModalAttention, Position, Shared, dropout, masked, norm, weighted_mean
+from clinmm.models.layers import Attention, CrossModalAttention, Position, Shared, dropout, masked, norm, quickened, weighted_mean
 from clinmm.models.modalities import Channel, ModalityEncoder, carried_forward, channel_widths, channels
 from clinmm.privacy.layers import DropoutMask, aligned
 from clinmm.study.features import EMBEDDED
@@ -74,7 +74,7 @@ class GraphConvolution(nn.Module):
     def __init__(self, modalities: int, size: Size, *, links_patients: bool, dynamic: bool) -> None:
         super().__init__()
         self.links_patients, self.dynamic = links_patients, dynamic
-        self.domain_weights = Shared(modalities)
+        self.domain_weights = quickened(Shared(modalities), 4)
         self.prototypes = Shared(size.prototypes, modalities, size.width, std=0.3)
         self.propagate = graph.Propagate()
         self.layers = nn.ModuleList(graph.GatedGraphLayer(size.width) for _ in range(size.graph_layers))

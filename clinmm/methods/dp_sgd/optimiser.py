@@ -65,9 +65,9 @@ def take_step(
         move /= rate
         mean += (1 - MOMENTUM) * (move - mean)
         variance += (1 - VARIANCE_DECAY) * (move * move - variance)
-        spread = (np.sqrt(variance / (1 - VARIANCE_DECAY**taken)) + steps.tau) / steps.pace
-        move = mean * (config.server_learning_rate / (1 - MOMENTUM**taken)) / spread
-        pull = config.server_learning_rate * lasso.strength / spread[lasso.where]
+        size = config.server_learning_rate * steps.pace / (np.sqrt(variance / (1 - VARIANCE_DECAY**taken)) + steps.tau)
+        move = mean * size / (1 - MOMENTUM**taken)
+        pull = lasso.strength * size[lasso.where]
     weights = state["weights"] = np.add(state["weights"], move, out=move)
     if config.strategy == "fedadam" and np.any(steps.threshold):
         shrink = config.server_learning_rate * steps.pace * steps.threshold

@@ -73,7 +73,7 @@ def _by_layer(network: Network) -> tuple[Weights, Weights, Weights]:
         layer = network.get_submodule(name.rpartition(".")[0])
         pace, tau, threshold = np.empty((3, *weight.shape), np.float32)
         in_encoder = name.startswith("encoder.")
-        pace[...] = 1
+        pace[...] = vars(layer).get("pace", 1)
         tau[...] = _ENCODER_TAU if in_encoder else TAU
         threshold[...] = vars(layer).get("threshold", 0) * (weight.dim() > 1)
         if in_encoder and isinstance(layer, nn.Linear):
