@@ -1,6 +1,6 @@
 """Exact AUROC at held-out sites, with the time and memory of each command.
 
-python benchmarks/held_out.py [icu] [logistic] [mstgca] [variants] [start] [sepsis] [unseen]
+python benchmarks/held_out.py [icu] [private] [paper] [variants] [start] [sepsis] [unseen]
 """
 
 import json
@@ -13,7 +13,8 @@ import polars as pl
 from measure import clinmm, header, real_data, row, run_parts
 
 NO_DP, LOGISTIC = "privacy.enabled=false", "model.name=logistic"
-EPSILON_3, EPSILON_1 = "privacy.epsilon=3", "privacy.epsilon=1"
+EPSILON_1 = "privacy.epsilon=1"
+MODELS = (LOGISTIC, "model.name=kstamm", "model.name=mstgca")
 
 
 def table(study: str, sites: Path, cases: list[list[str]], seeds: int = 1, more: Sequence[object] = ()) -> None:
@@ -44,17 +45,28 @@ def imported(name: str, scratch: Path) -> Path:
     return scratch / name
 
 
+def one_set(name: str, scratch: Path) -> Path:
+    """Return the sites of set a or b of PhysioNet 2012."""
+    if not (sites := scratch / f"set-{name}").exists():
+        other = "b" if name == "a" else "a"
+        ignored = shutil.ignore_patterns(f"*-{other}", f"*-{other}.txt")
+        shutil.copytree(real_data() / "physionet2012", scratch / name, ignore=ignored)
+        clinmm("import", "physionet2012", scratch / name, "--out", sites)
+    return sites
+
+
 def icu(scratch: Path) -> None:
-    table("icu-mortality", imported("physionet2012", scratch), [[NO_DP], [], [EPSILON_3]], seeds=3)
+    table("icu-mortality", imported("physionet2012", scratch), [[model, NO_DP] for model in MODELS], seeds=3)
 
 
-def logistic(scratch: Path) -> None:
-    cases = [[LOGISTIC, NO_DP], [LOGISTIC], [LOGISTIC, EPSILON_3]]
+def private(scratch: Path) -> None:
+    cases = [[model, f"privacy.epsilon={epsilon}"] for epsilon in (3, 8) for model in MODELS]
     table("icu-mortality", imported("physionet2012", scratch), cases, seeds=3)
 
 
-def mstgca(scratch: Path) -> None:
-    table("icu-mortality", imported("physionet2012", scratch), [["model.name=mstgca", NO_DP], ["model.name=mstgca"]])
+def paper(scratch: Path) -> None:
+    cases = [[model, "model.size=paper", NO_DP, "evaluation.folds=2"] for model in MODELS[1:]]
+    table("icu-mortality", imported("physionet2012", scratch), cases)
 
 
 def variants(scratch: Path) -> None:
@@ -70,14 +82,12 @@ def start(scratch: Path) -> None:
 
 
 def sepsis(scratch: Path) -> None:
-    table("sepsis", imported("physionet2019", scratch), [[NO_DP], []])
+    table("sepsis", imported("physionet2019", scratch), [[model, NO_DP] for model in MODELS], seeds=3)
 
 
 def unseen(scratch: Path) -> None:
     """Only the patients that played no part in choosing the defaults: set B, and the odd numbers of 2019."""
-    shutil.copytree(real_data() / "physionet2012", scratch / "b", ignore=shutil.ignore_patterns("*-a", "*-a.txt"))
-    clinmm("import", "physionet2012", scratch / "b", "--out", scratch / "set-b")
-    table("icu-mortality", scratch / "set-b", [[NO_DP], []])
+    table("icu-mortality", one_set("b", scratch), [[model, NO_DP] for model in MODELS])
     shutil.copytree(imported("physionet2019", scratch), scratch / "odd")
     for shard in (scratch / "odd").glob("*/data/**/*.parquet"):
         pl.read_parquet(shard).filter(pl.col("subject_id") % 2 == 1).write_parquet(shard)
@@ -85,4 +95,4 @@ def unseen(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {part.__name__: part for part in (icu, logistic, mstgca, variants, start, sepsis, unseen)})
+    run_parts(__doc__, {part.__name__: part for part in (icu, private, paper, variants, start, sepsis, unseen)})

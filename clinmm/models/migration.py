@@ -1,4 +1,4 @@
-"""The weights that a model of format 1 lacks. Each is part of a term that vanishes when it is zero."""
+"""The weights that a model of format 1 or 2 lacks. Each is part of a term that vanishes when it is zero."""
 
 import re
 from collections.abc import Mapping
@@ -11,8 +11,8 @@ from torch import Tensor
 from clinmm.models.network import Network
 
 _ADDED = {
-    "kstamm": "hidden|temporal.position",
-    "mstgca": "hidden|temporal.position|lift|graph.own_features",
+    "kstamm": "hidden|temporal.position|cross_modal.gate",
+    "mstgca": "hidden|temporal.position|lift|graph.own_features|cross_modal.gate",
     "timegraph": "nodes.shape|edges.position|gate",
     "dhg4dp": "context|position",
     "mskt": "hidden|kernels.fading",
@@ -33,13 +33,13 @@ def added_weights(network: Network) -> NDArray[np.bool_]:
 
 
 def migrated_tensors(network: Network, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Return a model's named weights of format 1 with the added ones."""
+    """Return a model's named weights of an earlier format with the added ones."""
     zeros = {name: torch.zeros_like(weight) for name, weight in network.named_parameters() if _is_added(network, name)}
     return zeros | dict(stored)
 
 
 def migrated_vector(network: Network, stored: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Return a vector of weights of either format, which its length tells, as `Network.set_weights` takes it."""
+    """Return a vector of weights of any format, which its length tells, as `Network.set_weights` takes it."""
     kept = ~added_weights(network)
     if len(stored) != kept.sum():
         return stored

@@ -10,7 +10,17 @@ from clinmm.models import graph
 from clinmm.models.encoder import ALONE, AttentionShares, Encoder, Mode
 from clinmm.models.hidden import HiddenLayer
 from clinmm.models.inputs import Inputs, Layout
-from clinmm.models.layers import Attention, CrossModalAttention, Position, Shared, dropout, masked, norm, quickened, weighted_mean
+from clinmm.models.layers import (
+    Attention,
+    CrossModalAttention,
+    Position,
+    Shared,
+    dropout,
+    masked,
+    norm,
+    quickened,
+    weighted_mean,
+)
 from clinmm.models.modalities import Channel, ModalityEncoder, carried_forward, channel_widths, channels
 from clinmm.privacy.layers import DropoutMask, aligned
 from clinmm.study.features import EMBEDDED

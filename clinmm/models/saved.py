@@ -20,7 +20,7 @@ from clinmm.study.schema import Study
 
 WEIGHTS, STUDY, MANIFEST, CARD = "model.safetensors", "study.toml", "model.json", "card.txt"
 FILES = (MANIFEST, STUDY, WEIGHTS, CARD)
-_VERSION = 2
+_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def model_from_files(
         study = parse_study(files[STUDY].decode(), str(folder / STUDY), settings).as_saved()
         network = Network(study)
         stored = safetensors.torch.load(files[WEIGHTS])
-        network.load_state_dict(migrated_tensors(network, stored) if manifest["format"] == 1 else stored)
+        network.load_state_dict(migrated_tensors(network, stored) if manifest["format"] < _VERSION else stored)
         trained_at = list(manifest["trained_at"])
         seen_at = list(manifest.get("seen_at", trained_at))
         return SavedModel(study, network, bool(manifest["synthetic"]), trained_at, seen_at)
