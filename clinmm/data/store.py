@@ -285,12 +285,12 @@ class SiteWriter:
         if len(labels := events.filter(is_label)):
             self._add_labels(labels)
             events = events.filter(~is_label)
-        codes = events["code"].unique().sort()
-        order = ("subject_id", "time", pl.col("code").cast(pl.Enum(codes)), "numeric_value")
-        table = events.sort(order, maintain_order=True, multithreaded=False).to_arrow()
-        self._write(meds.DataSchema.align(table), Path(DATA_FOLDER, f"{self._shards}.parquet"))
+        # A sort by one key is quick, and leaves the sort by four little to do.
+        for order in (["subject_id"], ["subject_id", "time", "code", "numeric_value"]):
+            events = events.sort(order, maintain_order=True, multithreaded=False)
+        self._write(meds.DataSchema.align(events.to_arrow()), Path(DATA_FOLDER, f"{self._shards}.parquet"))
         self._shards += 1
-        self._codes.update(codes)
+        self._codes.update(events["code"].unique())
         self._ids += [] if ids is None else [ids]
         return len(events)
 

@@ -108,12 +108,10 @@ class Rows:
         Spreadsheets and Parquet store such a date as midnight, so in a column that is not timed, midnight is one.
         """
         time = self.time(column, strict=strict)
-        is_date = time.dt.time() == datetime.time()
+        dates = (time.dt.time() == datetime.time()).arg_true()
         if self.parser.is_timed(column, time):
-            if not is_date.any():
-                return time
-            is_date &= self.text(column).str.contains(_NO_TIME_OF_DAY)
-        return (time + REST_OF_DAY).zip_with(is_date.fill_null(False), time)
+            dates = dates.filter(self.table[column][dates].cast(pl.String).str.contains(_NO_TIME_OF_DAY))
+        return time.scatter(dates, time[dates] + REST_OF_DAY)
 
     def refuse(self, wrong: pl.Series, column: str, cause: str) -> None:
         """Raise if any row is `wrong`, naming the first. `cause` follows the cell's text, and gives the remedy."""
