@@ -9,7 +9,7 @@ import polars as pl
 from clinmm.data.importers.numbers import OTHER, SIGNS, count_marks, readings
 from clinmm.data.importers.options import DateOrder, DecimalMark
 from clinmm.data.importers.recipe import FileFormat
-from clinmm.data.importers.times import date_orders, parse_times
+from clinmm.data.importers.times import parse_times
 
 
 class CellParser:
@@ -80,15 +80,14 @@ class CellParser:
     def times(self, texts: pl.Series, asked: DateOrder | None) -> tuple[pl.DataFrame, set[DateOrder]]:
         """The result of `parse_times`, and the orders of day and month that the option, recipe or file gives."""
         known = asked or self.format.dates
-        orders = {known} if known else set(self._head_orders)
-        parsed = parse_times(texts, orders)
+        parsed, orders = parse_times(texts, {known} if known else self._head_orders)
         if not known and len(orders) == 1:
             (self.format.dates,) = orders
         return parsed, orders
 
     @cached_property
     def _head_orders(self) -> set[DateOrder]:
-        return date_orders(self._head)
+        return parse_times(self._head, set())[1]
 
     def is_timed(self, column: str, times: pl.Series) -> bool:
         """Whether the column has times of day: at least half of its first times are not midnight."""

@@ -5,9 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import polars as pl
-import pyarrow as pa
 
-from clinmm.data.importers.delimited import Dialect
 from clinmm.data.importers.export import find_files
 from clinmm.data.importers.job import Job
 from clinmm.runtime.errors import ClinmmError, raise_problems
@@ -72,10 +70,8 @@ class RecordFiles:
             (text.str.count_matches(separator, literal=True) != len(columns) - 1) | (text.str.len_bytes() > 10_000),
             f"the row does not have {len(columns)} fields, so the file may be cut short or altered",
         )
-        lines = pa.BufferReader(self.table["text"].str.join("\n").item().encode())
-        cells = pl.concat(map(pl.DataFrame, Dialect(separator, quoted=False).parse(lines, len(columns), bool)))
-        cells.columns = list(columns)
-        self.table = self.table.hstack(cells.select(pl.all().str.strip_chars(_PADDING)))
+        cells = self.table["text"].str.split_exact(separator, len(columns) - 1).struct.rename_fields(columns)
+        self.table = self.table.hstack(cells.struct.unnest().select(pl.all().str.strip_chars(_PADDING)))
 
     def parse_numbers(self, columns: Sequence[str]) -> None:
         """Turn these columns into numbers, and `NaN` or nothing into null."""

@@ -22,34 +22,28 @@ _CLOCK = r"^(?:t|:|,? +)(\d\d?)[:.]?(\d\d)(?:[:.]?(\d\d(?:[.,]\d+)?))? ?([ap]m)?
 _MIDNIGHT = datetime(2000, 1, 1)
 
 
-def date_orders(texts: pl.Series) -> set[DateOrder]:
-    """The orders of day and month that the texts prove: day-first for 31/01/2024, and none for 01/02/2024."""
-    return _orders(_dates(texts.str.extract(_DATE, 0)))
-
-
-def parse_times(texts: pl.Series, orders: set[DateOrder]) -> pl.DataFrame:
+def parse_times(texts: pl.Series, known: set[DateOrder]) -> tuple[pl.DataFrame, set[DateOrder]]:
     """The `time` of each text, whether that is `zoned` and so in UTC, and whether it is `ambiguous`.
 
-    `time` is null for a text that is no time, and `zoned` for a date alone. `orders` are the orders of day and month
-    that have been proved so far, and the texts may add to them.
+    `time` is null for a text that is no time, and `zoned` for a date alone. Also returns the orders of day and month
+    that are `known` or that the texts prove: 31/01/2024 proves day-first, and 01/02/2024 nothing.
     """
     for layout, (length, zoned) in _ISO.items():
         if (texts.str.len_bytes() == length).all():
             time = texts.str.to_datetime(layout, time_unit="us", strict=False, cache=False)
             if time.count() == texts.count():
-                return time.to_frame("time").with_columns(zoned=pl.lit(zoned, pl.Boolean), ambiguous=False)
-    halves = (
-        texts.str.extract(_DATE, 0).to_frame("date").with_columns(clock=pl.lit(texts).str.strip_prefix(pl.col("date")))
-    )
-    dates = _dates(halves["date"])
-    orders |= _orders(dates)
+                return time.to_frame("time").with_columns(zoned=pl.lit(zoned, pl.Boolean), ambiguous=False), known
+    date = texts.str.extract(_DATE, 0)
+    halves = pl.select(date=date, clock=pl.lit(texts).str.strip_prefix(pl.lit(date)))
+    dates = _dates(date)
+    orders = known | _orders(dates)
     table = halves.join(dates, "date", "left", maintain_order="left")
     table = table.join(_clocks(halves["clock"]), "clock", "left", maintain_order="left")
     return table.select(
         time=pl.coalesce("day", "month-first" if orders == {"month-first"} else "day-first") + pl.col("since_midnight"),
         zoned="zoned",
         ambiguous=pl.col("day-first").ne_missing(pl.col("month-first")) & (len(orders) != 1),
-    )
+    ), orders
 
 
 def _dates(texts: pl.Series) -> pl.DataFrame:
