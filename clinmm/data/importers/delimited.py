@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 from pyarrow import compute, csv
@@ -113,7 +114,7 @@ def read_delimited(path: Path, job: Job, expected: Sequence[str], bare_tabs: boo
         try:
             for table in dialect.parse(file, len(names), may_skip, picked, header + 1):
                 _refuse_swallowed_rows(path, table, dialect.separator, len(names))
-                yield pl.DataFrame(pa.table(list(map(compute.utf8_trim_whitespace, table)), table.column_names))
+                yield pl.DataFrame(pa.table(list(map(_stripped, table)), table.column_names))
         except pa.ArrowInvalid as error:
             raise ClinmmError(problems[0]) if problems else error from None
 
@@ -123,6 +124,12 @@ def read_delimited(path: Path, job: Job, expected: Sequence[str], bare_tabs: boo
 def _open(path: Path, job: Job) -> pa.NativeFile:
     file = pa.input_stream(path, compression="gzip" if path.suffix.lower() == ".gz" else None)
     return pa.transcoding_input_stream(file, job.encoding or "utf-8", "utf-8")
+
+
+def _stripped(cells: pa.StringArray) -> pa.StringArray:
+    """The cells without spaces around them. Most columns are all visible ASCII, and need no copy."""
+    is_visible = np.frombuffer(cells.buffers()[2], np.int8).min(initial=127) > ord(" ")
+    return cells if is_visible else compute.utf8_trim_whitespace(cells)
 
 
 def _refuse_swallowed_rows(path: Path, table: pa.RecordBatch, separator: str, width: int) -> None:

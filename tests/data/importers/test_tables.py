@@ -56,6 +56,7 @@ def column(*cells, **options):
         (CLEAN.replace(",", ";").replace("1234.5", "1.234,5").replace("1.25", "1,25"), {}),
         (CLEAN.replace(",", "\t").replace("id\tday", "ID \tDay"), {}),
         (CLEAN.replace("1234.5", '"1,234.5"').replace(",", ", ").replace("1, 234", "1,234"), {}),
+        (CLEAN.replace("007", "\u00a0007").replace("fine", "fine\t"), {}),
         (CLEAN.replace(",,", ",?,").replace(",\n", ",NULL\n"), {}),
         (CLEAN.replace("\n", ",\n"), {}),
         ('Ward 3, "all" patients\n\nExported,today\n' + CLEAN, {"rows above a header": 2}),
