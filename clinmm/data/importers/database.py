@@ -11,7 +11,8 @@ from clinmm.runtime.errors import ClinmmError
 
 PASSWORD = "CLINMM_DATABASE_PASSWORD"
 """The environment variable for the password of an address that has none."""
-_LIKE_AN_ADDRESS = re.compile(r"(?is)://|:.*@|\b(password|pwd)\s*=")
+_LIKE_AN_ADDRESS = re.compile(r"(?is)://|:.*@|^\w[^/]*/.*@|\b(password|pwd)\s*=")
+"""A URL, USER:PASSWORD@HOST, Oracle's USER/PASSWORD@HOST, or a list of settings."""
 _SERVER = re.compile(
     r"(?:(?P<user>[^:]*)(?::(?P<password>.*))?@)?(?P<host>[\w.%\\-]*|\[[\w:.%]+\])(?::(?P<port>\d{1,5}))?"
     r"(?:/(?P<database>[^@?=;&:]*))?",
@@ -53,7 +54,7 @@ class Database:
         server, query = (rest[: mark.start()], rest[mark.end() :]) if (mark := _QUERY.search(rest)) else (rest, "")
         pairs = [pair.partition("=") for pair in query.split("&") if query]
         found = _SERVER.fullmatch(server)
-        if scheme in ("", "sqlite") or not found or _IN_DOUBT.search(server) or not all(pair[1] for pair in pairs):
+        if not found or scheme in ("", "sqlite") or _is_in_doubt(found) or not all(pair[1] for pair in pairs):
             raise ClinmmError(
                 "The database's address cannot be read. It is not shown, since it may hold a password. Write it as "
                 f"postgresql://USER@HOST:PORT/DATABASE or sqlite:///FILE, and put the password in {PASSWORD}."
@@ -90,6 +91,12 @@ class Database:
             edges = (r"(?<!\w)", r"(?!\w)") if len(secret) < 4 else ("", "")
             message = re.sub(re.escape(secret).join(edges), "***", message)
         return message
+
+
+def _is_in_doubt(server: re.Match[str]) -> bool:
+    """Whether a password may be misread, or be percent-encoded in a part of the address that is shown."""
+    user, host, database = (unquote(server[part] or "") for part in ("user", "host", "database"))
+    return bool(_IN_DOUBT.search(server[0]) or re.search("[@?=;&]", host + database) or ":" in user + database)
 
 
 Location = Path | Database

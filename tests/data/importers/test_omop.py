@@ -319,21 +319,36 @@ def test_notes_and_images(export):
 def test_images_go_wherever_the_site_goes(tmp_path, monkeypatch, disks):
     folder = case("omop-image-path/export", tmp_path)
     with (folder / "image_occurrence.csv").open("a") as file:
-        file.write("2,2021-03-01,../beside.png\n3,2021-03-01,/pacs/c.dcm\n4,2021-03-01,pics/lost.png\n")
+        file.write("2,2021-03-01,pics/../b\n3,2021-03-01,/pacs/c.dcm\n4,2021-03-01,pics/lost.png\n")
     (folder / "pics").mkdir()
     (folder / "pics/a.png").write_text("a")
-    (tmp_path / "beside.png").write_text("b")
+    (folder / "b").write_text(dicom := "b" * 128 + "DICM")
     if disks != "one":
         monkeypatch.setattr(Path, "hardlink_to", Mock(side_effect=OSError(errno.EXDEV, "Invalid cross-device link")))
-        monkeypatch.setattr(image_files, "MOST_COPIED", 2 if disks == "two" else 1)
+        monkeypatch.setattr(image_files, "MOST_COPIED", len(dicom) + (disks == "two"))
     sites = Sites("omop", folder)
     paths = sites.of("IMAGE//image", "text_value")
-    assert paths == ["images/pics/a.png", "images/_up/beside.png", "/pacs/c.dcm", "images/pics/lost.png"]
+    assert paths == ["images/pics/a.png", "images/b", "/pacs/c.dcm", "images/pics/lost.png"]
     assert "whose file is not there: 1." in sites.remarks
     assert ("symbolic links" in sites.remarks) == ("large" in disks)
     mounted = shutil.copytree(sites.path / "export", tmp_path / "mounted", symlinks="large" not in disks)
     shutil.rmtree(folder)
-    assert [(mounted / path).read_text() for path in paths[:2]] == ["a", "b"]
+    assert [(mounted / path).read_text() for path in paths[:2]] == ["a", dicom]
+
+
+def test_only_images_within_the_export_are_put_in_a_site(tmp_path):
+    folder = case("omop-image-path/export", tmp_path)
+    named = ["../private.txt", "../beside.png", "person.csv", "DICOMDIR", "linked.png"]
+    with (folder / "image_occurrence.csv").open("a") as file:
+        file.writelines(f"2,2021-03-01,{path}\n" for path in named)
+    for path in ("../private.txt", "../beside.png"):
+        (folder / path).write_text("private")
+    (folder / "DICOMDIR").write_text(" " * 128 + "DICM")
+    (folder / "linked.png").symlink_to(folder / "person.csv")
+    sites = Sites("omop", folder)
+    assert not (sites.path / "export/images").exists()
+    assert "Images outside the source's folder: 2." in sites.remarks
+    assert "were not put in the sites: 3." in sites.remarks
 
 
 def test_the_vocabularys_own_units_are_converted(tmp_path):
