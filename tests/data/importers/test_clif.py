@@ -69,6 +69,17 @@ def test_a_birth_date_needs_no_zone_and_comes_before_the_age(export, born):
     assert sites.of("GENDER//M") == sites.of("RACE//ASIAN") == [None]
 
 
+def test_race_and_ethnicity_are_spelled_as_from_omop(export):
+    answers = {"1": ("Black or African American", "Non-Hispanic"), "2": ("Unknown", "Unknown")}
+    people = [
+        {"patient_id": who, "sex_category": "Male", "race_category": race, "ethnicity_category": ethnicity}
+        for who, (race, ethnicity) in answers.items()
+    ]
+    codes = Sites("clif", export(patient=people)).events["code"]
+    found = sorted(code for code in codes if code.startswith(("RACE", "ETHNICITY")))
+    assert found == ["ETHNICITY//NON-HISPANIC", "RACE//BLACK OR AFRICAN AMERICAN"]
+
+
 @pytest.mark.parametrize(
     ("rows", "spans"),
     [

@@ -72,10 +72,16 @@ class Timeline:
         yield self._job.keep(births, pl.col("time").is_not_null(), "births with no date or age")
         for code in (
             "GENDER//" + pl.col("sex_category").replace_strict(_SEXES, default="UNKNOWN"),
-            "RACE//" + pl.col("race_category").str.to_uppercase(),
-            "ETHNICITY//" + pl.col("ethnicity_category").str.to_uppercase(),
+            "RACE//" + _as_in_omop("race_category"),
+            "ETHNICITY//" + _as_in_omop("ethnicity_category"),
         ):
             yield self._patients.select("subject_id", code=code).drop_nulls()
+
+
+def _as_in_omop(column: str) -> pl.Expr:
+    """A race or an ethnicity as the import of OMOP spells it, so that one study serves both."""
+    names = pl.col(column).replace({"unknown": None, "non_hispanic": "non-hispanic"})
+    return names.str.replace_all("_", " ").str.to_uppercase()
 
 
 def _patients(export: Export) -> pl.DataFrame:
