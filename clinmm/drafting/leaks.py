@@ -106,4 +106,5 @@ def reveals_site(rows: pl.DataFrame) -> bool:
     """Whether `value` differs between the `site`s, and hardly at all within them."""
     value = pl.col("value").cast(pl.Float64)
     within, total = rows.select(within=(value - value.mean().over("site")).var(), total=value.var()).row(0)
-    return bool(total) and within < 0.03 * total
+    free = len(rows) - rows["site"].n_unique()  # A site's one patient cannot differ from its mean.
+    return bool(total) and within * (len(rows) - 1) < 0.03 * total * free

@@ -1,5 +1,6 @@
 """Merging the codes in a table of measurements that differ only in letter case or spacing."""
 
+import unicodedata
 from collections import Counter
 
 import polars as pl
@@ -30,7 +31,8 @@ class CodeSpellings:
                 changes[code] = None
                 continue
             self._counts[code] += count
-            usual = (self._usual.setdefault if self._is_new else self._usual.get)(column_name(code), code)
+            composed = unicodedata.normalize("NFC", code)  # macOS stores an accent apart from its letter.
+            usual = (self._usual.setdefault if self._is_new else self._usual.get)(column_name(code), composed)
             if usual != code:
                 changes[code] = usual
         return codes.replace(changes) if changes else codes

@@ -19,6 +19,7 @@ from clinmm.runtime.errors import ClinmmError
 
 _MOST_LEVELS = 12
 _NO_RESULT = [*NO_NUMBER, "nd", "n/d", "n.d.", "not done", "not measured", "not available", "not known", "unk", "n/k"]
+_NEVER_NUMBERS = "race|ethnicity|ethnic group|marital status|blood group"
 _RANGE = r"^\d+ ?([-/\u2013]|to|or) ?\d+$|^\d+ ?\+$"
 
 
@@ -93,7 +94,8 @@ def _kind_of(rows: Rows, column: str, columns: Columns, *, has_dates: bool) -> s
     if is_date:
         return "date"
     is_coded = cells.is_coded(column) or column in rows.job.recipe.labelled
-    return "category" if is_coded else _kind_of_values(rows, column)
+    kind = "category" if is_coded else _kind_of_values(rows, column)
+    return "category" if kind == "number" and re.fullmatch(_NEVER_NUMBERS, words(column)) else kind
 
 
 def _has_results(rows: Rows, column: str) -> bool:

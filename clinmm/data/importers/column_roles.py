@@ -4,7 +4,6 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import meds
 
@@ -26,6 +25,8 @@ PATIENT_ID = (
 )
 """Names that say whose id a column holds. A bare `id` may count the rows, and `pt` is a clotting time."""
 IDENTIFIER = rf"(.* )?({_NUMBER}|uuid|guid|case|encounter)|[a-z]*id|row|index|rownames|record|chart|"
+_MOST_ROWS_EACH = 20
+"""A first column whose values repeat more often, such as an age, is offered as the id only for its name."""
 _OCCASIONS = "visit|admission|admit|encounter|event|chart|index|measurement|sample|result"
 _TIMES = rf"(({_OCCASIONS}) ?)?(date ?time|date|time)|date of ({_OCCASIONS})|timestamp"
 _OFFSETS = rf"(({_TIMES}|offset) ?)?(in )?(minutes?|hours?|days?)?(?<=.)"
@@ -102,7 +103,7 @@ def with_found_roles(
     if is_new and not columns.code and "code" in free and {"value", "numeric_value"} & set(free):
         columns = replace(columns, code=find("code", "code"))
     if not columns.subject and (columns.code or not columns.one_row_per_patient):
-        raise missing_id_error(rows.path, free, may_be_rows=not columns.code)
+        raise missing_id_error(rows, free, may_be_rows=not columns.code)
     if not is_new:
         return columns
     if columns.code:
@@ -146,12 +147,13 @@ def _start_date(rows: Rows, subject: str | None, free: Sequence[str], *, is_need
     )
 
 
-def missing_id_error(path: Path, names: Sequence[str], *, may_be_rows: bool) -> ClinmmError:
+def missing_id_error(rows: Rows, names: Sequence[str], *, may_be_rows: bool) -> ClinmmError:
     """The error that asks for the patient's id. Counting one patient as several would make epsilon false."""
-    likely = [name for name in names if re.fullmatch(IDENTIFIER, words(name))] or names[:1]
+    likely = [name for name in names if re.fullmatch(IDENTIFIER, words(name))]
+    likely = likely or [name for name in names[:1] if _MOST_ROWS_EACH * rows.text(name).n_unique() > len(rows)]
     offers = " or ".join(f"--subject {shlex.quote(name)}" for name in likely[:4]) or "--subject COLUMN"
     lines = [
-        f"{path}: which column is the patient's id? Privacy is counted by patient, so clinmm does not guess.",
+        f"{rows.path}: which column is the patient's id? Privacy is counted by patient, so clinmm does not guess.",
         f"The columns are: {', '.join(names[:60])}.",
         f"If one of them is the same on all of a patient's rows, name it, as in: {offers}",
         *["If no patient has more than one row, add: --one-row-per-patient"] * may_be_rows,

@@ -66,7 +66,9 @@ class _File:
         self._kind = _READERS[path.suffix.lower()]
         if path.stat().st_size % _XPORT_RECORD and self._kind == "xport":
             raise ClinmmError(f"{path}: is cut short, or is no SAS transport file. Export it again.")
-        about = _read(self._kind, path, job, metadataonly=True)[1]
+        about = _read(
+            self._kind, path, job, metadataonly=True, **{"user_missing": True} if self._kind == "sav" else {}
+        )[1]
         self.names: list[str] = about.column_names
         self._rows = about.number_rows
         self._types = about.readstat_variable_types
@@ -74,6 +76,7 @@ class _File:
             name: (form or "").lower().rstrip(".0123456789") for name, form in about.original_variable_types.items()
         }
         labels = self._catalogue_labels() if self._kind in ("sas7bdat", "xport") else about.variable_value_labels
+        labels = {name: _of_answers(name, own, about) for name, own in labels.items()}
         self._labels = {name: ValueLabels(column_name(name), own, job) for name, own in labels.items() if own}
         described = {"code": list(map(column_name, self.names)), "description": about.column_labels}
         job.describe(pl.DataFrame(described, {"code": pl.String, "description": pl.String}))
@@ -125,6 +128,18 @@ class _File:
                 f"{', '.join(absent)}."
             )
         return {name: formats[form] for name, form in self._formats.items() if form in formats}
+
+
+def _of_answers(name: str, labels: dict[Any, str], about: Any) -> dict[Any, str]:
+    """Return a column's labels without those of its missing codes: SPSS's ranges, and letters among numbers."""
+    is_text = about.readstat_variable_types[name] == "string"
+    missing = about.missing_ranges.get(name, ())
+    return {
+        code: label
+        for code, label in labels.items()
+        if is_text or not isinstance(code, str)
+        if not any(span["lo"] <= code <= span["hi"] for span in missing)
+    }
 
 
 def _read(kind: str, path: Path, job: Job, **options: Any) -> tuple[dict[str, list[Any]], Any]:

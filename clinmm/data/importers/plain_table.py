@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Literal
@@ -40,6 +40,8 @@ class PlainTable:
     """Whether any table is beside it."""
     is_known: bool = False
     """Whether the user has said that all of its rows are known at the prediction."""
+    label_rows: Mapping[int, int] = field(default_factory=dict)
+    """For each row whose label was brought from another row of the file, the number of that one."""
 
     @property
     def clock(self) -> Clock:
@@ -97,7 +99,8 @@ def tables_of(file: TableFile, asked: Columns, site: str | None, *, needs_start:
     if not export:
         return [table]
     has_dates = table.clock == "dates" or (table.clock == "no times" and bool(asked.predict_after))
-    return [table, *_instruments(table, export.instruments(has_dates=has_dates), taken)]
+    instruments = _instruments(table, export.instruments(has_dates=has_dates), taken)
+    return [replace(table, label_rows=export.label_rows), *instruments]
 
 
 def _instruments(main: PlainTable, found: Mapping[str, Rows], taken: Sequence[str | None]) -> Iterator[PlainTable]:

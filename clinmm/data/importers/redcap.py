@@ -76,6 +76,8 @@ class Export:
         self._outcomes = [name for name in (asked.label, asked.follow_up) if name and name in self._table]
         self._label_from = self._choose_label_from(asked.label)
         self._predict_from = self._choose_predict_from()
+        self.label_rows: dict[int, int] = {}
+        """The number of the row that has each prediction's label, by that of the prediction's own."""
         self.predictions = self._as_rows(self._joined(asked.label))
         self.has_dated_instruments = any(self._date_of(self._as_rows(own)) for own in self._repeats().values())
 
@@ -111,7 +113,7 @@ class Export:
             is_key = not rows.table.select(asked.subject, *filter(None, self._keys)).is_duplicated().any()
             format.record = asked.subject if is_key else None
         if not format.record and not re.fullmatch(f"{IDENTIFIER}|{PATIENT_ID}", words(names[0])) and not asked.subject:
-            raise missing_id_error(rows.path, names, may_be_rows=False)
+            raise missing_id_error(rows, names, may_be_rows=False)
         format.record = format.record or names[0]
         self._file.require([format.record])
         return format.record
@@ -212,6 +214,8 @@ class Export:
             if label in self._outcomes:  # Among dates a blank means no outcome, which needs the row to be there.
                 has_row = found[_RECORD].is_in(given[_RECORD].implode())
                 found = found.with_columns(found[str(label)].set(~has_row, "?"))
+                sources = labels.drop_nulls(label).group_by(_RECORD).agg(pl.col(_NUMBER).last())
+                self.label_rows = dict(seen.select(_RECORD, own=_NUMBER).join(sources, _RECORD)["own", _NUMBER].rows())
         if found.is_empty() or (len(labels) and not labels[_RECORD].is_in(found[_RECORD].implode()).any()):
             self._ask(
                 f"no record has both {listed(self._predict_from)} and a label. Check --subject and --predict-from."

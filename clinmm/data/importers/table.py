@@ -6,6 +6,7 @@ The label is never an event. It goes to MEDS label files, with the time of its r
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
@@ -124,7 +125,8 @@ class _TableReader:
         known = base["time"].is_not_null() | is_timeless
         if columns.code:
             base = base.with_columns(code=self._spellings.read(rows, columns.code))
-            known |= base["code"].str.contains(_TIMELESS).fill_null(False)
+            if not known.all():
+                known |= base["code"].str.contains(_TIMELESS).fill_null(False)
         base, rows = job.keep(base, known, "rows with no time"), rows.filter(known)
         mark = _CELL * (table.has_others or is_timeless)
         if columns.code:
@@ -132,7 +134,8 @@ class _TableReader:
         elif not table.is_beside:
             yield base.with_columns(code=pl.lit(mark + VISIT))
         if not table.is_beside and (self._label_column or not columns.code):
-            yield self._labels(rows, base, is_long=bool(columns.code))
+            own = replace(rows, numbers=pl.Series(rows.numbers).replace(table.label_rows)) if table.label_rows else rows
+            yield self._labels(own, base, is_long=bool(columns.code))
         for column, kind in kinds.items():
             events = self._column_events(rows, base, column, table.file.headers[column], kind)
             events = events if is_timeless else events.drop_nulls("time")

@@ -105,7 +105,8 @@ def test_an_outcome_labelled_unknown_is_asked_about(tmp_path):
     ],
 )
 def test_declared_missing_codes_are_missing(name, code, declared, tmp_path):
-    path = write(tmp_path / name, {"sbp": [120, code, 90], "died": [0, 1, code]}, **declared)
+    named = {"died": {0: "Alive", 1: "Dead", code: "Emigrated"}}
+    path = write(tmp_path / name, {"sbp": [120, code, 90], "died": [0, 1, code]}, named, **declared)
     imported(path, OPTIONS, out := tmp_path / "sites")
     assert (seen(out, 2), outcomes(out)) == ([], [False, True, None])
 

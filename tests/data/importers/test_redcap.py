@@ -208,3 +208,14 @@ def test_real_exports(name, options, predictions, real_data, out):
     imported(real_data / "redcap" / name / "data.csv", options, out)
     assert len(labels(out, options.split()[1])) == predictions
     assert not [code for code in events(out)["code"] if re.search("_complete|email|phone|_name", code)]
+
+
+def test_an_error_about_a_label_names_the_labels_own_row(export, out):
+    rows = ["1,baseline,70,", "1,day_30,,0", "2,baseline,80,", "3,baseline,60,", "3,day_30,,1", "2,day_30,,U"]
+    path = export("\n".join(["record_id,redcap_event_name,age,died", *rows]))
+    assert "row 7, column died: 'U'" in refused(path, "--label died", out)
+
+
+def test_the_codes_of_a_race_are_no_numbers(export, out):
+    imported(export("record_id,race,age,died\n1,4,70,0\n2,6,80,1\n"), "--subject record_id --label died", out)
+    assert seen(out, 1) == [("age", 70), ("race//4", None)]

@@ -214,3 +214,20 @@ def test_advice_on_a_name_with_a_space_can_be_pasted(tmp_path, out):
     offer = advice(refused(path, "--label cvd", out))[0]
     imported(path, f"--label cvd {offer}", out)
     assert labels(out, "cvd")["subject_id"].n_unique() == 40
+
+
+def test_a_site_of_one_patient_does_not_make_every_column_reveal_the_site(tmp_path, out):
+    folder = case("wide-plus-long", tmp_path)
+    imported([folder / "patients.csv", folder / "labs.csv"], "--label died --site-by site", out)
+    assert set(drafted(out)[0].features) == {"age", "creatinine"}
+
+
+def test_a_first_column_of_few_values_is_not_offered_as_the_id(tmp_path, out):
+    (path := tmp_path / "trial.csv").write_text("delay,died\n" + "".join(f"{n % 4},{n % 2}\n" for n in range(100)))
+    assert advice(refused(path, "--label died", out)) == ["--subject COLUMN", "--one-row-per-patient"]
+
+
+def test_a_code_is_the_same_however_its_accents_are_stored(tmp_path, out):
+    (path := tmp_path / "labs.csv").write_text("patient_id,time,code,value\n1,2022-01-15,ure\u0301e,5\n", "utf-8")
+    imported(path, "", out)
+    assert events(out)["code"].to_list() == ["ur\u00e9e"]
