@@ -17,6 +17,7 @@ import polars as pl
 from numpy.typing import NDArray
 from PIL import Image
 
+from clinmm.data.embedded import Embedded
 from clinmm.pretrained.embedding import content_of, embed, embedder_of
 from clinmm.pretrained.images import Regions, decode
 from clinmm.pretrained.notes import Words
@@ -70,7 +71,8 @@ def marked_images(study: Study, records: pl.DataFrame, slopes: NDArray[np.float3
     images = []
     for about, content, regions in _strongest(study, study.images, records, slopes, folder):
         picture = decode(content, _PIXELS).transpose(1, 2, 0)
-        images.append(MarkedImage(*vars(about).values(), regions, _url(picture), _url(_tinted(picture, regions))))
+        marked = _url(_tinted(picture, regions))
+        images.append(MarkedImage(**vars(about), regions=regions, plain=_url(picture), marked=marked))
     return images
 
 
@@ -80,13 +82,13 @@ def _strongest(
     """Yield each with its content and its embedder's shares. Those of one step and feature were averaged."""
     if table is None or records.is_empty():
         return
-    modality = "notes" if isinstance(table, Notes) else "images"
+    modality: Embedded = "notes" if isinstance(table, Notes) else "images"
     rows = records.filter(modality=modality).select("value", pl.from_epoch("time", "us"), "step", "column").rows()
     vectors = embed(table, [row[0] for row in rows], folder, quiet=True)
-    readable = [(*row, vector) for row, vector in zip(rows, vectors, strict=True) if vector is not None]
-    together = Counter((step, column) for _, _, step, column, _ in readable)
+    readable = [(row, vector) for row, vector in zip(rows, vectors, strict=True) if vector is not None]
+    together = Counter((step, column) for (_, _, step, column), _ in readable)
     found = []
-    for item, time, step, column, vector in readable:
+    for (item, time, step, column), vector in readable:
         slope = slopes[step, column] / together[step, column]
         if log_odds := float(slope @ vector):
             found.append((Marked(names(study.features, modality)[column], time, log_odds), item, slope))

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import polars as pl
 
-from clinmm.data.embedded import recorded
+from clinmm.data.embedded import Embedded, recorded
 from clinmm.data.site import Cohort, input_problem, load_cohort
 from clinmm.data.stays import Stays
 from clinmm.data.store import SiteFolder, find_sites
@@ -23,7 +23,7 @@ from clinmm.predict.input_problems import ProblemFinder, problem_counts, warning
 from clinmm.runtime.errors import ClinmmError, raise_problems
 from clinmm.site_results.recalibration import Recalibration
 from clinmm.statistics.estimates import Floats
-from clinmm.study.features import EMBEDDED, MEASURED, names
+from clinmm.study.features import MEASURED, names
 from clinmm.study.table import duration
 
 PASSES = 50
@@ -232,7 +232,7 @@ class Predictor:
             windows = Windows(stays, study.model.steps)
             shown = visible(events, study)
             read = pl.concat(
-                recorded(shown, windows, study, each).with_columns(modality=pl.lit(each)) for each in EMBEDDED
+                recorded(shown, windows, study, each).with_columns(modality=pl.lit(each)) for each in get_args(Embedded)
             )
             found |= {stays[STAY].row(stay): own for (stay,), own in read.partition_by("stay", as_dict=True).items()}
         return [found.get(key, pl.DataFrame()) for key in wanted.rows()]
