@@ -2,6 +2,7 @@
 
 import json
 from datetime import timedelta
+from itertools import count
 
 import numpy as np
 import polars as pl
@@ -16,13 +17,17 @@ from clinmm.data.store import find_sites, write_sites
 from clinmm.evaluation.clusters import cluster_contributions, released_by_patient
 from clinmm.evaluation.comparators import comparator_rows
 from clinmm.evaluation.metrics import Scored, metrics_of
+from clinmm.models.network import Network
 from clinmm.models.random_inputs import random_network
 from clinmm.models.saved import write_model
+from clinmm.planning.plan import make_plan
 from clinmm.planning.sizes import size_at
 from clinmm.predict import Predictor, evaluate, predict
+from clinmm.privacy.deadline import Clock
 from clinmm.runtime.errors import ClinmmError
 from clinmm.simulate import simulate
 from clinmm.study.file import load_study
+from clinmm_client.rehearsal import SLACK_SECONDS, deadline_of
 from tests.support import MODELS, START, event_table, succeed
 
 PULSE, LACTATE, ONSET, END = "LOINC/8867-4", "LOINC/2524-7", "SEPSIS_ONSET", "ICU_DISCHARGE"
@@ -97,6 +102,32 @@ def test_a_stay_is_followed_to_its_death_or_its_last_event_and_one_with_no_time_
         (2, 1, False, "had left by the prediction time"),
         *((3, hour, False, None) for hour in (1, 2)),
     ]
+
+
+@pytest.mark.parametrize("horizon", ["3h", "discharge"])
+def test_a_stay_that_has_not_ended_has_no_labels_whatever_its_outcome(horizon):
+    events = event_table((0, 0, "ICU_ADMISSION"), (0, 6, ONSET), (1, 0, "ICU_ADMISSION"), (1, 5, PULSE, 90))
+    rows = found(events, hourly(f"task.horizon={horizon}"), "all")
+    assert (len(rows), rows["label"].count(), rows["lost"].count()) == (10, 0, 10)
+
+
+def test_all_hours_count_where_patients_share_a_nominal_admission_and_have_no_early_number():
+    pulses = np.random.default_rng(0).uniform(50, 130, 600).tolist()
+    own = ((0, "ICU_ADMISSION"), (30, END))
+    events = event_table(
+        *((who, *event) for who, pulse in enumerate(pulses) for event in (*own, (2, PULSE, pulse), (9, PULSE, 80)))
+    )
+    assert np.bincount(found(events, hourly())["hour"])[1:] == pytest.approx([200] * 24, rel=0.25)
+
+
+def test_a_site_that_has_not_counted_allows_time_for_all_of_its_stays_times():
+    def deadline(chosen):
+        plan = make_plan(chosen, "ab")
+        clock = Clock(now=count().__next__)
+        return deadline_of(plan.queries["count"], plan, Network(chosen), (), None, clock) - SLACK_SECONDS
+
+    once = load_study("sepsis", ["model.name=logistic"])
+    assert deadline(hourly("model.name=logistic")) == pytest.approx(8 * deadline(once))
 
 
 def test_whether_a_time_counts_depends_on_neither_later_hours_nor_the_patients_id(many):

@@ -40,7 +40,8 @@ def deadline_of(
     query: Query, plan: Plan, network: Network, label_shape: torch.Size, counts: list[float] | None, clock: Clock
 ) -> float:
     """Return the seconds to allow for one sum, over a sample of a site that has released these counts, or none yet."""
-    counted, most = _stays(query, plan, counts) if counts else (STAYS_IF_UNCOUNTED, STAYS_IF_UNCOUNTED)
+    usual = STAYS_IF_UNCOUNTED * plan.study.task.most_rows // plan.study.task.max_stays
+    counted, most = _stays(query, plan, counts) if counts else (usual, usual)
     most = PATIENTS_IN_FLOW if query.name == FLOW else most
     timed = most if query.descent else min(most, _MOST_TIMED_ROWS)
     work = _random_sum(query, plan, network, label_shape, _costliest_patients(timed, query.stays), counted)

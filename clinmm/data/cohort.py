@@ -88,7 +88,8 @@ def follow_stays(events: pl.DataFrame, task: TaskConfig, find_outcome: FindOutco
     if task.ends_at_discharge:
         end = pl.min_horizontal("discharge", "death")
         excluded = excluded.when(end < now).then(pl.lit("had left by the prediction time"))
-        has_ended = pl.min_horizontal(end, outcome) <= pl.col("index_time") + LONGEST_STAY
+        # Labelling an open stay by its outcome alone would add many times, from the stays that have it and no others.
+        has_ended = (end if task.every else pl.min_horizontal(end, outcome)) <= pl.col("index_time") + LONGEST_STAY
         if task.horizon != "discharge":
             end = pl.min_horizontal(end, now + duration(task.horizon))
         label = pl.when(has_ended).then((outcome <= end).fill_null(outcome.is_not_null()))

@@ -1,7 +1,7 @@
 """The prediction times of a task with `every`, and which of them count in training and evaluation.
 
-Whether a time counts follows from the record before it, and all that count weigh the same. Anything else, such as a
-fixed number of times from each stay, would let the length of a record bias the risks.
+Whether a time counts follows from the start of the record, and all that count weigh the same. Anything else, such as
+a fixed number of times from each stay, would let the length of a record bias the risks.
 """
 
 from typing import Literal
@@ -28,9 +28,12 @@ def at_each_time(stays: pl.DataFrame, events: pl.DataFrame, task: TaskConfig) ->
     every = duration(task.every)
     start, number, time = pl.col("index_time"), pl.col("number"), pl.col("time")
     early = events.join(stays.group_by("subject_id").agg(start.min()), "subject_id")
-    patients = early.group_by("subject_id").agg(
-        latest=time.max(), phase=_scrambled(time.is_null() | (time <= start + every)) % task.stride
-    )
+    is_early = time.is_null() | (time <= start + every)
+    has_number = pl.col("numeric_value").is_not_null()
+    # Under a nominal time of admission, nothing may tell patients apart until their first numbers.
+    is_bare = ~(is_early & (has_number | (time != start))).any()
+    is_drawn_on = is_early | (is_bare & (time == time.filter(has_number).min())).fill_null(False)
+    patients = early.group_by("subject_id").agg(latest=time.max(), phase=_scrambled(is_drawn_on) % task.stride)
     microsecond = pl.duration(microseconds=1)
     closed = pl.min_horizontal("discharge", pl.col("death") - microsecond, pl.col("outcome") - microsecond)
     end = pl.coalesce(closed, pl.col("latest") + every - microsecond)
