@@ -24,6 +24,7 @@ SMALL = ["training.rounds=3", "synthetic.sites=3", "synthetic.patients=300"]
 STUDIES = {
     "binary": ("demo", *SMALL),
     "multiclass": ("rehabilitation", *SMALL),
+    "patient-graph": ("demo", *SMALL, "model.name=mstgca", "privacy.enabled=false"),
     "multilabel": ("phenotypes", *SMALL, "model.name=logistic"),
     "regression": ("length-of-stay", *SMALL, "model.name=timegraph"),
     "next-visit": ("next-visit", *SMALL),
@@ -65,7 +66,7 @@ class Version:
         return {study["name"]: study for study in json.loads(status)["studies"]}
 
     def submit(self, name, rounds, approvers=SITES):
-        options = set_options(f"name={name}", f"training.rounds={rounds}", "model.name=logistic", "privacy.epsilon=2")
+        options = set_options(f"name={name}", f"training.rounds={rounds}", "privacy.epsilon=2")
         (printed,) = self.run(server("submit", "demo", "--out", name, *options))
         self.run(*(client(site, "approve", printed.split()[-1]) for site in approvers))
 
