@@ -65,8 +65,16 @@ def private(scratch: Path) -> None:
 
 
 def paper(scratch: Path) -> None:
-    cases = [[model, "model.size=paper", NO_DP, "evaluation.folds=2"] for model in MODELS[1:]]
-    table("icu-mortality", imported("physionet2012", scratch), cases)
+    """One training on set A, scored on set B, since five of the `paper` size would take half an hour."""
+    run, scored = scratch / "run", scratch / "scored"
+    header("Trained on set A without DP", "--set", "mean AUROC of the units of set B", "seconds", "peak MB")
+    for settings in ([LOGISTIC], *([model, "model.size=paper"] for model in MODELS[1:])):
+        options = [f"--set={setting}" for setting in (*settings, NO_DP, "evaluation.folds=0")]
+        data = ["--data", one_set("a", scratch)]
+        cost = clinmm("simulate", "icu-mortality", *data, "--out", run, "--overwrite", "--seed", 0, *options)
+        clinmm("evaluate", run / "model", one_set("b", scratch), "--out", scored, "--overwrite")
+        aurocs = [json.loads(path.read_text())["auroc"]["estimate"] for path in scored.rglob("metrics.json")]
+        row(" ".join(settings), f"{fmean(aurocs):.4f}", f"{cost.seconds:.0f}", f"{cost.megabytes:.0f}")
 
 
 def variants(scratch: Path) -> None:

@@ -38,7 +38,8 @@ def test_the_demo_is_private_and_learns(demo):
         assert 0.6 < metrics["auroc"]["estimate"] < metrics["auroc"]["high"] <= 1
         assert f"{metrics['auroc']['estimate']:.3f}" in next(line for line in printed.splitlines() if site in line)
         with closing(Ledger(run / "sites" / site / "ledger.sqlite")) as ledger:
-            assert 2.95 < ledger.spent(results["study"]["hash"]) == results["privacy"]["spent"][site] <= 3
+            assert ledger.spent(results["study"]["hash"]) == pytest.approx(results["privacy"]["spent"][site], abs=1e-12)
+        assert 2.95 < results["privacy"]["spent"][site] <= 3
 
 
 def test_a_model_alone_predicts_and_evaluates_and_every_output_says_synthetic(demo, tmp_path):

@@ -1,6 +1,5 @@
 """A hidden layer over a stay's summaries, through which an encoder reads the whole window at once."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -32,9 +31,8 @@ class HiddenLayer(nn.Module):
         self.read = selective(nn.Linear(self.summaries.width, self.units), 0.25)
         self.output = nn.Linear(self.units, width, bias=False)
         self.scale = Shared(1)
-        with torch.no_grad():
-            self.read.weight *= 2 / 3
-            self.scale.weight -= 0.5
+        self.read.weight.data.mul_(2 / 3)
+        nn.init.constant_(self.scale.weight, -0.5)
 
     def forward(self, inputs: Inputs, keep: DropoutMask | None) -> Tensor:
         return F.gelu(_INPUT_GAIN * self.read(dropout(self.summaries(inputs), self.dropout, keep)))

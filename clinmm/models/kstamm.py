@@ -105,8 +105,9 @@ class Timeline(nn.Module):
     def __init__(self, inputs: int, steps: int, size: Size, *, attends: bool) -> None:
         super().__init__()
         widths = [inputs] + [size.memory] * (size.lstm_layers - 1)
-        self.layers = nn.ModuleList(TimeAwareLSTM(width, size.memory) for width in widths)
-        selective(self.layers[0].read)
+        layers = [TimeAwareLSTM(width, size.memory) for width in widths]
+        selective(layers[0].read)
+        self.layers = nn.ModuleList(layers)
         self.position = Position(steps, size.memory) if attends else None
         self.score = nn.Linear(size.memory, 1, bias=False) if attends else None
         self.output = nn.Linear(size.memory, size.width)

@@ -101,9 +101,7 @@ def test_a_switch_changes_the_output_and_leaves_no_idle_weight(model, without):
         for encoder in (full, reduced):  # Else these random weights alone would make the difference.
             encoder.hidden.read.weight.data.zero_()
             encoder.hidden.read.bias.data.fill_(0.1)
-    if getattr(reduced, "graph", None):
-        for encoder in (full, reduced):  # Random features are never alike enough for an edge at the first step.
-            encoder.graph.own_features.weight.data.fill_(0.5)
+    inputs = replace(inputs[torch.arange(18) % 9], patient=torch.arange(18))  # Twins are neighbours at the first step.
     output = reduced(inputs, Mode(linked=True))
     assert (output - full(inputs, Mode(linked=True))).abs().max() > 1e-3
     (output * torch.randn_like(output)).sum().backward()

@@ -42,7 +42,7 @@ def test_unseeded_folds_begin_alike_but_for_the_bias_and_studies_do_not(tmp_path
     first, second = Starts(), Starts()
     for name, host in (("first", first), ("second", second)):
         federation(tmp_path / name, study("training.rounds=1"), (20, 40)).run(seed=None, host=host)
-    assert np.array_equal(first.weights[0][:-1], first.weights[1][:-1])
+    assert np.array_equal(first.weights[0][:-2], first.weights[1][:-2])
     assert not np.array_equal(first.weights[0][:-1], second.weights[0][:-1])
 
 

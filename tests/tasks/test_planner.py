@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clinmm.models.encoder import ALONE, Mode
+from clinmm.models.encoder import ALONE
 from clinmm.models.random_inputs import random_network
 from clinmm.models.scoring import run
 from clinmm.privacy.clipping import Clipper, clipped
@@ -89,7 +89,7 @@ def test_the_clipped_sum_is_that_of_a_plain_loop(size):
 
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("model", MODELS)
-def test_dropout_passes_are_whole_runs_of_the_network(model, task):
+def test_dropout_passes_are_runs_of_the_whole_head(model, task):
     chosen = study(*MODELS[model], *TASKS[task])
     network, (inputs, _) = random_network(chosen), random_inputs(chosen, 6)
     found = run(network, inputs, ALONE, 3)
@@ -99,7 +99,8 @@ def test_dropout_passes_are_whole_runs_of_the_network(model, task):
             return (torch.rand(3, shape[-1], generator=torch.Generator().manual_seed(0)) < chance)[number]
 
         with torch.no_grad():
-            whole = network.cpu()(inputs, Mode(keep))
+            encoder = network.cpu().encoder
+            whole = network.head(network.joined(encoder.top(encoder.trunk(inputs), keep), inputs), inputs)
             if chosen.task.visit_history:  # Only the likeliest code's are kept.
                 whole = whole[torch.arange(6), network(inputs).argmax(1)]
         whole = network.head.explained(whole, whole) if chosen.task.kind == "survival" else whole
