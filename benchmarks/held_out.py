@@ -6,11 +6,18 @@ python benchmarks/held_out.py [icu] [private] [paper] [variants] [start] [sepsis
 import json
 import shutil
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 import polars as pl
 from measure import clinmm, header, real_data, row, run_parts
+from sklearn.metrics import roc_auc_score
+
+from clinmm.data.site import load_cohort
+from clinmm.data.store import find_sites
+from clinmm.models.saved import load_model
+from clinmm.site_results import scored_cohort
 
 NO_DP, LOGISTIC = "privacy.enabled=false", "model.name=logistic"
 EPSILON_1 = "privacy.epsilon=1"
@@ -66,14 +73,15 @@ def private(scratch: Path) -> None:
 
 def paper(scratch: Path) -> None:
     """One training on set A, scored on set B, since five of the `paper` size would take half an hour."""
-    run, scored = scratch / "run", scratch / "scored"
+    run = scratch / "run"
     header("Trained on set A without DP", "--set", "mean AUROC of the units of set B", "seconds", "peak MB")
     for settings in ([LOGISTIC], *([model, "model.size=paper"] for model in MODELS[1:])):
         options = [f"--set={setting}" for setting in (*settings, NO_DP, "evaluation.folds=0")]
         data = ["--data", one_set("a", scratch)]
         cost = clinmm("simulate", "icu-mortality", *data, "--out", run, "--overwrite", "--seed", 0, *options)
-        clinmm("evaluate", run / "model", one_set("b", scratch), "--out", scored, "--overwrite")
-        aurocs = [json.loads(path.read_text())["auroc"]["estimate"] for path in scored.rglob("metrics.json")]
+        model = load_model(run)
+        units = [load_cohort(site, model.study) for site in find_sites(one_set("b", scratch))]
+        aurocs = [roc_auc_score(unit.labels, unit.outputs) for unit in map(partial(scored_cohort, model.network), units)]
         row(" ".join(settings), f"{fmean(aurocs):.4f}", f"{cost.seconds:.0f}", f"{cost.megabytes:.0f}")
 
 

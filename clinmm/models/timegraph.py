@@ -19,6 +19,7 @@ TAPS = 3
 """The steps that a convolution spans."""
 _GATE_AT_THE_END, _GATE_FALL = 2.0, 8.0  # The untrained forget gate keeps 83% of the newest edge and 7% of the oldest.
 _LEAST_MEMORY = 0.02
+_CONTRAST_GAIN = 3.0
 
 
 class Size(NamedTuple):
@@ -112,7 +113,8 @@ class EdgeLayer(nn.Module):
 class Edges(nn.Module):
     """The edge branch: what a forget gate leaves of the measurements attends to all of them. It gives [B, width].
 
-    The gate keeps (1 + softsign(a_f + b_f t + c_f v)) / 2 of feature f's value v at time t.
+    The gate keeps (1 + softsign(a_f + b_f t + c_f v)) / 2 of feature f's value v at time t. What `Position` adds to
+    the steps is also averaged, which gives contrasts between times before attention has learned where to look.
     """
 
     def __init__(self, layout: Layout, size: Size) -> None:
@@ -129,13 +131,14 @@ class Edges(nn.Module):
         opening = (a + _GATE_AT_THE_END) + (b + 1) * _GATE_FALL * (graph.time - 1) + c * graph.value
         kept = (1 + F.softsign(opening)) / 2
         sums = graph.over_time(self.steps, graph.value, 1.0, kept * graph.value, kept)
-        plain = self.position(self._convolved(sums[0], sums[1], 0.5))
+        unplaced = self._convolved(sums[0], sums[1], 0.5)
+        plain = self.position(unplaced)
         remembered = self._convolved(sums[2].cumsum(1), sums[3].cumsum(1), _LEAST_MEMORY)
         bias = plain.new_zeros(1, 1, 1, self.steps)
         x = self.attend(remembered, bias, plain)
         for layer in self.layers:
             x = layer(x, plain, bias)
-        return x[:, -1]
+        return x[:, -1] + _CONTRAST_GAIN * (plain - unplaced).mean(1)
 
     def _convolved(self, values: Tensor, weights: Tensor, least: float) -> Tensor:
         """Sums [B, T, F] to [B, T, d]. A feature with no edge adds nothing, and one with many counts once."""
