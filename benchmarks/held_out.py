@@ -81,7 +81,9 @@ def paper(scratch: Path) -> None:
         cost = clinmm("simulate", "icu-mortality", *data, "--out", run, "--overwrite", "--seed", 0, *options)
         model = load_model(run)
         units = [load_cohort(site, model.study) for site in find_sites(one_set("b", scratch))]
-        aurocs = [roc_auc_score(unit.labels, unit.outputs) for unit in map(partial(scored_cohort, model.network), units)]
+        aurocs = [
+            roc_auc_score(unit.labels, unit.outputs) for unit in map(partial(scored_cohort, model.network), units)
+        ]
         row(" ".join(settings), f"{fmean(aurocs):.4f}", f"{cost.seconds:.0f}", f"{cost.megabytes:.0f}")
 
 

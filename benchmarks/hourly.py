@@ -31,8 +31,6 @@ from clinmm.study.file import load_study
 from clinmm.study.schema import Study
 
 MODELS = ("logistic", "mstgca", "kstamm", "boosting")
-WITHOUT_DP = ("privacy.enabled=false", "training.rounds=150", "training.sampling_rate=0.03")
-"""Without noise, more and smaller steps did better on the even-numbered patients."""
 Cohorts = Mapping[str, Cohort]
 
 
@@ -64,7 +62,7 @@ def by_boosting(cohorts: Cohorts) -> dict[str, Scored]:
 
 
 def table(sites: Path, models: list[str], seeds: int, settings: list[str], only_even: bool) -> None:
-    settings = [*WITHOUT_DP, *settings]
+    settings = ["privacy.enabled=false", *settings]
     study = load_study("sepsis-hourly", settings)
     metrics = metrics_of(study)
     cohorts = {folder.name: load_cohort(folder, study).labelled() for folder in find_sites(sites)}

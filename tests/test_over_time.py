@@ -120,6 +120,12 @@ def test_all_hours_count_where_patients_share_a_nominal_admission_and_have_no_ea
     assert np.bincount(found(events, hourly())["hour"])[1:] == pytest.approx([200] * 24, rel=0.25)
 
 
+def test_it_trains_for_longer_only_without_noise_and_unless_told_otherwise():
+    settings = ([], ["privacy.enabled=false"], ["privacy.enabled=false", "training.rounds=60"])
+    assert [hourly(*each).training.rounds for each in settings] == [60, 120, 60]
+    assert load_study("sepsis", ["privacy.enabled=false"]).training.rounds == 60
+
+
 def test_a_site_that_has_not_counted_allows_time_for_all_of_its_stays_times():
     def deadline(chosen):
         plan = make_plan(chosen, "ab")

@@ -38,7 +38,7 @@ class Alternative:
 def alternatives(study: Study) -> dict[str, Alternative]:
     """Return the studies to compare with. Each changes one thing, and none is the study itself."""
     off = study.privacy.model_copy(update={"enabled": False})
-    exact = study.model_copy(update={"privacy": off, "training": study.training.for_privacy(off)})
+    exact = study.model_copy(update={"privacy": off, "training": study.training.for_privacy(off, study.task)})
     plain = study.model.model_copy(update={"name": "logistic", "package": None, "graph": None})
     logistic = study.model_copy(update={"model": plain})
     found = {

@@ -54,7 +54,7 @@ class MethodConfig(Table):
     def check(self, study: "Study") -> None:
         """Raise `ValueError` if the method cannot serve the rest of the study."""
 
-    def for_privacy(self, privacy: "Privacy") -> "MethodConfig":
+    def for_privacy(self, privacy: "Privacy", task: TaskConfig) -> "MethodConfig":
         """Return it with the defaults that depend on whether there is noise."""
         return self
 
@@ -313,7 +313,8 @@ class Study(Table):
         training = validate({"method": model.method} | table if model.method and isinstance(table, dict) else table)
         if model.method not in (None, training.method):
             raise ValueError(f'model.name = "{model.name}" needs method = "{model.method}", or none given')
-        return training.for_privacy(info.data.get("privacy", Privacy()))
+        task = info.data.get("task")
+        return training.for_privacy(info.data.get("privacy", Privacy()), task) if task else training
 
     @field_validator("model")
     @classmethod

@@ -30,6 +30,11 @@ class Config(MethodConfig):
         vars(self)["local_steps"] = self.local_steps or (1 if self.strategy == "fedadam" else 3)
         return self
 
+    def for_privacy(self, privacy: Privacy, task: TaskConfig) -> Self:
+        """Each patient of a study over time brings many rows, which repay more rounds unless noise adds up in them."""
+        is_open = task.every and not privacy.enabled and "rounds" not in self.model_fields_set
+        return self.model_copy(update={"rounds": 2 * self.rounds}) if is_open else self
+
     def check(self, study: Study) -> None:
         sound = study.aggregation.secure and self.local_steps == 1 and study.model.graph != "patients"
         if study.privacy.enabled and study.privacy.noise == "shared" and not sound:

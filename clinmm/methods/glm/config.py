@@ -21,7 +21,7 @@ class Config(MethodConfig):
         ROUNDS, ge=1, le=10_000, description="Steps of Newton's method. Without DP it stops when it has converged."
     )
 
-    def for_privacy(self, privacy: Privacy) -> "Config":
+    def for_privacy(self, privacy: Privacy, task: TaskConfig) -> "Config":
         is_open = not privacy.enabled and "rounds" not in self.model_fields_set
         return self.model_copy(update={"rounds": MOST_EXACT_ROUNDS}) if is_open else self
 
