@@ -113,6 +113,12 @@ def test_doubts_about_the_data_need_the_stewards_word(rig, monkeypatch):
     assert site.stance(offered) == "approved"
 
 
+def test_a_site_that_only_validates_is_told_if_it_is_too_small(rig):
+    offered = offer(rig, "validates", "evaluation.folds=0", "privacy.epsilon=0.05", validators=["c"])
+    pages = {name: Visitor(SiteConsole(rig.sites[name].home.path)).send(f"/studies/{offered}/check") for name in "ac"}
+    assert ["too small for epsilon" in page for page in pages.values()] == [False, True]
+
+
 def test_an_offer_cannot_be_approved_after_its_deadline(rig):
     offered = offer(rig, "late", approve_by=datetime(2199, 1, 1, tzinfo=UTC))
     steward = Visitor(SiteConsole(rig.sites["c"].home.path))

@@ -155,3 +155,9 @@ def test_a_lost_label_file_is_noticed(tmp_path):
     (tmp_path / "out/t/labels/y/0.parquet").unlink()
     with pytest.raises(ClinmmError, match="it is gone"):
         cohort_of(tmp_path / "out")
+
+
+def test_a_row_with_a_blank_label_is_left_out_for_that_reason(tmp_path):
+    (tmp_path / "t.csv").write_text("mrn,x,y\n1,1,1\n2,3,0\n3,2,\n")
+    import_sites("table", [tmp_path / "t.csv"], tmp_path / "out", None, Columns(label="y"))
+    assert +cohort_of(tmp_path / "out").labelled().excluded == {"have no label": 1}

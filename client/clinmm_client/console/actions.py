@@ -31,7 +31,8 @@ def check(offers: Offers, study: str) -> Outcome:
     home = offers.home
     frozen = offers.require_allowed(study)
     require_self_test(frozen.study)
-    cohort, _, report = check_for_approval(frozen.study, one_site(Path(home.enrolment.data)), home.opt_outs)
+    folder, validates = one_site(Path(home.enrolment.data)), home.site in frozen.validators
+    cohort, _, report = check_for_approval(frozen.study, folder, home.opt_outs, validates=validates)
     notes = [cohort.labelled().summary()]
     if report["passed"]:
         return Outcome("The data suit this study", "good", notes, report)

@@ -12,6 +12,7 @@ from clinmm.data.mapping.findings import Finding
 from clinmm.data.schedule import PAST_MAX_STAYS
 from clinmm.data.task_labels import TaskLabels, many_left_out
 from clinmm.study.meds_names import DEATH
+from clinmm.study.schema import Study
 
 _DOUBTFUL, _IMPLAUSIBLE = 0.1, 0.25
 """Late outcomes, as shares of those in time. So many patients do not die within a day of leaving hospital."""
@@ -25,6 +26,11 @@ class Labels(TaskLabels):
     )
     most_doubtful = _IMPLAUSIBLE
     doubts_outcomes = True
+
+    def __init__(self, study: Study) -> None:
+        super().__init__(study)
+        if self.task.labels:
+            self.unknown = "have no label"
 
     def listed(self) -> pl.Expr:
         return pl.col("boolean_value")
@@ -62,7 +68,7 @@ class Labels(TaskLabels):
         task = self.task
         if task.labels:
             remedy = f"Check why {task.labels} is blank. If a blank means no, fill it in."
-            yield from many_left_out(excluded[self.unknown], stays, excluded, "have no label", remedy)
+            yield from many_left_out(excluded[self.unknown], stays, excluded, self.unknown, remedy)
         if task.every:
             remedy = "Raise task.max_stays, and lower task.max_times if need be."
             yield from many_left_out(excluded[PAST_MAX_STAYS], stays, excluded, PAST_MAX_STAYS, remedy)
