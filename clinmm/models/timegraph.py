@@ -19,7 +19,6 @@ TAPS = 3
 """The steps that a convolution spans."""
 _GATE_AT_THE_END, _GATE_FALL = 2.0, 8.0  # The untrained forget gate keeps 83% of the newest edge and 7% of the oldest.
 _LEAST_MEMORY = 0.02
-_CONTRAST_GAIN = 3.0
 
 
 class Size(NamedTuple):
@@ -70,7 +69,7 @@ class Nodes(nn.Module):
         super().__init__()
         self.width = size.width
         self.read = Shared(features, size.width, std=features**-0.5)
-        self.identity = Shared(features, size.width, std=1.0)
+        self.identity = Shared(features, size.width, std=0.3)  # Its square is in the pool, and must stay small.
         self.shape = nn.Linear(BINS, size.width, bias=False)
         self.layers = nn.ModuleList(GraphLayer(size.width) for _ in range(size.graph_layers))
 
@@ -113,8 +112,7 @@ class EdgeLayer(nn.Module):
 class Edges(nn.Module):
     """The edge branch: what a forget gate leaves of the measurements attends to all of them. It gives [B, width].
 
-    The gate keeps (1 + softsign(a_f + b_f t + c_f v)) / 2 of feature f's value v at time t. What `Position` adds to
-    the steps is also averaged, which gives contrasts between times before attention has learned where to look.
+    The gate keeps (1 + softsign(a_f + b_f t + c_f v)) / 2 of feature f's value v at time t.
     """
 
     def __init__(self, layout: Layout, size: Size) -> None:
@@ -131,14 +129,13 @@ class Edges(nn.Module):
         opening = (a + _GATE_AT_THE_END) + (b + 1) * _GATE_FALL * (graph.time - 1) + c * graph.value
         kept = (1 + F.softsign(opening)) / 2
         sums = graph.over_time(self.steps, graph.value, 1.0, kept * graph.value, kept)
-        unplaced = self._convolved(sums[0], sums[1], 0.5)
-        plain = self.position(unplaced)
+        plain = self.position(self._convolved(sums[0], sums[1], 0.5))
         remembered = self._convolved(sums[2].cumsum(1), sums[3].cumsum(1), _LEAST_MEMORY)
         bias = plain.new_zeros(1, 1, 1, self.steps)
         x = self.attend(remembered, bias, plain)
         for layer in self.layers:
             x = layer(x, plain, bias)
-        return x[:, -1] + _CONTRAST_GAIN * (plain - unplaced).mean(1)
+        return x[:, -1]
 
     def _convolved(self, values: Tensor, weights: Tensor, least: float) -> Tensor:
         """Sums [B, T, F] to [B, T, d]. A feature with no edge adds nothing, and one with many counts once."""

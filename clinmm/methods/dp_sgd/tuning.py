@@ -43,13 +43,16 @@ class Tuning:
         """Return how FedAdam moves each weight. Its steps would be just as long when noise alone drives them.
 
         An encoder has many weights with little gradient each. Slowing it also keeps the folds near enough to average.
+        Noise fills most of each step, so no gradient would pass a threshold, and a compact layer needs no other brake.
         """
         if self.network.study.model.is_linear and not self.noise:
             return Steps()
         pace, tau, threshold = _by_layer(self.network)
         if self.noise:
+            pace = pace if self.network.study.model.size == "paper" else np.sign(pace)
             pace = pace * np.float32((1 + self.noise / 0.02) ** -0.5 if self.network.weighs_stays else 1)
             pace[: self.network.encoder_size] *= max(_SLOWEST_ENCODER, self.chance_share)
+            return Steps(pace, tau)
         # In a smaller sample a real gradient stands out less. A saved model's weights are no guess to be pulled back.
         strength = min(1.5, config.sparsity * min(1, 4 * config.sampling_rate) ** 0.5) * (not config.start)
         return Steps(pace, tau, strength * threshold)
