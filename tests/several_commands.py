@@ -7,9 +7,14 @@ and what each command printed. The first command that fails ends the process. It
 import io
 import json
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from importlib import import_module
 from pathlib import Path
+
+with suppress(ImportError):  # Today's `main` ends the process itself.
+    from clinmm.runtime import terminal
+
+    terminal.run_and_exit = terminal.run_command
 
 
 def output_of(arguments):

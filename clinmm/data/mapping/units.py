@@ -82,7 +82,7 @@ _RARE_METRIC = {
     "hertz": r"hz",
     "ohm": r"ohm",
     "electron_volt": r"ev",
-    "meter_H2O": r"m\[h2o\]",
+    "meter_of_water": r"m\[h2o\]",
 }
 _RARE = {
     "hectoliter": r"hl",
@@ -91,7 +91,7 @@ _RARE = {
     "newton": r"n",
     "bar": r"bar",
     "atmosphere": r"atm",
-    "meter_Hg": r"m\[hg\]",
+    "1000 millimeter_Hg": r"m\[hg\]",
     "inch_Hg": r"\[in_i'hg\]",
     "psi": r"\[psi\]",
     "centipoise": r"cp|mpas",
@@ -325,4 +325,5 @@ def _registry() -> Any:
     registry: Any = pint.UnitRegistry()
     registry.define("equivalent = [equivalents]")
     registry.define("osmole = [osmoles]")
+    registry.define("meter_of_water = 100 centimeter_H2O")
     return registry
