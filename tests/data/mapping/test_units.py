@@ -47,6 +47,7 @@ def test_another_spelling_changes_nothing(target, source):
         (3, "[arb'U]/mL", None, 3, "10*3[arb'U]/L"),
         (37, "MBq", None, 1, "mCi"),
         (1, "m[Hg]", None, 1000, "mm[Hg]"),
+        (10, "mm[H2O]", None, 1, "cm[H2O]"),
         (70, "[in_i]", None, 177.8, "cm"),
         (40, "%", None, 0.4, "1"),
         (0.42, "L/L", None, 42, "%"),
