@@ -39,6 +39,7 @@ from clinmm.study.schema import Study, Synthetic
 
 PATIENTS = 2000
 RATE = 0.25
+MODELS = [name for name in ENCODERS if name != "glm"]
 OWN_STUDIES = {"dhg4dp": "next-visit", "mskt": "hematoma"}
 MICRO_BATCHES = {"compact": (64, 128, 256, 512), "paper": (4, 8, 16, 32, 64)}
 SECONDS, LEAST_TURNS = 3.0, 3
@@ -158,7 +159,7 @@ if __name__ == "__main__":
     parts = {"plain": against_plain, "opacus": against_opacus}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--model", action="append", choices=list(ENCODERS))
+    parser.add_argument("--model", action="append", choices=MODELS)
     parser.add_argument("--size", action="append", choices=list(MICRO_BATCHES))
     given = parser.parse_args()
     if device().type == "cpu" and hasattr(os, "sched_setaffinity"):
@@ -167,4 +168,4 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")  # Opacus's hooks warn of inputs that need no gradient.
     with tempfile.TemporaryDirectory() as scratch:
         for part in given.parts:
-            parts[part](Path(scratch), given.model or list(ENCODERS), given.size or list(MICRO_BATCHES))
+            parts[part](Path(scratch), given.model or MODELS, given.size or list(MICRO_BATCHES))

@@ -46,7 +46,9 @@ class Losses(nn.Module):
         for parent in list(network.modules()):
             vars(parent).pop("forward", None)  # Opacus gets plain linear layers, without clinmm's padding.
             for name, child in parent.named_children():
-                if isinstance(child, Shared):
+                if child is network.balance:
+                    child.requires_grad_(False)  # Under DP it has no gradient, and Opacus would wait for one.
+                elif isinstance(child, Shared):
                     setattr(parent, name, _Table(child))
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -84,4 +86,5 @@ class Stepper:
 
     def clipped_sum(self) -> Tensor:
         """Of the last step, before noise."""
-        return torch.cat([parameter.summed_grad.flatten() for parameter in self._optimizer.params])
+        sums = (each.summed_grad if each.requires_grad else 0 * each for each in self.losses.parameters())
+        return torch.cat([each.flatten() for each in sums])
