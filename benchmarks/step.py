@@ -39,7 +39,7 @@ from clinmm.study.schema import Study, Synthetic
 
 PATIENTS = 2000
 RATE = 0.25
-MODELS = [name for name in ENCODERS if name != "glm"]
+MODELS = [name for name, entry in ENCODERS.items() if not entry.method]
 OWN_STUDIES = {"dhg4dp": "next-visit", "mskt": "hematoma"}
 MICRO_BATCHES = {"compact": (64, 128, 256, 512), "paper": (4, 8, 16, 32, 64)}
 SECONDS, LEAST_TURNS = 3.0, 3

@@ -22,6 +22,8 @@ MODES: dict[str, Callable[[nn.Module, float], nn.Module]] = {
         model, loss_reduction="sum", max_grad_norm=clip, use_ghost_clipping=False
     ),
 }
+_IDLE = ("balance", "own_features")
+"""Weights that get no gradient under DP's defaults. Opacus refuses a step in which a trained weight has none."""
 
 
 class _Table(nn.Module):
@@ -46,8 +48,8 @@ class Losses(nn.Module):
         for parent in list(network.modules()):
             vars(parent).pop("forward", None)  # Opacus gets plain linear layers, without clinmm's padding.
             for name, child in parent.named_children():
-                if child is network.balance:
-                    child.requires_grad_(False)  # Under DP it has no gradient, and Opacus would wait for one.
+                if name in _IDLE:
+                    child.requires_grad_(False)
                 elif isinstance(child, Shared):
                     setattr(parent, name, _Table(child))
 
