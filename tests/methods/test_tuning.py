@@ -81,11 +81,20 @@ def test_noise_shortens_the_steps_and_the_encoders_most():
     network = Network(study())
     encoder = torch.nn.utils.parameters_to_vector(network.encoder.parameters())
     assert torch.equal(network.weights()[: network.encoder_size], encoder)
-    none, slight, heavy = (Tuning(network, 4000, noise).steps(network.study.training).pace for noise in (0, 1e-5, 0.02))
-    assert slight == pytest.approx(none, abs=1e-3)
-    assert heavy[: len(encoder)] == pytest.approx(0.25 * 0.5**0.5 * none[: len(encoder)])
+    slight, heavy = (Tuning(network, 4000, noise).steps(network.study.training).pace for noise in (1e-5, 0.02))
+    assert np.allclose(slight[:-1], 1, atol=1e-3)
+    assert np.allclose(heavy[: len(encoder)], 0.25 * 0.5**0.5)
     assert heavy[len(encoder) : -1] == pytest.approx(0.5**0.5)
     assert heavy[-1] == 0  # The balance of the paths has no private gradient, so noise alone would move it.
+
+
+@pytest.mark.parametrize(
+    ("size", "noise", "slowed"), [("compact", 0, True), ("compact", 1e-5, False), ("paper", 1e-5, True)]
+)
+def test_a_wide_layer_takes_shorter_steps_except_in_a_compact_model_under_noise(size, noise, slowed):
+    network = Network(study(f"model.size={size}"))
+    network.set_weights(torch.tensor(Tuning(network, 4000, noise).steps(network.study.training).pace))
+    assert (network.encoder.fuse.weight.max().item() < 0.99) == slowed
 
 
 @pytest.mark.parametrize(("start", "kept"), [([], False), ([f"training.start={'a' * 64}"], True)])

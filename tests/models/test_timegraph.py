@@ -120,7 +120,7 @@ def test_a_long_stay_takes_only_its_own_room_and_is_thinned_past_the_limit(monke
     assert not len(inputs_of(study(*TWO), short).measurements)
 
 
-def test_attributions_by_step_are_the_integral_along_the_measurements_themselves():
+def test_attributions_by_step_are_the_integral_along_the_measurements_themselves(monkeypatch):
     """The slow way builds every input anew from the measurements, so that the direct path follows them too."""
     chosen = timegraph(*TWO)
     rows = [(1, "A", 1.5), (4, "B", -2.0), (4.5, "A", 0.5), (8, "A", -1.0), (11, "A", 2.0)]
@@ -135,8 +135,11 @@ def test_attributions_by_step_are_the_integral_along_the_measurements_themselves
         varied = replace(inputs[1:], summaries=summaries[None], measurements=measurements)
         slopes += torch.autograd.grad(network(varied).sum(), value)[0] / 100
     a1, b, a2, a3, a4 = (slopes * inputs.measurements[:, 2]).tolist()
+    expected = np.array([[a1, a2 + a3, a4], [b, 0, 0]])
+    assert attribute(network, inputs, ALONE).by_step[1].T.numpy() == pytest.approx(expected, abs=0.01)
+    monkeypatch.setattr("clinmm.predict.attribution.INTEGRATION_POINTS", 1000)  # What is left is not the quadrature's.
     found = attribute(network, inputs, ALONE)
-    assert found.by_step[1].T.numpy() == pytest.approx(np.array([[a1, a2 + a3, a4], [b, 0, 0]]), abs=2e-3)
+    assert found.by_step[1].T.numpy() == pytest.approx(expected, abs=5e-4)
     assert found.by_step.sum(1) == pytest.approx(found.features, abs=1e-5)
     assert found.rest.abs().max() < 2e-3
     assert not attribute(network, inputs[:1], ALONE).by_step.any()
