@@ -15,7 +15,7 @@ from clinmm.privacy.accountants import Entry, accountant_of
 
 ERROR = 0.01
 """The accountant's bound lies at most twice this above the true epsilon, and never below it."""
-_MOST_POINTS = 2**21
+_MOST_POINTS = 2**20
 """In the accountant's grid. Where it would need more, as for many steps at a large epsilon, its error grows."""
 
 
