@@ -287,6 +287,7 @@ def sites(tmp_path_factory):
 
 
 @pytest.mark.parametrize("privacy", ["privacy.enabled=false", "privacy.epsilon=30"])
+@pytest.mark.slow
 def test_a_study_is_checked_run_and_reported_by_prediction(sites, tmp_path, privacy):
     chosen, folder = hourly("model.name=logistic", privacy), find_sites(sites)[0]
     run = simulate(chosen, sites, out=tmp_path / "run", seed=0).folder

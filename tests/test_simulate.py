@@ -42,12 +42,14 @@ QUICK = ("model.name=logistic", "training.rounds=3")
     ],
     ids=" ".join,
 )
+@pytest.mark.slow
 def test_every_model_and_strategy_learns(sites, tmp_path, settings):
     run = simulate(study(*settings, "training.rounds=25", "model.steps=3"), sites, tmp_path / "run", seed=0)
     assert fmean(site["auroc"]["estimate"] for site in run.exact.values()) > 0.68
     assert all(training["updates_at_bound"] == training["rounds_skipped"] == 0 for training in run.results["trainings"])
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_a_run_and_nothing_else_does(sites, tmp_path):
     def weights(name, seed):
         run = simulate(study("model.name=mstgca", "training.rounds=2"), sites, tmp_path / name, seed=seed)

@@ -34,6 +34,7 @@ def local(sites, tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_simulate_predict_and_evaluate_give_what_standard_codes_give(sites, local, tmp_path):
     with pytest.raises(ClinmmError, match=r"(?s)ICU_ADMISSION.*clinmm check"):
         simulate(STUDY, local, out=tmp_path / "refused")

@@ -125,6 +125,7 @@ def test_attributions_are_the_integral_of_the_gradient(model, task):
         assert found.features[:, 6:10] == pytest.approx(inputs.codes.amax(1) * weights, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_kstamm_explanation_names_concepts(tmp_path):
     settings = ["synthetic.sites=2", "synthetic.patients=100", "training.rounds=3"]
     run = simulate(load_study("pneumonia", settings), out=tmp_path / "run", seed=0).folder

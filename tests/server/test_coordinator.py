@@ -341,6 +341,7 @@ class Keeper(Host):
             raise Crash
 
 
+@pytest.mark.slow
 def test_a_study_resumes_from_every_checkpoint(tmp_path):
     chosen, counter = study("model.name=logistic", "training.rounds=2"), Keeper(-1)
     whole = federation(tmp_path / "whole", chosen, (50, 60, 70)).run(host=counter)
