@@ -19,7 +19,7 @@ demo: $(READY)
 
 test: $(READY)
 	$(PYTEST) -m 'not slow'
-	@echo 'Left out: the longest studies, and the tests on real data, on faults in real processes and on fresh installs. `make test-slow` runs them.'
+	@echo 'Left out: the longest studies, and the tests on real data, on networks of real processes and on fresh installs. `make test-slow` runs them.'
 
 test-slow: $(READY)
 	$(PYTEST) -m slow

@@ -102,6 +102,7 @@ def test_an_interrupted_run_leaves_nothing(sites, tmp_path, number):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_a_bar_with_the_time_left(sites, tmp_path):
     ours, theirs = pty.openpty()
     arguments = command("clinmm", "simulate", "--data", sites, *QUICK, "--set", "training.rounds=40")
@@ -120,6 +121,7 @@ def test_help_does_not_load_torch():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("\n[]\n")
 
 
+@pytest.mark.slow
 def test_a_simulation_opens_no_socket(sites, tmp_path):
     script = """
 import os, sys

@@ -46,6 +46,7 @@ def patients(count=1200):
     )
 
 
+@pytest.mark.slow
 def test_four_hospitals_in_one_spreadsheet_reach_a_report_in_three_commands(tmp_path):
     table = patients()
     table.write_excel(tmp_path / "study.xlsx")

@@ -28,6 +28,7 @@ def apart(sites, tmp_path_factory):
     return folder / "model", folder / "others"
 
 
+@pytest.mark.slow
 def test_a_private_study_gains_from_a_start_and_says_so(apart, tmp_path):
     model, others = apart
     cold = simulate(study(*BRIEF), others, tmp_path / "cold", seed=0)

@@ -61,6 +61,7 @@ def test_a_seed_repeats_a_run_and_nothing_else_does(sites, tmp_path):
     assert len({first, *others}) == 4
 
 
+@pytest.mark.slow
 def test_many_sites_run_in_forks_with_the_same_model_and_whole_ledgers(sites, tmp_path, monkeypatch):
     def weights(name):
         run = simulate(study(*QUICK, "evaluation.folds=2"), sites, tmp_path / name, seed=0)

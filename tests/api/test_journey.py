@@ -18,6 +18,8 @@ from clinmm.study.file import load_study
 from tests.api.cohorts import QUICK, ROLES, patients, visits, with_awkward_columns
 from tests.support import clinmm as command
 
+pytestmark = pytest.mark.slow
+
 FRAME = with_awkward_columns(patients())
 
 

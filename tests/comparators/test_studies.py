@@ -154,6 +154,7 @@ def test_a_tables_file_gets_a_prediction_for_each_row(run, tmp_path):
         predict(run.folder, path, tmp_path / "other.csv")
 
 
+@pytest.mark.slow
 def test_a_private_glm_comparator_learns_beside_a_rule_on_one_of_its_features(tmp_path):
     sites = clinmm.Sites.from_frame(cohort(8000), site="hospital", subject="mrn", label="died")
     simple = {"simple": {"model": {"name": "glm"}, "features": ["age", "lactate", "ward"]}}

@@ -137,6 +137,7 @@ def test_the_equation_covers_readings_over_a_window_and_codes(model, task):
         assert by_hand(rows, record) == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_three_commands_give_the_odds_ratios_of_statsmodels(frame, tmp_path):
     table = frame.drop("visits").drop_nulls().with_columns(crp=pl.when(id=7).then(900).otherwise("crp"))
     table.write_csv(tmp_path / "patients.csv")

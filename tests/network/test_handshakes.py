@@ -4,6 +4,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_the_coordinator_survives_many_handshakes_at_once_while_it_renews_its_certificate(deploy):
     """As when every site reconnects after a restart. Its own certificate is due every two seconds or so."""

@@ -16,6 +16,8 @@ from clinmm.simulate import simulate
 from tests.network.deployment import SITES, Process, Relay, free_port, run, until
 from tests.support import QUICK, command, study
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def processes():
@@ -25,7 +27,6 @@ def processes():
         process.kill()
 
 
-@pytest.mark.slow
 def test_from_init_to_export_and_a_follow_up_at_a_new_hospital(tmp_path, sites, processes):
     def server(*arguments, **options):
         return run("clinmm-server", *arguments, "--home", tmp_path / "server", cwd=tmp_path, **options)

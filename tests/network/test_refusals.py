@@ -42,6 +42,8 @@ from clinmm_server.exchange import Sites
 from tests.network.deployment import SITES, Deployment, until
 from tests.support import study
 
+pytestmark = pytest.mark.slow
+
 HELLO = control.CheckIn(protocol=PROTOCOL_VERSION, version="0", running=None, stances={})
 
 

@@ -248,6 +248,7 @@ def cohorts(sites):
     return {folder.name: load_cohort(folder, study()).labelled() for folder in find_sites(sites)}
 
 
+@pytest.mark.slow
 def test_an_alternative_is_trained_as_the_real_federation_would_train_it(cohorts, tmp_path):
     chosen = study("model.name=logistic", "training.rounds=3", "privacy.noise=shared")
     real = run_in_process(make_plan(chosen, list(cohorts)), cohorts, tmp_path, 0, lambda *stage: None)
