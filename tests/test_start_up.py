@@ -38,6 +38,39 @@ def test_work_that_fails_in_the_background_is_done_again_in_front(failure):
     assert (done.stdout, done.stderr) == ("7\n", "")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux forks")
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "os.register_at_fork(after_in_child=linger); in_background(int)",
+        "in_background(linger)",
+        "in_background(lambda: bool(Finalize(None, linger, exitpriority=0)))()",
+    ],
+    ids=["starting", "working", "leaving"],
+)
+def test_a_fork_that_its_command_outruns_ends_in_silence(ending):
+    """It must not inherit the command's habit of unwinding at a signal."""
+    done = python(f"""
+import os, time
+from multiprocessing.util import Finalize
+from clinmm.runtime.background import in_background
+from clinmm.runtime.terminal import run_command
+
+reached, reach = os.pipe()
+
+def linger():
+    os.write(reach, b".")
+    time.sleep(0.3)
+
+def command():
+    {ending}
+    os.read(reached, 1)
+
+run_command(command)
+""")
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_a_quick_exit_keeps_the_status_the_output_and_what_libraries_clean_up():
     script = "import atexit, sys; from clinmm.runtime.terminal import run_and_exit; atexit.register(print, 'tidy'); "
     done = python(script + "run_and_exit(lambda: sys.exit(3))")

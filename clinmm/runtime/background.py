@@ -1,6 +1,7 @@
 """Working out one result on another core while a command goes on."""
 
 import multiprocessing
+import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,6 +9,7 @@ from typing import TypeVar
 
 Result = TypeVar("Result")
 _THREADED = {"polars", "torch"}
+_STOPS = signal.SIGINT, signal.SIGTERM
 
 
 def in_background(work: Callable[[], Result]) -> Callable[[], Result]:
@@ -20,6 +22,9 @@ def in_background(work: Callable[[], Result]) -> Callable[[], Result]:
     reader, writer = multiprocessing.Pipe(duplex=False)
 
     def send() -> None:
+        for stop in _STOPS:  # The command's handlers would print a traceback when it ends this fork.
+            signal.signal(stop, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         reader.close()
         with suppress(BaseException):
             writer.send(work())
@@ -29,6 +34,10 @@ def in_background(work: Callable[[], Result]) -> Callable[[], Result]:
             return reader.recv()
         return work()
 
-    with writer, suppress(OSError):
-        multiprocessing.get_context("fork").Process(target=send, daemon=True).start()
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+    try:
+        with writer, suppress(OSError):
+            multiprocessing.get_context("fork").Process(target=send, daemon=True).start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     return result
