@@ -34,7 +34,7 @@ def in_background(work: Callable[[], Result]) -> Callable[[], Result]:
             return reader.recv()
         return work()
 
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)  # Held back until the fork has dropped those handlers.
     try:
         with writer, suppress(OSError):
             multiprocessing.get_context("fork").Process(target=send, daemon=True).start()
